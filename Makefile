@@ -1,0 +1,38 @@
+# make serve [MODEL=name] [ARGS="--port 8000"], make test, make lint, make bench
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+
+ifeq ($(shell nvidia-smi -L >/dev/null 2>&1 && echo yes),yes)
+  EXTRAS := cuda,
+else
+  PINS := torch==2.13.0
+endif
+
+.PHONY: serve test lint bench
+
+serve: .venv/.serve
+	$(BIN)/trunkline serve $(MODEL) $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python -m bench.compare $(MODEL) $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.serve: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install $(PINS) -e ".$(if $(EXTRAS),[cuda])"
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install $(PINS) -e ".[$(EXTRAS)dev]"
+	touch $@ .venv/.serve

@@ -1,0 +1,1 @@
+"""Measuring tools. Nothing here is part of the product."""

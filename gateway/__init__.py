@@ -1,0 +1,1 @@
+"""The text tier: HTTP to tokens and back."""

@@ -1,0 +1,1 @@
+"""One module per dialect, each over the same request and events."""

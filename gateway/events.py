@@ -1,0 +1,62 @@
+"""The one stream of events that every dialect encodes. `choice` counts as in `Request.prompts`."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Text(Struct, gc=False):
+    choice: int
+    text: str
+
+
+class Thought(Struct, gc=False):
+    choice: int
+    text: str
+
+
+class CallOpened(Struct, gc=False):
+    choice: int
+    index: int  # counts this choice's calls from 0
+    id: str
+    name: str
+
+
+class CallArguments(Struct, gc=False):
+    """The next piece of the JSON arguments of the call last opened."""
+
+    choice: int
+    index: int
+    text: str
+
+
+class TokenLogprob(Struct):
+    id: int
+    data: bytes  # the token's exact bytes, which may be part of a character
+    value: float | None  # None for a prompt's first token
+    top: list["TokenLogprob"] = []
+
+
+class Logprobs(Struct):
+    choice: int
+    tokens: list[TokenLogprob]
+    of_prompt: bool = False
+
+
+class Ended(Struct):
+    """A choice's last event."""
+
+    choice: int
+    reason: Literal["stop", "length", "tool_calls", "abort"]
+    matched_stop: str | int | None = None  # the stop string or token id
+
+
+class Usage(Struct):
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0  # reasoning included
+    reasoning_tokens: int = 0
+
+
+Content = Text | Thought | CallOpened | CallArguments
+Event = Content | Logprobs | Ended

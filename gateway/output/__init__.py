@@ -1,0 +1,1 @@
+"""From token ids to events: detokenizing, stop strings and parsers."""

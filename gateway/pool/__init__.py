@@ -1,0 +1,1 @@
+"""The gateway's side of the mesh: connections, routing and failover."""

@@ -1,0 +1,1 @@
+"""From messages to token ids: chat templates, tokenizing and grammars for tools."""

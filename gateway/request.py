@@ -1,0 +1,99 @@
+"""The one internal request that every dialect is turned into."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class ToolChoice(Struct, frozen=True):
+    """A named tool is `required` with that one name allowed and `parallel` off."""
+
+    mode: Literal["auto", "none", "required"] = "auto"
+    allowed: tuple[str, ...] | None = None
+    parallel: bool = True
+
+
+class PastCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str  # JSON text as the client sent it, possibly empty or malformed
+
+
+class Message(Struct, frozen=True):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    reasoning: str | None = None
+    calls: tuple[PastCall, ...] = ()
+    call_id: str | None = None  # the call that a tool message answers
+    name: str | None = None
+
+
+class Conversation(Struct, frozen=True):
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+
+
+class Format(Struct, frozen=True):
+    """The shape that the answer's text must have."""
+
+    kind: Literal["json_schema", "json_object", "structural_tag", "regex", "ebnf", "choice"]
+    value: Any = None  # the schema, the tag, the pattern, the grammar or the list of choices
+    strict: bool = False
+    field: str = "response_format"  # the request field to name in an error
+
+
+class Reasoning(Struct, frozen=True):
+    effort: str | None = None  # "none" turns thinking off
+    budget: int | None = None  # tokens
+
+
+class Options(Struct, frozen=True):
+    """Sampling as the client asked for it. `None` means the model's default."""
+
+    n: int = 1
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] = {}
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None  # how many alternatives; None reports no logprobs at all
+    prompt_logprobs: bool = False
+
+
+class Caller(Struct, frozen=True):
+    """Who asks, as the HTTP layer established it. Kept in the ASGI scope under "caller"."""
+
+    request_id: str
+    tenant: str = ""  # a digest of the API key, never the key
+
+
+class Request(Struct, frozen=True):
+    prompts: tuple[Conversation | str | list[int], ...]  # choice index = prompt index * n + sample
+    caller: Caller
+    options: Options = Options()
+    format: Format | None = None
+    reasoning: Reasoning = Reasoning()
+    model: str | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    prompt_cache_key: str | None = None
+    timeout: float | None = None  # seconds

@@ -1,0 +1,35 @@
+"""How a request's tokens are drawn, and when it ends."""
+
+from msgspec import Struct
+
+MAX_STOP_TOKEN_IDS = 64
+MAX_TOP_LOGPROBS = 20
+LOGPROB_FLOOR = -9999.0
+GREEDY_BELOW = 1e-5  # a lower temperature means the likeliest token
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """Checked by the gateway against the model. Counts cover the whole answer, across resumes."""
+
+    max_tokens: int
+    seed: int  # 0 <= seed < 2**63; a draw is a pure function of (seed, position, token)
+    temperature: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()  # every id that ends the answer, the model's own included
+    logprobs: int | None = None  # how many alternatives to report beside each token
+    prompt_logprobs: bool = False
+
+
+class Logprob(Struct, array_like=True):
+    """One token's log-probability under the model's raw distribution, and the likeliest others."""
+
+    value: float
+    top_ids: list[int]
+    top_values: list[float]

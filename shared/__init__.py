@@ -1,0 +1,1 @@
+"""What both tiers need: settings, transport, page hashes, metrics and logging."""

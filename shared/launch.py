@@ -1,0 +1,25 @@
+"""What the supervisor hands to a child process."""
+
+from msgspec import Struct
+
+from shared.settings import Settings
+
+
+class GatewayLaunch(Struct, frozen=True):
+    settings: Settings
+    model_folder: str  # local; holds at least the configs and the tokenizer
+    index: int
+    worker_endpoints: tuple[str, ...]
+
+
+class WorkerLaunch(Struct, frozen=True):
+    settings: Settings
+    model_folder: str  # local, with the weights
+    index: int
+    endpoint: str  # where rank 0 binds
+    rank: int = 0
+    rendezvous: str = ""  # torch.distributed's init method, new for each start of the group
+    device: str = "cpu"  # or "cuda:N"
+    device_sharers: int = 1  # processes that divide this device's memory
+    threads: int = 1
+    ranks_share_device: bool = False  # NCCL refuses that, so the group uses gloo

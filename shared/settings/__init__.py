@@ -1,0 +1,22 @@
+"""Every setting, declared once, in groups."""
+
+from dataclasses import dataclass, field
+
+from shared.settings.api import ApiSettings
+from shared.settings.engine import EngineSettings
+from shared.settings.model import ModelSettings
+from shared.settings.pool import PoolSettings
+from shared.settings.server import ServerSettings
+from shared.settings.store import StoreSettings
+from shared.settings.structure import StructureSettings
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: ModelSettings = field(default_factory=ModelSettings)
+    server: ServerSettings = field(default_factory=ServerSettings)
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    api: ApiSettings = field(default_factory=ApiSettings)
+    structure: StructureSettings = field(default_factory=StructureSettings)
+    pool: PoolSettings = field(default_factory=PoolSettings)
+    store: StoreSettings = field(default_factory=StoreSettings)

@@ -1,0 +1,47 @@
+"""Settings of a worker's scheduler, cache and device."""
+
+from dataclasses import dataclass
+
+from shared.settings.declare import setting
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    mem_fraction_static: float | None = setting(
+        None,
+        "The share of a GPU's memory for each worker's weights and KV cache. Default: what is "
+        "free, less room for a step, divided among the workers on that GPU.",
+        aliases=("--gpu-memory-utilization",),
+        minimum=0.01,
+        maximum=1.0,
+    )
+    max_total_tokens: int | None = setting(
+        None, "The most tokens in each worker's KV cache. Default: what memory allows.", minimum=32
+    )
+    max_running_requests: int | None = setting(
+        None,
+        "Requests that each worker runs at once. Default: 512 on a GPU, 64 on the CPU.",
+        aliases=("--max-num-seqs",),
+        minimum=1,
+        maximum=4096,
+    )
+    max_queued_requests: int = setting(
+        4096, "Requests that may wait in each worker before new ones get a 429.", minimum=0
+    )
+    max_queued_tokens: int = setting(
+        16_000_000, "Prompt tokens that may wait in each worker before a 429.", minimum=0
+    )
+    chunked_prefill_size: int | None = setting(
+        None,
+        "The most tokens in one step, which bounds how long a prompt pauses other streams. "
+        "Default: 2,048 on a GPU, 256 on the CPU.",
+        aliases=("--max-num-batched-tokens",),
+        minimum=1,
+        maximum=65536,
+    )
+    disable_radix_cache: bool = setting(
+        False, "Do not reuse the KV cache of shared prefixes.", aliases=("--no-enable-prefix-caching",)
+    )
+    disable_cuda_graph: bool = setting(
+        False, "Launch every kernel from Python.", aliases=("--enforce-eager",)
+    )

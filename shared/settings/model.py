@@ -1,0 +1,28 @@
+"""Settings that name the model and say how it is loaded."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shared.settings.declare import setting
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    model_path: str = setting("", "A Hugging Face Hub name or a folder.", aliases=("--model",))
+    revision: str | None = setting(None, "The branch, tag or commit of a Hub model.")
+    device: Literal["auto", "cuda", "cpu"] = setting("auto", "`auto` is CUDA where there is a GPU.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
+        "auto", "`auto` is the checkpoint's 16-bit type on a GPU and float32 on the CPU."
+    )
+    context_length: int | None = setting(
+        None,
+        "The most tokens in a prompt plus its answer. Default: the model's, if the cache holds it.",
+        aliases=("--max-model-len",),
+        minimum=2,
+    )
+    tp_size: int = setting(
+        1,
+        "Ranks that share each worker's weights.",
+        aliases=("--tensor-parallel-size", "--tp"),
+        minimum=1,
+    )

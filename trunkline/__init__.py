@@ -1,0 +1,1 @@
+"""Trunkline, an LLM inference server."""

@@ -1,0 +1,1 @@
+"""The tensor tier: tokens to tokens."""

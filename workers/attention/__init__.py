@@ -1,0 +1,1 @@
+"""One attention interface and its back ends."""

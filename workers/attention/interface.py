@@ -1,0 +1,40 @@
+"""What a model asks of attention, whichever back end holds the cache."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from workers.scheduler.plan import Ints, Plan
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    """One layer's declaration. Head counts are this rank's."""
+
+    index: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None  # a token sees this many tokens, itself included
+    rope: Tensor | None = None  # float32 [positions, head_dim]: cosines, then sines; rotates halves
+    q_norm: Tensor | None = None  # [head_dim] RMSNorm weights, applied before RoPE
+    k_norm: Tensor | None = None
+    norm_eps: float = 1e-6
+
+
+class Attend(Protocol):
+    def __call__(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
+        """Norm and rotate Q and K, store K and V, then attend over the current step.
+
+        All of the step's K and V are stored first: a span may read pages that another writes.
+        [tokens, (heads + 2 * kv_heads) * head_dim] -> [tokens, heads * head_dim]
+        """
+
+
+class AttentionBackend(Attend, Protocol):
+    """Owns the KV cache. Built from the model's layers and a number of pages."""
+
+    def prepare(self, plan: Plan, page_table: Ints) -> None:
+        """Begin a step, and copy `plan.page_copies`. `page_table` is [rows, pages], edited."""

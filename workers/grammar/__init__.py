@@ -1,0 +1,1 @@
+"""Compiling grammars and filling their token masks."""

@@ -1,0 +1,1 @@
+"""The fused operators, in plain torch and for CUDA."""

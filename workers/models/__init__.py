@@ -1,0 +1,1 @@
+"""One plain file per model family."""

@@ -1,0 +1,1 @@
+"""From logits to tokens: adjustments, the draw and logprobs."""
