@@ -1,0 +1,1 @@
+"""What shape an answer has: schemas, tool calls and reasoning, as grammars and as parsers."""
