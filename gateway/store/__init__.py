@@ -1,0 +1,1 @@
+"""The state that gateways share, in SQLite or in Redis."""
