@@ -9,7 +9,13 @@ class GatewayLaunch(Struct, frozen=True):
     settings: Settings
     model_folder: str  # local; holds at least the configs and the tokenizer
     index: int
-    worker_endpoints: tuple[str, ...]
+    worker_endpoints: tuple[str, ...]  # the supervisor's workers, beside `--worker-urls`
+    listener: int = -1  # an inherited descriptor of the listening socket
+    metrics_folder: str | None = None  # shared by the gateways of this host
+
+    @property
+    def name(self) -> str:
+        return f"gateway-{self.index}"
 
 
 class WorkerLaunch(Struct, frozen=True):
@@ -23,3 +29,7 @@ class WorkerLaunch(Struct, frozen=True):
     device_sharers: int = 1  # processes that divide this device's memory
     threads: int = 1
     ranks_share_device: bool = False  # NCCL refuses that, so the group uses gloo
+
+    @property
+    def name(self) -> str:
+        return f"worker-{self.index}" + (f".{self.rank}" if self.rank else "")
