@@ -1,0 +1,147 @@
+"""Tiny seeded checkpoints of every family, written without importing transformers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+TOKENIZERS = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "granite": "ibm-granite/granite-4.0-350m",
+    "smollm3": "HuggingFaceTB/SmolLM3-3B",
+}
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+
+COMMON = dict(
+    vocab_size=512,
+    hidden_size=64,
+    intermediate_size=128,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    max_position_embeddings=8192,
+    tie_word_embeddings=False,
+    bos_token_id=None,
+    eos_token_id=2,
+    pad_token_id=None,
+    dtype="float32",
+)
+MULTIPLIERS = dict(
+    embedding_multiplier=3.0, attention_multiplier=0.11, residual_multiplier=0.3, logits_scaling=1.7
+)
+# Each has its distinctive features switched on.
+FAMILIES = {
+    "llama": dict(architectures=["LlamaForCausalLM"], model_type="llama"),
+    "mistral": dict(architectures=["MistralForCausalLM"], model_type="mistral", sliding_window=24),
+    "qwen2": dict(architectures=["Qwen2ForCausalLM"], model_type="qwen2"),
+    "qwen3": dict(architectures=["Qwen3ForCausalLM"], model_type="qwen3", head_dim=32),
+    "smollm3": dict(
+        architectures=["SmolLM3ForCausalLM"], model_type="smollm3", no_rope_layer_interval=2
+    ),
+    "granite": dict(architectures=["GraniteForCausalLM"], model_type="granite", **MULTIPLIERS),
+    "granite4": dict(
+        architectures=["GraniteMoeHybridForCausalLM"],
+        model_type="granitemoehybrid",
+        position_embedding_type="rope",
+        shared_intermediate_size=96,
+        num_local_experts=0,
+        num_experts_per_tok=0,
+        mamba_n_heads=1,
+        **MULTIPLIERS,
+    ),
+}
+
+
+def tiny_checkpoint(folder, family="llama", *, tokenizer="smollm2", seed=0, **config) -> Path:
+    """Write a random model. `config` overrides fields of config.json, `dtype` among them.
+
+    `tokenizer` is a key of TOKENIZERS, a folder, or None for none at all. With `head_dim`, the
+    hidden size follows, since some families derive one from the other.
+    """
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    vocabulary = {} if tokenizer is None else _copy_tokenizer(tokenizer, folder)
+    if "head_dim" in config:
+        heads = config.get("num_attention_heads", COMMON["num_attention_heads"])
+        config.setdefault("hidden_size", heads * config["head_dim"])
+    config = COMMON | FAMILIES[family] | vocabulary | config
+    config["dtype"] = str(config["dtype"]).removeprefix("torch.")
+    if family == "granite4":
+        config.setdefault("layer_types", ["attention"] * config["num_hidden_layers"])
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    generation = {"eos_token_id": config["eos_token_id"]}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+
+    rng = torch.Generator().manual_seed(seed)
+    weights = {}
+    for name, shape in _shapes(family, config).items():
+        noise = torch.randn(shape, generator=rng)
+        if len(shape) == 2:
+            values = noise * shape[1] ** -0.5  # keeps activations and logits near unit size
+        else:
+            values = 0.3 * noise + ("norm" in name)
+        weights[name] = values.to(getattr(torch, config["dtype"]))
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def _copy_tokenizer(tokenizer, folder):
+    """Returns the fields of config.json that depend on it."""
+    if tokenizer in TOKENIZERS:
+        from shared.checkpoint import resolve
+
+        tokenizer = resolve(TOKENIZERS[tokenizer], None, weights=False)
+    source = Path(tokenizer)
+    for name in TOKENIZER_FILES:
+        if (source / name).exists():
+            shutil.copyfile(source / name, folder / name)
+
+    spec = json.loads((source / "tokenizer.json").read_bytes())
+    ids = spec["model"]["vocab"] | {token["content"]: token["id"] for token in spec["added_tokens"]}
+    fields = {"vocab_size": max(ids.values()) + 1}
+    if (source / "tokenizer_config.json").exists():
+        eos = json.loads((source / "tokenizer_config.json").read_bytes()).get("eos_token")
+        if eos:
+            fields["eos_token_id"] = ids[eos["content"] if isinstance(eos, dict) else eos]
+    return fields
+
+
+def _shapes(family, config):
+    hidden, vocab = config["hidden_size"], config["vocab_size"]
+    head_dim = config.get("head_dim") or hidden // config["num_attention_heads"]
+    q, kv = config["num_attention_heads"] * head_dim, config["num_key_value_heads"] * head_dim
+    layer = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
+
+    def linear(name, outputs, inputs, bias=False):
+        layer[f"{name}.weight"] = (outputs, inputs)
+        if bias:
+            layer[f"{name}.bias"] = (outputs,)
+
+    for name, outputs in [("q_proj", q), ("k_proj", kv), ("v_proj", kv)]:
+        linear(
+            f"self_attn.{name}", outputs, hidden, config.get("attention_bias", family == "qwen2")
+        )
+    linear("self_attn.o_proj", hidden, q, config.get("attention_bias"))
+    if family == "qwen3":
+        layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (head_dim,)
+    if family == "granite4":
+        linear("shared_mlp.input_linear", 2 * config["shared_intermediate_size"], hidden)
+        linear("shared_mlp.output_linear", hidden, config["shared_intermediate_size"])
+    else:
+        linear("mlp.gate_proj", config["intermediate_size"], hidden, config.get("mlp_bias"))
+        linear("mlp.up_proj", config["intermediate_size"], hidden, config.get("mlp_bias"))
+        linear("mlp.down_proj", hidden, config["intermediate_size"], config.get("mlp_bias"))
+
+    shapes = {"model.embed_tokens.weight": (vocab, hidden), "model.norm.weight": (hidden,)}
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head.weight"] = (vocab, hidden)
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    return shapes

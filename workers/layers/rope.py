@@ -1,0 +1,149 @@
+"""Rotary position embeddings, and the scalings that stretch them over longer contexts."""
+
+import math
+from typing import Annotated, TypeAlias
+
+import torch
+from msgspec import Meta, Struct
+from torch import Tensor
+
+Positive = Annotated[float, Meta(gt=0)]
+
+
+class Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type", tag="default"):
+    """Fields are named as in config.json."""
+
+    head_dim: int
+    rope_theta: Positive
+    max_position_embeddings: int
+    original_max_position_embeddings: Annotated[int, Meta(gt=1)]
+
+    def max_length(self) -> int:
+        return self.max_position_embeddings
+
+    def default_length(self) -> int:
+        return self.max_length()
+
+    def table(self, positions: int, device: torch.device) -> Tensor:
+        """float32 [positions, head_dim]: cosines, then sines."""
+        steps = torch.arange(positions, dtype=torch.float32, device=device)
+        angles = torch.outer(steps, self._frequencies(positions).to(device))
+        return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self._amplitude())
+
+    def _frequencies(self, positions: int) -> Tensor:
+        return self._spectrum(self.rope_theta)
+
+    def _amplitude(self) -> float:
+        return 1.0
+
+    def _spectrum(self, theta: float) -> Tensor:
+        exponents = torch.arange(0, self.head_dim, 2, dtype=torch.float32) / self.head_dim
+        return torch.pow(theta, exponents).reciprocal()
+
+
+class LinearRope(Rope, frozen=True, kw_only=True, tag="linear"):
+    factor: Positive
+
+    def max_length(self) -> int:
+        return int(self.original_max_position_embeddings * self.factor)
+
+    def _frequencies(self, positions: int) -> Tensor:
+        return self._spectrum(self.rope_theta) / self.factor
+
+
+class Llama3Rope(Rope, frozen=True, kw_only=True, tag="llama3"):
+    """Slows the waves that are long against the original context, and keeps the short ones."""
+
+    factor: Positive
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+
+    def _frequencies(self, positions: int) -> Tensor:
+        plain = self._spectrum(self.rope_theta)
+        turns = plain * self.original_max_position_embeddings / (2 * math.pi)
+        kept = _ramp(turns, self.low_freq_factor, self.high_freq_factor)
+        return torch.lerp(plain / self.factor, plain, kept)
+
+
+class YarnRope(Rope, frozen=True, kw_only=True, tag="yarn"):
+    factor: Positive
+    attention_factor: Positive | None = None
+    beta_fast: Positive = 32
+    beta_slow: Positive = 1
+    mscale: float = 0
+    mscale_all_dim: float = 0
+    truncate: bool = True
+
+    def max_length(self) -> int:
+        stretched = int(self.original_max_position_embeddings * self.factor)
+        return max(stretched, self.max_position_embeddings)
+
+    def _frequencies(self, positions: int) -> Tensor:
+        first, last = self._pair_with(self.beta_fast), self._pair_with(self.beta_slow)
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        plain = self._spectrum(self.rope_theta)
+        slowed = _ramp(torch.arange(len(plain)), max(first, 0), min(last, self.head_dim - 1))
+        return torch.lerp(plain, plain / self.factor, slowed)
+
+    def _pair_with(self, turns: float) -> float:
+        """The pair of features that turns so often over the original context."""
+        period = self.original_max_position_embeddings / (2 * math.pi * turns)
+        return self.head_dim / 2 * math.log(period, self.rope_theta)
+
+    def _amplitude(self) -> float:
+        if self.attention_factor is not None:
+            return self.attention_factor
+        growth = 0.1 * math.log(max(self.factor, 1))
+        if self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return 1 + growth
+
+
+# The next two change their frequencies as a sequence grows, which cached keys cannot follow. They
+# use the frequencies of the whole context length, which by default ends before the first change.
+
+
+class DynamicRope(Rope, frozen=True, kw_only=True, tag="dynamic"):
+    factor: Positive
+
+    def max_length(self) -> int:
+        return int(self.max_position_embeddings * max(self.factor, 1))
+
+    def default_length(self) -> int:
+        return self.max_position_embeddings
+
+    def _frequencies(self, positions: int) -> Tensor:
+        stretch = 1 + self.factor * max(positions / self.max_position_embeddings - 1, 0)
+        return self._spectrum(self.rope_theta * stretch ** (self.head_dim / (self.head_dim - 2)))
+
+
+class LongRope(Rope, frozen=True, kw_only=True, tag="longrope"):
+    factor: Positive
+    short_factor: tuple[Positive, ...]
+    long_factor: tuple[Positive, ...]
+    attention_factor: Positive | None = None
+
+    def __post_init__(self) -> None:
+        if {len(self.short_factor), len(self.long_factor)} != {self.head_dim // 2}:
+            raise ValueError(f"short_factor and long_factor need {self.head_dim // 2} values each")
+
+    def default_length(self) -> int:
+        return self.original_max_position_embeddings
+
+    def _frequencies(self, positions: int) -> Tensor:
+        long = positions > self.original_max_position_embeddings
+        factors = torch.tensor(self.long_factor if long else self.short_factor)
+        return self._spectrum(self.rope_theta) / factors
+
+    def _amplitude(self) -> float:
+        growth = math.log(max(self.factor, 1), self.original_max_position_embeddings)
+        return self.attention_factor or math.sqrt(1 + growth)
+
+
+AnyRope: TypeAlias = Rope | LinearRope | Llama3Rope | YarnRope | DynamicRope | LongRope
+
+
+def _ramp(values: Tensor, start: float, end: float) -> Tensor:
+    """0 up to `start`, rising to 1 at `end`."""
+    return ((values - start) / (end - start or 1e-3)).clamp(0, 1)

@@ -1,0 +1,138 @@
+"""Reads parts of a checkpoint's tensors onto a device.
+
+Threads read blocks into pinned buffers and upload them. Mapping the file instead would take a
+page fault for every few kilobytes, on one core.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from queue import SimpleQueue
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from shared.child import StartupError
+from shared.tensor_index import StoredTensor, index_tensors
+
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_BLOCK_BYTES = 8 << 20
+_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some rows of a stored tensor."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole, according to the config
+    rows: range
+
+
+class Weights:
+    def __init__(
+        self,
+        tensors: dict[str, StoredTensor],
+        dtype: torch.dtype,
+        device: torch.device,
+        threads: ThreadPoolExecutor,
+        progress: "tqdm[None]",
+    ) -> None:
+        self.dtype = dtype
+        self.device = device
+        self._tensors = tensors
+        self._unread = set(tensors)
+        self._threads = threads
+        self._progress = progress
+        self._buffers: SimpleQueue[Tensor] = SimpleQueue()
+        pinned = device.type == "cuda"
+        for buffer in torch.empty(_THREADS, _BLOCK_BYTES, dtype=torch.uint8, pin_memory=pinned):
+            self._buffers.put(buffer)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def unread(self) -> list[str]:
+        return sorted(self._unread)
+
+    def read(self, parts: Sequence[Part], columns: range | None = None) -> Tensor:
+        """The parts, one below the other. Rows past a tensor's end are zeros."""
+        row_shape = parts[0].shape[1:] if columns is None else (len(columns),)
+        heights = [len(part.rows) for part in parts]
+        stacked = torch.empty((sum(heights), *row_shape), dtype=self.dtype, device=self.device)
+        copies = []
+        for part, target in zip(parts, stacked.split_with_sizes(heights), strict=True):
+            stored = self._find(part)
+            rows = range(part.rows.start, min(part.rows.stop, stored.shape[0]))
+            if len(rows) < len(target):
+                target[len(rows) :] = 0
+            step = _BLOCK_BYTES // (stored.size // stored.shape[0])
+            for at in range(0, len(rows), step):
+                block = target[at : min(at + step, len(rows))]
+                copies.append(self._threads.submit(self._copy, stored, rows[at], columns, block))
+        for copy in copies:
+            copy.result()
+
+        for name in self._unread.intersection(part.name for part in parts):
+            self._unread.remove(name)
+            self._progress.update(self._tensors[name].size)
+        return stacked
+
+    def _find(self, part: Part) -> StoredTensor:
+        stored = self._tensors.get(part.name)
+        if stored is None:
+            raise StartupError(
+                f"The checkpoint has no tensor {part.name}, which its config.json calls for."
+            )
+        if stored.dtype not in _DTYPES:
+            raise StartupError(
+                f"{part.name} is stored as {stored.dtype}. Quantized checkpoints are not "
+                "supported; use the model's 16-bit weights."
+            )
+        if stored.shape != part.shape:
+            raise StartupError(
+                f"{part.name} has shape {list(stored.shape)}, but config.json calls for "
+                f"{list(part.shape)}. Are they from the same model?"
+            )
+        if stored.size != math.prod(stored.shape) * _DTYPES[stored.dtype].itemsize:
+            raise StartupError(f"{stored.file} is damaged at {part.name}; fetch it again.")
+        return stored
+
+    @torch.inference_mode()
+    def _copy(self, stored: StoredTensor, row: int, columns: range | None, target: Tensor) -> None:
+        row_bytes = stored.size // stored.shape[0]
+        buffer = self._buffers.get()
+        try:
+            raw = buffer[: len(target) * row_bytes]
+            with stored.file.open("rb") as stream:
+                stream.seek(stored.offset + row * row_bytes)
+                if stream.readinto(raw.numpy().data) != len(raw):
+                    raise StartupError(f"{stored.file} was cut short while it was being read.")
+            block = raw.view(_DTYPES[stored.dtype]).view(-1, *stored.shape[1:]).to(self.device)
+            target.copy_(block if columns is None else block[:, columns.start : columns.stop])
+        finally:
+            self._buffers.put(buffer)
+
+
+@contextmanager
+def open_weights(
+    folder: Path, dtype: torch.dtype, device: torch.device, *, show_progress: bool
+) -> Iterator[Weights]:
+    tensors = index_tensors(folder)
+    total = sum(tensor.size for tensor in tensors.values())
+    with (
+        ThreadPoolExecutor(_THREADS) as threads,
+        tqdm(
+            desc="Loading weights",
+            total=total,
+            unit="B",
+            unit_scale=True,
+            leave=False,
+            disable=None if show_progress else True,  # None: only on a terminal
+        ) as progress,
+    ):
+        yield Weights(tensors, dtype, device, threads, progress)

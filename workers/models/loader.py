@@ -1,0 +1,115 @@
+"""From a checkpoint's folder to this rank's share of the model."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+import torch
+
+from shared.child import StartupError
+from shared.settings.model import ModelSettings
+from workers.kernels.interface import Kernels
+from workers.layers.factory import Factory
+from workers.layers.rope import Rope
+from workers.layers.weights import open_weights
+from workers.models.decoder import Model
+from workers.models.family import Family
+from workers.models.granite import Granite, Granite4
+from workers.models.llama import Llama
+from workers.models.mistral import Mistral
+from workers.models.qwen2 import Qwen2
+from workers.models.qwen3 import Qwen3
+from workers.models.smollm3 import SmolLM3
+from workers.parallel.group import Group
+
+__all__ = ["FAMILIES", "Model", "load_model"]
+
+FAMILIES: Mapping[str, type[Family]] = {
+    "GraniteForCausalLM": Granite,
+    "GraniteMoeHybridForCausalLM": Granite4,
+    "LlamaForCausalLM": Llama,
+    "MinistralForCausalLM": Mistral,
+    "MistralForCausalLM": Mistral,
+    "Qwen2ForCausalLM": Qwen2,
+    "Qwen3ForCausalLM": Qwen3,
+    "SmolLM3ForCausalLM": SmolLM3,
+}
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+# Some checkpoints store a tied head, or RoPE's frequencies, though both follow from the rest.
+_DERIVED = ("lm_head.weight", ".inv_freq")
+
+
+class _Header(msgspec.Struct):
+    """The fields of config.json that mean the same in every family."""
+
+    architectures: list[str] | None = None
+    quantization_config: dict[str, object] | None = None
+    dtype: str | None = None
+    torch_dtype: str | None = None  # its name before transformers 5
+
+
+def load_model(
+    folder: str | Path,
+    settings: ModelSettings,
+    device: torch.device,
+    kernels: Kernels,
+    group: Group,
+) -> Model:
+    path = Path(folder, "config.json")
+    try:
+        config = json.loads(path.read_bytes())  # msgspec refuses the `Infinity` that some hold
+        header = msgspec.convert(config, _Header)
+        family = msgspec.convert(config, _family(header), strict=False)
+        positions = _context_length(family.rope, settings.context_length)
+    except (OSError, ValueError) as error:
+        raise StartupError(f"The model of {path} cannot be served: {error}.") from error
+
+    dtype = _dtype(header, settings, device)
+    with open_weights(path.parent, dtype, device, show_progress=group.rank == 0) as weights:
+        try:
+            model = family.build(Factory(weights, kernels, group, family.hidden_size, positions))
+        except torch.OutOfMemoryError as error:
+            raise StartupError(
+                f"The weights do not fit in the free memory of {device}. Free it, or spread them "
+                "over more GPUs with --tp-size."
+            ) from error
+        unused = [name for name in weights.unread() if not name.endswith(_DERIVED)]
+    if unused:
+        raise StartupError(
+            f"The checkpoint holds tensors that {path} has no use for, such as {unused[0]}. "
+            "Are they from the same model?"
+        )
+    return model
+
+
+def _family(header: _Header) -> type[Family]:
+    names = header.architectures or []
+    family = next((FAMILIES[name] for name in names if name in FAMILIES), None)
+    if family is None:
+        raise ValueError(
+            f"its architecture is {' or '.join(names) or 'not named'}, and the known ones are "
+            f"{', '.join(FAMILIES)}"
+        )
+    if header.quantization_config:
+        method = header.quantization_config.get("quant_method", "an unnamed method")
+        raise ValueError(f"it is quantized with {method}; use the model's 16-bit weights")
+    return family
+
+
+def _context_length(rope: Rope, wanted: int | None) -> int:
+    if wanted is not None and wanted > rope.max_length():
+        raise StartupError(
+            f"--context-length is {wanted:,} but the model's positions end at "
+            f"{rope.max_length():,}; lower it, or add a RoPE scaling to config.json."
+        )
+    return wanted or rope.default_length()
+
+
+def _dtype(header: _Header, settings: ModelSettings, device: torch.device) -> torch.dtype:
+    if settings.dtype != "auto":
+        return _DTYPES[settings.dtype]
+    if device.type == "cpu":
+        return torch.float32
+    return torch.float16 if (header.dtype or header.torch_dtype) == "float16" else torch.bfloat16

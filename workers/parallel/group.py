@@ -1,0 +1,125 @@
+"""The ranks of one worker: collectives on their devices, and rank 0's messages on the host."""
+
+import os
+import socket
+import tempfile
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shared.launch import WorkerLaunch
+
+_HOST = torch.device("cpu")
+
+
+class RankLost(ConnectionError):
+    """Another rank has gone, so this one can only exit."""
+
+
+class Group:
+    """Every rank makes the same calls in the same order. All ranks are on one host."""
+
+    def __init__(
+        self, rank: int, size: int, device: torch.device, peers: Sequence[Connection]
+    ) -> None:
+        self.rank = rank
+        self.size = size
+        self.graphable = size == 1 or device.type == "cuda"
+        self._device = device  # where collectives run: gloo takes GPU tensors through the host
+        self._peers = peers  # rank 0's followers, or a follower's rank 0
+
+    @classmethod
+    def single(cls) -> "Group":
+        return cls(0, 1, _HOST, ())
+
+    @classmethod
+    def join(cls, launch: WorkerLaunch) -> "Group":
+        """Wait for the worker's other ranks."""
+        size = launch.settings.model.tp_size
+        if size == 1:
+            return cls.single()
+        # Neither library authenticates its peers, and both would listen on a public interface.
+        loopback = socket.if_indextoname(1)
+        os.environ["GLOO_SOCKET_IFNAME"] = loopback
+        os.environ["NCCL_SOCKET_IFNAME"] = loopback
+
+        device = _HOST if launch.ranks_share_device else torch.device(launch.device)
+        nccl = device.type == "cuda"
+        if nccl:
+            torch.cuda.set_device(device)
+        store, _, _ = next(dist.rendezvous(launch.rendezvous, launch.rank, size))
+        dist.init_process_group(
+            "nccl" if nccl else "gloo",
+            store=store,
+            rank=launch.rank,
+            world_size=size,
+            device_id=device if nccl else None,  # connects now, not during a graph's capture
+        )
+        peers = [_connect(store)] if launch.rank else _accept(store, size - 1)
+        return cls(launch.rank, size, device, peers)
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """The sum over ranks. `tensor` may be overwritten."""
+        if self.size == 1:
+            return tensor
+        total = tensor.to(self._device)
+        dist.all_reduce(total)
+        return total.to(tensor.device)
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """[rows, columns] -> [rows, size * columns], in rank order."""
+        if self.size == 1:
+            return tensor
+        mine = tensor.to(self._device)
+        parts = [torch.empty_like(mine) for _ in range(self.size)]
+        dist.all_gather(parts, mine)
+        return torch.cat(parts, dim=-1).to(tensor.device)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrite `tensor` with rank 0's."""
+        if self.size == 1:
+            return
+        shared = tensor.to(self._device).contiguous()
+        dist.broadcast(shared, src=0)
+        if self.rank and shared is not tensor:
+            tensor.copy_(shared)
+
+    def minimum(self, value: int) -> int:
+        if self.size == 1:
+            return value
+        least = torch.tensor([value], device=self._device)
+        dist.all_reduce(least, dist.ReduceOp.MIN)
+        return int(least)
+
+    def send(self, data: bytes) -> None:
+        """From rank 0 to every follower."""
+        try:
+            for peer in self._peers:
+                peer.send_bytes(data)
+        except OSError as error:
+            raise RankLost("A rank of this worker has gone.") from error
+
+    def receive(self) -> bytes:
+        """Rank 0's next message. Unlike a collective, it can wait for ever at no cost."""
+        try:
+            return self._peers[0].recv_bytes()
+        except (EOFError, OSError) as error:
+            raise RankLost("Rank 0 of this worker has gone.") from error
+
+
+def _accept(store: dist.Store, followers: int) -> list[Connection]:
+    with tempfile.TemporaryDirectory() as private, socket.socket(socket.AF_UNIX) as listener:
+        address = os.path.join(private, "ranks")
+        listener.bind(address)
+        listener.listen(followers)
+        store.set("address", address)
+        return [Connection(listener.accept()[0].detach()) for _ in range(followers)]
+
+
+def _connect(store: dist.Store) -> Connection:
+    with socket.socket(socket.AF_UNIX) as stream:
+        stream.connect(store.get("address"))
+        return Connection(stream.detach())
