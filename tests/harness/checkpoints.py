@@ -19,32 +19,41 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 
-COMMON = dict(
-    vocab_size=512,
-    hidden_size=64,
-    intermediate_size=128,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    max_position_embeddings=8192,
-    tie_word_embeddings=False,
-    bos_token_id=None,
-    eos_token_id=2,
-    pad_token_id=None,
-    dtype="float32",
-)
-MULTIPLIERS = dict(
-    embedding_multiplier=3.0, attention_multiplier=0.11, residual_multiplier=0.3, logits_scaling=1.7
-)
+COMMON = {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": False,
+    "bos_token_id": None,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+    "dtype": "float32",
+}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.11,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 1.7,
+}
 # Each has its distinctive features switched on.
 FAMILIES = {
-    "llama": dict(architectures=["LlamaForCausalLM"], model_type="llama"),
-    "mistral": dict(architectures=["MistralForCausalLM"], model_type="mistral", sliding_window=24),
-    "qwen2": dict(architectures=["Qwen2ForCausalLM"], model_type="qwen2"),
-    "qwen3": dict(architectures=["Qwen3ForCausalLM"], model_type="qwen3", head_dim=32),
-    "smollm3": dict(
-        architectures=["SmolLM3ForCausalLM"], model_type="smollm3", no_rope_layer_interval=2
-    ),
+    "llama": {"architectures": ["LlamaForCausalLM"], "model_type": "llama"},
+    "mistral": {
+        "architectures": ["MistralForCausalLM"],
+        "model_type": "mistral",
+        "sliding_window": 24,
+    },
+    "qwen2": {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"},
+    "qwen3": {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "head_dim": 32},
+    "smollm3": {
+        "architectures": ["SmolLM3ForCausalLM"],
+        "model_type": "smollm3",
+        "no_rope_layer_interval": 2,
+    },
     "granite": dict(architectures=["GraniteForCausalLM"], model_type="granite", **MULTIPLIERS),
     "granite4": dict(
         architectures=["GraniteMoeHybridForCausalLM"],
@@ -83,10 +92,8 @@ def tiny_checkpoint(folder, family="llama", *, tokenizer="smollm2", seed=0, **co
     weights = {}
     for name, shape in _shapes(family, config).items():
         noise = torch.randn(shape, generator=rng)
-        if len(shape) == 2:
-            values = noise * shape[1] ** -0.5  # keeps activations and logits near unit size
-        else:
-            values = 0.3 * noise + ("norm" in name)
+        # Matrices keep activations and logits near unit size; norm weights scatter around 1.
+        values = noise * shape[1] ** -0.5 if len(shape) == 2 else 0.3 * noise + ("norm" in name)
         weights[name] = values.to(getattr(torch, config["dtype"]))
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
