@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from shared.settings import Settings
 
+LISTEN_BACKLOG = 16384  # the kernel lowers it to net.core.somaxconn
+
 
 class GatewayLaunch(Struct, frozen=True):
     settings: Settings

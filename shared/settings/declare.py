@@ -1,7 +1,8 @@
 """How a setting is declared. Flags, environment variables, help and the reference come from it."""
 
-from dataclasses import dataclass, field
-from typing import TypeVar
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, TypeVar, get_type_hints
 
 T = TypeVar("T")
 
@@ -27,3 +28,41 @@ def setting(
     """Declare a dataclass field. `max_total_tokens` becomes `--max-total-tokens`."""
     declaration = Declaration(text, aliases, minimum, maximum, secret)
     return field(default=default, metadata={"declaration": declaration})
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A declared field, with its place among the groups."""
+
+    group: str
+    name: str
+    type: Any
+    default: Any
+    declaration: Declaration
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return "TRUNKLINE_" + self.name.upper()
+
+
+def declared(groups: type) -> Iterator[Setting]:
+    """Every setting of a dataclass whose fields are groups of settings."""
+    for group_name, group in get_type_hints(groups).items():
+        types = get_type_hints(group)
+        for item in fields(group):
+            declaration = item.metadata["declaration"]
+            yield Setting(group_name, item.name, types[item.name], item.default, declaration)
+
+
+def public_values(settings: Any) -> dict[str, Any]:
+    """The values of all groups by name, without the secrets."""
+    values = asdict(settings)
+    return {
+        item.name: values[item.group][item.name]
+        for item in declared(type(settings))
+        if not item.declaration.secret
+    }

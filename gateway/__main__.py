@@ -1,0 +1,63 @@
+"""A gateway process, as the supervisor starts it."""
+
+import asyncio
+import gc
+from contextlib import ExitStack
+
+import uvloop
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from gateway.app import build_app
+from gateway.http.edge import Edge, with_cors
+from gateway.http.scrape import Scrape
+from gateway.http.server import HttpServer
+from gateway.pool.pool import Pool
+from shared.child import StartupError, report_ready, run_child
+from shared.launch import GatewayLaunch
+from shared.metrics import GatewayMetrics
+
+
+async def serve(launch: GatewayLaunch) -> None:
+    settings = launch.settings.server
+    metrics = GatewayMetrics(launch.metrics_folder)
+    app = build_app(launch, metrics)
+    app.router.routes.append(Route("/metrics", Scrape(metrics).respond))
+    with ExitStack() as cleanup:
+        edge = Edge(_traced(app, launch, metrics, cleanup), settings, metrics)
+        server = HttpServer(with_cors(edge, settings.allowed_origins), settings)
+        # Run here rather than by uvicorn, which would swallow a StartupError.
+        async with app.router.lifespan_context(app):
+            gc.freeze()  # what start-up made lives for ever, and need not be scanned again
+            gc.set_threshold(20_000, 20, 20)
+            readiness = asyncio.create_task(_report_when_ready(launch, app.state.pool))
+            await server.serve_on(launch.listener)
+            readiness.cancel()
+
+
+async def _report_when_ready(launch: GatewayLaunch, pool: Pool) -> None:
+    if launch.worker_endpoints:  # a gateway that runs alone may get its first worker much later
+        await pool.wait_ready()
+    report_ready()
+
+
+def _traced(
+    app: ASGIApp, launch: GatewayLaunch, metrics: GatewayMetrics, cleanup: ExitStack
+) -> ASGIApp:
+    endpoint = launch.settings.server.otlp_traces_endpoint
+    if not endpoint:
+        return app
+    try:
+        from gateway.http.tracing import Tracing
+    except ImportError as error:
+        raise StartupError(
+            f"--otlp-traces-endpoint needs `pip install 'trunkline[otel]'`: {error}"
+        ) from None
+    tracing = Tracing(app, endpoint, launch.name)
+    metrics.on_generated = tracing.generated
+    cleanup.callback(tracing.close)
+    return tracing
+
+
+if __name__ == "__main__":
+    run_child(GatewayLaunch, lambda launch: uvloop.run(serve(launch)))

@@ -1,0 +1,1 @@
+"""Around the API: listening, keys, request ids, metrics and traces."""

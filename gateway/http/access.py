@@ -1,0 +1,68 @@
+"""Who may call which path. A path that is not named here needs a key."""
+
+import ipaddress
+from collections.abc import Iterable
+from hashlib import sha256
+
+from starlette.types import Scope
+
+from gateway.errors import ApiError
+from shared.settings.server import ServerSettings
+
+OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready"})
+_ADMIN_PREFIXES = ("admin", "flush_cache")
+# A proxy or a web page on this machine connects from loopback on behalf of someone else.
+_RELAY_HEADERS = frozenset({b"origin", b"forwarded", b"x-forwarded-for", b"x-real-ip"})
+
+
+class Access:
+    """Keys are compared by their digests, so the time that takes says nothing about a key."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self._admin = _digest(settings.admin_api_key.encode()) if settings.admin_api_key else None
+        self._tenants = {_digest(key.encode()) for key in settings.api_key}
+        if self._tenants and self._admin:
+            self._tenants.add(self._admin)
+
+    def admit(self, scope: Scope, keys: Iterable[bytes]) -> str:
+        """Return the caller's tenant, which is empty on a server without keys, or raise."""
+        path: str = scope["path"]
+        if path in OPEN_PATHS:
+            return ""
+        tenant = ""
+        if self._tenants:
+            tenant = next(filter(self._tenants.__contains__, map(_digest, keys)), "")
+            if not tenant:
+                raise _unauthorized("API key")
+        if path.lstrip("/").startswith(_ADMIN_PREFIXES):
+            self._admit_admin(scope, keys, tenant)
+        return tenant
+
+    def _admit_admin(self, scope: Scope, keys: Iterable[bytes], tenant: str) -> None:
+        if self._admin is None:
+            if not _is_local(scope):
+                raise _forbidden("Without --admin-api-key, this route answers only on its machine.")
+        elif self._admin not in map(_digest, keys):
+            if tenant:
+                raise _forbidden("This route needs the admin key.")
+            raise _unauthorized("admin key")
+
+
+def _digest(key: bytes) -> str:
+    """Stored responses belong to this name, so it must stay the same in every release."""
+    return sha256(key).hexdigest()[:32]
+
+
+def _is_local(scope: Scope) -> bool:
+    if not scope.get("client") or any(name in _RELAY_HEADERS for name, _ in scope["headers"]):
+        return False
+    return ipaddress.ip_address(scope["client"][0].removeprefix("::ffff:")).is_loopback
+
+
+def _unauthorized(what: str) -> ApiError:
+    message = f"The {what} is missing or wrong. Send it as `Authorization: Bearer KEY`."
+    return ApiError(message, status=401, code="invalid_api_key")
+
+
+def _forbidden(message: str) -> ApiError:
+    return ApiError(message, status=403, code="permission_denied")

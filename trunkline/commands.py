@@ -1,0 +1,86 @@
+"""`serve`, `gateway` and `worker`: start the processes, say when they serve, stop on a signal."""
+
+import json
+import logging
+import shlex
+import signal
+import time
+from typing import TYPE_CHECKING
+
+from shared.settings import Settings
+from trunkline.folder import private_folder
+from trunkline.machine import Machine
+from trunkline.port import Port
+from trunkline.site import Site
+from trunkline.supervisor import TICK
+
+if TYPE_CHECKING:
+    from trunkline.cluster import Cluster
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: Settings) -> None:
+    port = Port(settings.server.host, settings.server.port)
+    with private_folder() as folder:
+        site = Site(settings, Machine.survey(settings.model.device), folder)
+        site.add_workers([f"ipc://{folder}/worker-{i}" for i in range(settings.server.dp_size)])
+        site.add_gateways(port, site.endpoints)
+        _run(site, settings)
+
+
+def gateway(settings: Settings) -> None:
+    port = Port(settings.server.host, settings.server.port)
+    with private_folder() as folder:
+        site = Site(settings, Machine.survey("cpu"), folder)
+        site.add_gateways(port, ())
+        _run(site, settings)
+
+
+def worker(settings: Settings) -> None:
+    host, first = settings.server.host, settings.server.port
+    ports = [Port(host, first and first + index) for index in range(settings.server.dp_size)]
+    with private_folder() as folder:
+        site = Site(settings, Machine.survey(settings.model.device), folder)
+        site.add_workers([f"tcp://{port.authority}" for port in ports])
+        _run(site, settings)
+
+
+def _run(deployment: "Site | Cluster", settings: Settings) -> None:
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: signals.append(number))
+    announced = False
+    try:
+        while not signals:
+            deployment.check()
+            if deployment.ready and not announced:
+                announced = True
+                _announce(deployment.url, deployment.endpoints, settings)
+            time.sleep(TICK)
+        log.info("Draining for up to %g s; signal again to stop now", settings.server.drain_timeout)
+        deployment.drain(hurry=lambda: len(signals) > 1)
+    finally:
+        deployment.kill()
+
+
+def _announce(url: str | None, endpoints: list[str], settings: Settings) -> None:
+    """Write the last line of a start. It is the only one on standard output, at any log level."""
+    model = settings.api.served_model_name or settings.model.model_path
+    if settings.server.log_format == "json":
+        where = {"url": url} if url else {"endpoints": endpoints}
+        line = json.dumps({"message": "Serving", "model": model, **where})
+    elif url:
+        line = f"Serving {model} at {url}  Try: {_example(url, model, settings)}"
+    else:
+        line = f"Serving {model} to gateways at {' '.join(endpoints)}"
+    print(line, flush=True)
+
+
+def _example(url: str, model: str, settings: Settings) -> str:
+    url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+    body = {"model": model, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+    key = ' -H "Authorization: Bearer $KEY"' if settings.server.api_key else ""
+    return (
+        f"curl {shlex.quote(url + '/v1/chat/completions')}{key} -d {shlex.quote(json.dumps(body))}"
+    )

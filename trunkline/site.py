@@ -1,0 +1,106 @@
+"""The processes that a command runs on one machine."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from shared.checkpoint import resolve
+from shared.launch import GatewayLaunch, WorkerLaunch
+from shared.metrics import publish_restarts
+from shared.settings import Settings
+from trunkline.machine import Machine
+from trunkline.port import Port
+from trunkline.supervisor import GatewayService, Service, Supervisor, WorkerService
+
+log = logging.getLogger(__name__)
+
+
+class Site:
+    """Add workers and gateways, then call `check` every tick."""
+
+    def __init__(self, settings: Settings, machine: Machine, folder: Path) -> None:
+        self.url: str | None = None
+        self.endpoints: list[str] = []
+        self._settings = settings
+        self._machine = machine
+        self._folder = folder
+        self._model_folder: str | None = None
+        self._services: list[Service] = []
+        self._supervisor = Supervisor(self._services, settings.server.drain_timeout)
+        self._published: dict[str, int] = {}
+
+    @property
+    def ready(self) -> bool:
+        return self._supervisor.ready
+
+    @property
+    def restarts(self) -> dict[str, int]:
+        return dict(self._supervisor.restarts)
+
+    def add_workers(self, endpoints: Sequence[str], first_index: int = 0) -> None:
+        self.endpoints = list(endpoints)
+        workers = self._machine.seats(self._settings)
+        ranks, gpus = sum(map(len, workers)), self._machine.gpus
+        place = f"{min(gpus, ranks)} of {gpus} GPUs" if gpus else "the CPU"
+        log.info(
+            "Starting workers: %d, on %s (ranks each: %d, threads a rank: %d)",
+            *(len(workers), place, len(workers[0]), workers[0][0].threads),
+        )
+        if 0 < gpus < ranks:
+            log.warning("%d ranks share %d GPU(s), dividing their memory and time", ranks, gpus)
+        model_folder = self._resolve(weights=True)
+        for index, (endpoint, seats) in enumerate(
+            zip(endpoints, workers, strict=True), first_index
+        ):
+            launches = [
+                WorkerLaunch(
+                    self._settings,
+                    model_folder,
+                    index,
+                    endpoint,
+                    rank=rank,
+                    rendezvous=f"file://{self._folder}/rendezvous-{index}",
+                    device=seat.device,
+                    device_sharers=seat.sharers,
+                    threads=seat.threads,
+                    ranks_share_device=bool(gpus) and len(seats) > gpus,
+                )
+                for rank, seat in enumerate(seats)
+            ]
+            self._services.append(WorkerService(launches))
+
+    def add_gateways(self, port: Port, endpoints: Sequence[str], first_index: int = 0) -> None:
+        count = self._machine.gateways(self._settings, workers_here=bool(self.endpoints))
+        server = replace(self._settings.server, port=port.number, tokenizer_worker_num=count)
+        settings = replace(self._settings, server=server)
+        self.url = f"{'https' if server.ssl_certfile else 'http'}://{port.authority}"
+        log.info("Starting gateways: %d, on port %d", count, port.number)
+        model_folder = self._resolve(weights=False)
+        for index in range(first_index, first_index + count):
+            launch = GatewayLaunch(
+                settings, model_folder, index, tuple(endpoints), metrics_folder=str(self._folder)
+            )
+            self._services.append(GatewayService(launch, port))
+
+    def check(self, restarts: dict[str, int] | None = None) -> None:
+        """`restarts` is what `/metrics` reports, where this site is only a part of the whole."""
+        self._supervisor.check()
+        if (counts := restarts or self.restarts) != self._published:
+            self._published = counts
+            try:
+                publish_restarts(self._folder, counts)
+            except OSError as error:  # a full disk is no reason to stop serving
+                log.warning("Cannot record restarts: %s", error)
+
+    def drain(self, hurry: Callable[[], bool]) -> None:
+        self._supervisor.drain(hurry)
+
+    def kill(self) -> None:
+        self._supervisor.kill()
+
+    def _resolve(self, *, weights: bool) -> str:
+        model = self._settings.model
+        if self._model_folder is None:
+            self._model_folder = resolve(model.model_path, model.revision, weights=weights)
+        return self._model_folder
