@@ -1,6 +1,7 @@
 """The messages between gateways and workers. Fields are only ever added, with defaults."""
 
 from enum import IntEnum
+from typing import TypeAlias
 
 from msgspec import Struct
 
@@ -8,6 +9,7 @@ from protocol.constraints import Constraint
 from protocol.sampling import Logprob, Sampling
 
 WIRE_VERSION = 1
+HEARTBEAT_INTERVAL = 0.25  # seconds, in both directions
 
 
 class Job(Struct, omit_defaults=True):
@@ -20,6 +22,7 @@ class Job(Struct, omit_defaults=True):
     cache_salt: bytes = b""
     priority: int = 0  # lower runs first
     tenant: str = ""  # waiting requests share the worker fairly by tenant
+    resumed: bool = False  # another worker accepted it, so a full queue must not refuse it
 
 
 class Submit(Struct, tag=True, omit_defaults=True):
@@ -35,6 +38,29 @@ class Abort(Struct, tag=True):
 
 class FlushCache(Struct, tag=True):
     """Forget every cached page that no request holds."""
+
+
+class Drain(Struct, tag=True):
+    """Hand every gateway's requests on and exit, as on SIGTERM."""
+
+
+class Cancel(Struct, tag=True):
+    """End a tenant's requests of this name, or all of them. Workers relay it to other gateways."""
+
+    tenant: str
+    name: str | None
+
+
+class AskTrial(Struct, tag=True):
+    """Ask for the worker's one place for a request that may have crashed other workers."""
+
+
+class TrialGranted(Struct, tag=True):
+    """The place is this gateway's until it sends `EndTrial`."""
+
+
+class EndTrial(Struct, tag=True):
+    """Give up the place, or the wait for it."""
 
 
 class Finish(IntEnum):
@@ -77,6 +103,7 @@ class Output(Struct, tag=True, omit_defaults=True):
     load: Load
     accepted: list[int] = []
     refused: list[Refused] = []
+    cached_tokens: dict[int, int] = {}  # prefix hits, no later than a request's first token
     prompt_logprobs: dict[int, list[Logprob]] = {}  # whole, from the prompt's second token on
     numbers: bytes = b""  # packed int64
     tokens: bytes = b""  # packed int32, one for each of `numbers`
@@ -94,3 +121,41 @@ class WorkerInfo(Struct, frozen=True):
     page_size: int
     total_pages: int
     max_running_requests: int
+    role: str = "whole"  # the part of a request that it runs; a gateway refuses any other
+
+
+class Hello(Struct, tag=True):
+    """Opens a connection. It and `Goodbye` keep their shape in every wire version."""
+
+    version: int
+    gateway_id: str = ""
+    tokenizer_fingerprint: str = ""
+
+
+class Welcome(Struct, tag=True):
+    worker_id: str  # new each time that the worker starts
+    info: WorkerInfo
+    load: Load
+
+
+class Parting(IntEnum):
+    MISMATCH = 1  # another wire version or model
+    DRAINING = 2
+    FORGOTTEN = 3  # the worker has dropped this connection's requests
+
+
+class Goodbye(Struct, tag=True):
+    """The worker will not serve this connection."""
+
+    reason: Parting
+    message: str
+
+
+class Heartbeat(Struct, tag=True, omit_defaults=True):
+    turns: int  # of the step loop, idle or not; a thread repeats it through a long step
+    load: Load
+    draining: bool = False
+
+
+ToWorker: TypeAlias = Hello | Submit | Abort | FlushCache | Drain | Cancel | AskTrial | EndTrial
+ToGateway: TypeAlias = Welcome | Goodbye | Heartbeat | Output | Cancel | TrialGranted

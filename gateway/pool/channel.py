@@ -1,0 +1,136 @@
+"""One connection to a worker: a DEALER socket driven straight from the event loop.
+
+It is never reused. Whatever it has queued dies with it, and cannot reach a replacement worker.
+"""
+
+import asyncio
+import sys
+from collections.abc import Callable
+from enum import Enum, auto
+
+import msgspec
+import zmq
+
+from protocol.wire import Goodbye, ToGateway, ToWorker
+from shared.transport import frames
+from shared.transport.addresses import Address
+from shared.transport.keys import GatewayKeys
+
+MESSAGES_PER_TURN = 64  # then clients get a turn
+CONNECT_TIMEOUT_MS = 2000  # the kernel's own retries back off for minutes in a partition
+
+_HANDSHAKE_FAILED = (
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
+_EVENTS = int(zmq.EVENTS)
+_READABLE = int(zmq.POLLIN)
+
+
+class Break(Enum):
+    CLOSED = auto()  # by the worker or its host
+    KEYS = auto()
+    GARBLED = auto()  # a message was lost or could not be read, or the outbox is full
+
+
+class Channel:
+    def __init__(
+        self,
+        context: zmq.Context[zmq.Socket[bytes]],
+        address: Address,
+        keys: GatewayKeys,
+        on_message: Callable[[ToGateway], None],
+        on_break: Callable[[Break, str], None],
+    ) -> None:
+        self._on_message = on_message
+        self._on_break = on_break
+        self._loop = asyncio.get_running_loop()
+        self._batch: list[msgspec.Raw] = []
+        self._sent = 0
+        self._received = 0
+        self._open = True
+        self._socket = frames.open_socket(context, zmq.DEALER, address)
+        try:
+            self._socket.set(zmq.CONNECT_TIMEOUT, CONNECT_TIMEOUT_MS)
+            keys.secure(self._socket, address)
+            self._monitor = self._socket.get_monitor_socket(
+                zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED, f"inproc://monitor-{id(self)}-{address}"
+            )
+        except BaseException:
+            self._socket.close()
+            raise
+        self._loop.add_reader(self._socket.fileno(), self._read)
+        self._loop.add_reader(self._monitor.fileno(), self._watch)
+        self._loop.call_soon(self._watch)  # a ZMQ descriptor signals only once it was found empty
+        try:
+            self._socket.connect(str(address))
+        except zmq.ZMQError:
+            self.close()
+            raise
+
+    def send(self, command: ToWorker) -> None:
+        """All commands of one turn of the loop leave as one message."""
+        raw = msgspec.Raw(frames.encode(command))
+        if not self._batch:
+            self._loop.call_soon(self.flush)
+        self._batch.append(raw)
+
+    def flush(self) -> None:
+        """Send the batch. An empty one is a heartbeat."""
+        if not self._open:
+            return
+        batch, self._batch = self._batch, []
+        try:
+            self._socket.send(frames.encode((self._sent, batch)), frames.NOW)
+        except zmq.Again:
+            self._break(Break.GARBLED, "it does not read what it is sent")
+            return
+        self._sent += 1
+        self._read()  # the descriptor is edge-triggered, and a send can swallow the edge
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_reader(self._monitor.fileno())
+            self._socket.disable_monitor()
+            self._monitor.close(0)
+            self._socket.close()
+
+    def _read(self, limit: int = MESSAGES_PER_TURN) -> None:
+        for _ in range(limit):
+            if not self._open or not self._socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
+                return
+            try:
+                sequence, message = frames.decode_report(self._socket.recv(frames.NOW))
+            except msgspec.DecodeError as error:
+                self._break(Break.GARBLED, f"its message cannot be read: {error}")
+                return
+            if sequence != self._received and not isinstance(message, Goodbye):
+                self._break(Break.GARBLED, f"its message {self._received} is missing")
+                return
+            self._received += 1
+            self._on_message(message)
+        self._loop.call_soon(self._read)
+
+    def _watch(self) -> None:
+        if not self._open or not self._monitor.poll(0):
+            return
+        event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
+        if event == zmq.EVENT_DISCONNECTED:
+            self._read(sys.maxsize)  # its last tokens need not be computed again
+            self._break(Break.CLOSED, "it closed the connection")
+        elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            self._break(Break.KEYS, "this gateway's key is not in its --gateway-public-keys")
+        else:
+            self._break(
+                Break.KEYS,
+                "the handshake failed; either both ends have keys or neither, and "
+                "--worker-public-key must belong to its --worker-secret-key",
+            )
+
+    def _break(self, kind: Break, cause: str) -> None:
+        if self._open:
+            self.close()
+            self._on_break(kind, cause)

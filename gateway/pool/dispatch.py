@@ -1,0 +1,220 @@
+"""Getting every ticket to a worker: at first, after a refusal, and after a crash or a drain."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+from gateway.errors import ApiError
+from gateway.pool.member import Member, State
+from gateway.pool.routing import make_router
+from gateway.pool.ticket import Ticket
+from gateway.pool.trial import SUSPECT_CRASHES, Trial
+from protocol.wire import HEARTBEAT_INTERVAL, Job, Refusal, Refused
+from shared.metrics import GatewayMetrics
+from shared.settings.pool import PoolSettings
+
+# New requests that may wait in a gateway while no worker is up.
+MAX_WAITING_REQUESTS = 4096
+MAX_WAITING_TOKENS = 16_000_000
+
+# Seconds for which a trial is put off, if it would risk the only worker up while others restart.
+LAST_WORKER_GRACE = 30.0
+
+log = logging.getLogger(__name__)
+
+
+class Dispatcher:
+    def __init__(self, settings: PoolSettings, gateway_index: int, metrics: GatewayMetrics) -> None:
+        self._settings = settings
+        self._metrics = metrics
+        self._router = make_router(settings.load_balance_method, gateway_index)
+        self._members: list[Member] = []
+        self._ready: list[Member] = []
+        self._prompt: list[Member] = []  # the ready ones that do not lag, if there are any
+        self._departing: list[Member] = []
+        self._waiting: dict[Ticket, None] = {}  # in order
+        self._waiting_tokens = 0
+        self._trial = Trial()
+        self._outage = 0.0  # seconds since a worker was last ready
+        self._since_crash = LAST_WORKER_GRACE
+        self._room = 0  # for replay, as `resume` last left it
+
+    def set_members(self, members: Sequence[Member]) -> None:
+        """Call whenever one has changed its state."""
+        self._members = sorted(members, key=lambda member: member.url)
+        self._ready = [member for member in self._members if member.ready]
+        self._prompt = [member for member in self._ready if not member.lagging] or self._ready
+        self._departing = [m for m in self._members if m.connected and not m.ready]
+        if self._ready:
+            self._outage = 0.0
+
+    def submit(self, ticket: Ticket) -> ApiError | None:
+        """Returns the error that ends it, for the caller to report on a later turn."""
+        if self._prompt:
+            return _send(self._choose(self._prompt, ticket), ticket, ticket.job, moved=False)
+        if self._outage >= self._settings.failover_timeout:
+            return _no_worker()
+        if len(self._waiting) >= MAX_WAITING_REQUESTS or self._waiting_tokens >= MAX_WAITING_TOKENS:
+            return _overloaded("No worker is up, and too many requests already wait for one.")
+        self._wait(ticket)
+        return None
+
+    def refused(self, member: Member, ticket: Ticket, refused: Refused) -> None:
+        if refused.reason == Refusal.INVALID and not ticket.accepted:
+            ticket.end(ApiError(refused.message))
+            return
+        ticket.refused_by += (member.url,)
+        others = [m for m in self._able(ticket) if m.url not in ticket.refused_by]
+        if others and ticket.crashes < SUSPECT_CRASHES:
+            self._move(ticket, others)
+        elif refused.reason == Refusal.INVALID:
+            message = f"The request could not be resumed on another worker: {refused.message}"
+            ticket.end(ApiError(message, status=500))
+        elif ticket.accepted or refused.reason == Refusal.DRAINING:
+            self._wait(ticket)  # it was promised an answer, so it tries again after a tick
+        else:
+            ticket.end(_overloaded(refused.message))
+
+    def lost(self, member: Member, tickets: list[Ticket], crashed: bool) -> None:
+        tried = self._trial.interrupted(member)
+        if crashed:
+            self._since_crash = 0.0
+        for ticket in tickets:
+            if ticket.ended:  # by the listener of an earlier one
+                continue
+            ticket.crashes += crashed
+            if (outcome := ticket.outcome()) is not None:
+                ticket.end(outcome)
+            elif ticket is tried and ticket.crashes >= self._settings.max_request_crashes:
+                log.error("Gave up a request: %d workers died running it", ticket.crashes)
+                message = f"This request was given up after {ticket.crashes} workers died on it."
+                ticket.end(ApiError(message, status=422, code="request_crashes_workers"))
+            else:
+                self._metrics.failover()
+                self._wait(ticket, first=ticket is tried)
+        self.resume()
+
+    def delivered(self) -> None:
+        """An output may have ended a trial, or made room for more replay."""
+        if self._trial.review() or (
+            (self._waiting or self._departing) and self._replay_room() > self._room
+        ):
+            self.resume()
+
+    def trial_granted(self, member: Member) -> None:
+        suspect = next((t for t in self._suspects() if member in self._able(t)), None)
+        if self._trial.begin(member, suspect) and suspect:
+            self._move(suspect, [member])
+
+    def tick(self) -> None:
+        self._since_crash += HEARTBEAT_INTERVAL
+        self._outage = 0.0 if self._ready else self._outage + HEARTBEAT_INTERVAL
+        self._router.refresh(self._ready)
+        for ticket in list(self._waiting):
+            ticket.refused_by = ()
+            ticket.stranded = 0.0 if self._able(ticket) else ticket.stranded + HEARTBEAT_INTERVAL
+            if ticket.stranded > self._settings.failover_timeout:
+                ticket.end(_no_worker(same_weights=bool(self._ready)))
+        self._trial.review()
+        self.resume()
+
+    def resume(self) -> None:
+        """Move what waits, then what is aboard departing workers, as far as the pace allows."""
+        aboard = [t for member in self._departing for t in member.cargo.tickets.values()]
+        for ticket in [*self._waiting, *aboard]:
+            if not self._replay_room():
+                break
+            if ticket.ended or ticket.crashes >= SUSPECT_CRASHES or ticket.outcome() is not None:
+                continue
+            limit = self._settings.max_replay_tokens
+            able = [m for m in self._able(ticket) if m.url not in ticket.refused_by]
+            if targets := [m for m in able if m.cargo.replay_tokens < limit]:
+                if ticket not in self._waiting:
+                    self._metrics.failover()
+                self._move(ticket, targets)
+        self._room = self._replay_room()
+        if self._trial.idle:
+            self._ask_for_trial()
+
+    def close(self, error: ApiError) -> None:
+        for ticket in list(self._waiting):
+            ticket.end(error)
+
+    def _replay_room(self) -> int:
+        limit = self._settings.max_replay_tokens
+        return sum(max(limit - member.cargo.replay_tokens, 0) for member in self._ready)
+
+    def _able(self, ticket: Ticket) -> list[Member]:
+        """The ready workers that could carry it on."""
+        weights = ticket.weights
+        for member in self._departing:
+            aboard = member.cargo.tickets.get(ticket.number) is ticket
+            if aboard and member.info and (ticket.generated or ticket.prompt_scored):
+                weights = member.info.weights_fingerprint
+        needed = ticket.length + min(ticket.job.sampling.max_tokens, 1)
+        able = [
+            member
+            for member in self._ready
+            if member.info
+            and member.info.context_length >= needed
+            and weights in (None, member.info.weights_fingerprint)
+        ]
+        return [member for member in able if member in self._prompt] or able
+
+    def _choose(self, members: Sequence[Member], ticket: Ticket) -> Member:
+        if len(members) == 1:
+            return members[0]
+        return self._router.choose(members, ticket.job, ticket.route)
+
+    def _move(self, ticket: Ticket, members: Sequence[Member]) -> None:
+        if ticket.withdraw:
+            ticket.withdraw(ticket)
+        member = self._choose(members, ticket)
+        assert member.info
+        if error := _send(member, ticket, ticket.next_job(member.info.context_length), moved=True):
+            ticket.end(error)
+
+    def _wait(self, ticket: Ticket, *, first: bool = False) -> None:
+        if first:
+            self._waiting = {ticket: None} | self._waiting
+        else:
+            self._waiting[ticket] = None
+        self._waiting_tokens += ticket.length
+        ticket.withdraw = self._stop_waiting
+
+    def _stop_waiting(self, ticket: Ticket) -> None:
+        del self._waiting[ticket]
+        self._waiting_tokens -= ticket.length
+        ticket.withdraw = None
+        ticket.stranded = 0.0
+
+    def _suspects(self) -> Iterator[Ticket]:
+        return (t for t in self._waiting if t.crashes >= SUSPECT_CRASHES and not t.refused_by)
+
+    def _ask_for_trial(self) -> None:
+        restarting = any(member.state is State.CONNECTING for member in self._members)
+        if len(self._ready) == 1 and restarting and self._since_crash < LAST_WORKER_GRACE:
+            return
+        for suspect in self._suspects():
+            if able := self._able(suspect):
+                self._trial.ask(able[0])  # as every gateway does, so one worker at most is at risk
+                return
+
+
+def _send(member: Member, ticket: Ticket, job: Job, *, moved: bool) -> ApiError | None:
+    try:
+        member.submit(ticket, job, moved=moved)
+    except (OverflowError, UnicodeError) as error:
+        return ApiError(f"The request holds a value that cannot be sent to a worker: {error}")
+    return None
+
+
+def _overloaded(message: str) -> ApiError:
+    return ApiError(message, status=429, code="overloaded")
+
+
+def _no_worker(*, same_weights: bool = False) -> ApiError:
+    which = (
+        "worker with the weights and context that this answer needs" if same_weights else "worker"
+    )
+    message = f"No {which} came up within --failover-timeout."
+    return ApiError(message, status=503, code="no_worker")

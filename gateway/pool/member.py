@@ -1,0 +1,253 @@
+"""One worker as a gateway sees it: the handshake, its health, and reconnecting."""
+
+import hashlib
+import itertools
+import logging
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Protocol
+
+import zmq
+
+from gateway.pool.cargo import Cargo
+from gateway.pool.channel import Break, Channel
+from gateway.pool.ticket import Ticket
+from protocol.rid import new_gateway_id
+from protocol.wire import (
+    HEARTBEAT_INTERVAL,
+    WIRE_VERSION,
+    Abort,
+    Cancel,
+    Goodbye,
+    Heartbeat,
+    Hello,
+    Job,
+    Load,
+    Output,
+    Parting,
+    Refused,
+    Submit,
+    ToGateway,
+    ToWorker,
+    TrialGranted,
+    Welcome,
+    WorkerInfo,
+)
+from shared.settings.pool import PoolSettings
+from shared.transport.addresses import Address
+from shared.transport.keys import GatewayKeys
+
+RETRY_REFUSED = 1.0  # seconds
+LAGGING = 0.2  # of a timeout; from then on a worker gets new requests only if all others lag too
+
+log = logging.getLogger(__name__)
+
+
+class State(StrEnum):
+    CONNECTING = "connecting"
+    READY = "ready"
+    DRAINING = "draining"
+    REFUSED = "refused"
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """What all of a gateway's connections have in common."""
+
+    context: zmq.Context[zmq.Socket[bytes]]
+    settings: PoolSettings
+    keys: GatewayKeys
+    gateway_index: int
+    tokenizer_fingerprint: str
+
+
+class Observer(Protocol):
+    def objection(self, welcome: Welcome) -> str | None:
+        """Why this worker must not join, if there is a reason."""
+
+    def changed(self) -> None: ...
+
+    def delivered(self) -> None: ...
+
+    def lost(self, member: "Member", tickets: list[Ticket], crashed: bool) -> None: ...
+
+    def refused(self, member: "Member", ticket: Ticket, refused: Refused) -> None: ...
+
+    def trial_granted(self, member: "Member") -> None: ...
+
+    def cancelled(self, cancel: Cancel) -> None: ...
+
+
+class Member:
+    """Time is counted in ticks of the event loop, so a stalled gateway blames no worker."""
+
+    def __init__(self, address: Address, mesh: Mesh, observer: Observer) -> None:
+        self.url = str(address)
+        self.seed = int.from_bytes(hashlib.sha256(self.url.encode()).digest()[:8])
+        self.state = State.CONNECTING
+        self.reason = ""  # why it is not ready
+        self.leaving = False  # it is off the list, and stays only until its tickets have gone
+        self.worker_id: str | None = None
+        self.info: WorkerInfo | None = None  # kept while it restarts
+        self.load = Load()
+        self.cargo = Cargo(lambda ticket, refused: observer.refused(self, ticket, refused))
+        self.silence = 0.0
+        self._standstill = 0.0
+        self._turns = -1
+        self._address = address
+        self._mesh = mesh
+        self._observer = observer
+        self._numbers = itertools.count()
+        self._channel: Channel | None = None
+        self._retry_in = 0.0
+        self._connect()
+
+    @property
+    def connected(self) -> bool:
+        return self.worker_id is not None
+
+    @property
+    def ready(self) -> bool:
+        return self.state is State.READY and not self.leaving
+
+    @property
+    def lagging(self) -> bool:
+        settings = self._mesh.settings
+        return (
+            self.silence > LAGGING * settings.heartbeat_timeout + HEARTBEAT_INTERVAL
+            or self._standstill > LAGGING * settings.step_timeout + HEARTBEAT_INTERVAL
+        )
+
+    @property
+    def requests(self) -> int:
+        """Its report plus what was sent since. Without the latter, a burst would herd."""
+        return self.load.running + self.load.waiting + len(self.cargo.unanswered)
+
+    @property
+    def tokens(self) -> int:
+        held = self.load.used_pages * self.info.page_size if self.info else 0
+        return held + self.load.waiting_tokens + sum(self.cargo.unanswered.values())
+
+    def submit(self, ticket: Ticket, job: Job, *, moved: bool) -> None:
+        ticket.number = next(self._numbers)
+        self.send(Submit(ticket.number, job))
+        ticket.withdraw = self.withdraw
+        self.cargo.add(ticket, moved=moved)
+
+    def withdraw(self, ticket: Ticket) -> None:
+        self.cargo.remove(ticket)
+        self._pin(ticket)
+        self.send(Abort([ticket.number]))
+
+    def send(self, command: ToWorker) -> None:
+        if self._channel:
+            self._channel.send(command)
+
+    def tick(self) -> None:
+        settings = self._mesh.settings
+        if self._channel is None:
+            self._retry_in -= HEARTBEAT_INTERVAL
+            if self._retry_in <= 0:
+                self._connect()
+            return
+        self.silence += HEARTBEAT_INTERVAL
+        self._standstill += HEARTBEAT_INTERVAL
+        if self.silence > settings.heartbeat_timeout:
+            cause = f"it was silent for {settings.heartbeat_timeout:g} s"
+            self._lose(State.CONNECTING, cause, crashed=True)
+        elif self.connected and self._standstill > settings.step_timeout:
+            cause = f"its step loop stood still for {settings.step_timeout:g} s"
+            self._lose(State.CONNECTING, cause, crashed=True)
+        elif self.state is State.DRAINING and self.connected and not self.cargo.tickets:
+            self._lose(State.DRAINING, self.reason)  # hanging up tells it that it may exit
+        elif self.connected:
+            self._channel.flush()
+
+    def close(self) -> list[Ticket]:
+        """Hang up, and return the tickets that were aboard."""
+        if self._channel:
+            self._channel.close()
+        self._channel = self.worker_id = None
+        self.load = Load()
+        tickets = list(self.cargo.tickets.values())
+        for ticket in tickets:
+            self.cargo.remove(ticket)
+            self._pin(ticket)
+        return tickets
+
+    def _pin(self, ticket: Ticket) -> None:
+        """One answer never mixes the output of different weights."""
+        if self.info and (ticket.generated or ticket.prompt_scored):
+            ticket.weights = self.info.weights_fingerprint
+        if not ticket.generated and not ticket.ended:
+            ticket.cached_tokens = 0
+
+    def _connect(self) -> None:
+        mesh = self._mesh
+        self.silence = self._standstill = 0.0
+        try:
+            self._channel = Channel(mesh.context, self._address, mesh.keys, self._hear, self._broke)
+        except (zmq.ZMQError, ValueError) as error:
+            self._retry_in = RETRY_REFUSED
+            self._enter(State.REFUSED, str(error))
+            return
+        gateway_id = new_gateway_id(mesh.gateway_index)
+        self._channel.send(Hello(WIRE_VERSION, gateway_id, mesh.tokenizer_fingerprint))
+
+    def _hear(self, message: ToGateway) -> None:
+        self.silence = 0.0
+        if isinstance(message, Output):
+            self._standstill = 0.0
+            self.load = message.load
+            self.cargo.deliver(message)
+            self._observer.delivered()
+        elif isinstance(message, Heartbeat):
+            self._hear_heartbeat(message)
+        elif isinstance(message, Welcome):
+            self._hear_welcome(message)
+        elif isinstance(message, Goodbye):
+            states = {Parting.MISMATCH: State.REFUSED, Parting.DRAINING: State.DRAINING}
+            self._lose(states.get(message.reason, State.CONNECTING), message.message)
+        elif isinstance(message, TrialGranted):
+            self._observer.trial_granted(self)
+        else:
+            self._observer.cancelled(message)
+
+    def _hear_heartbeat(self, heartbeat: Heartbeat) -> None:
+        if heartbeat.turns != self._turns:
+            self._turns = heartbeat.turns
+            self._standstill = 0.0
+            self.load = heartbeat.load
+        if heartbeat.draining and self.state is State.READY:
+            self._enter(State.DRAINING, "the worker is draining")
+            self._observer.changed()
+
+    def _hear_welcome(self, welcome: Welcome) -> None:
+        if objection := self._observer.objection(welcome):
+            self._lose(State.REFUSED, objection)
+            return
+        self.worker_id, self.info, self.load = welcome.worker_id, welcome.info, welcome.load
+        self._standstill = 0.0
+        self._enter(State.READY, "")
+        self._observer.changed()
+
+    def _broke(self, kind: Break, cause: str) -> None:
+        state = State.REFUSED if kind is Break.KEYS else State.CONNECTING
+        self._lose(state, cause, crashed=kind is Break.CLOSED)
+
+    def _lose(self, state: State, cause: str, *, crashed: bool = False) -> None:
+        crashed = crashed and self.state is State.READY  # a drain ends in an exit too
+        tickets = self.close()
+        self._retry_in = RETRY_REFUSED if state is State.REFUSED else 0.0
+        self._enter(state, cause, len(tickets))
+        self._observer.lost(self, tickets, crashed)
+
+    def _enter(self, state: State, reason: str, aboard: int = 0) -> None:
+        if state is State.REFUSED and reason != self.reason:
+            log.warning("Cannot use worker %s: %s", self.url, reason)
+        elif state is State.CONNECTING and (self.state is State.READY or aboard):
+            log.warning("Lost worker %s with %d requests to move: %s", self.url, aboard, reason)
+        elif state is not self.state:
+            level = logging.INFO if self.reason or reason else logging.DEBUG
+            log.log(level, "Worker %s is %s", self.url, state)
+        self.state, self.reason = state, reason

@@ -1,0 +1,1 @@
+"""The ZMQ mesh between gateways and workers: addresses, keys and framing."""

@@ -1,0 +1,37 @@
+"""What travels in one ZMQ message, and the socket options that both ends share.
+
+To a worker: `[sequence, [command, ...]]`; no commands is a heartbeat. To a gateway:
+`[sequence, message]`. Each direction of a connection counts from 0, and a gap ends the connection.
+Commands are encoded one by one, so that a bad one cannot take its batch with it.
+"""
+
+import msgspec
+import zmq
+
+from protocol.wire import ToGateway, ToWorker
+from shared.transport.addresses import Address
+
+# Messages that may wait for one peer. Sends never block: past this the connection ends.
+OUTBOX_MESSAGES = 16384
+
+# As plain ints, because combining pyzmq's enums costs more than the send itself.
+NOW = int(zmq.DONTWAIT)
+NOW_WITH_MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
+
+encode = msgspec.msgpack.Encoder().encode
+decode_batch = msgspec.msgpack.Decoder(tuple[int, list[msgspec.Raw]]).decode
+decode_command = msgspec.msgpack.Decoder(ToWorker).decode
+decode_report = msgspec.msgpack.Decoder(tuple[int, ToGateway]).decode
+
+
+def open_socket(
+    context: zmq.Context[zmq.Socket[bytes]], kind: zmq.SocketType, address: Address
+) -> zmq.Socket[bytes]:
+    socket = context.socket(kind)
+    socket.set(zmq.LINGER, 0)
+    socket.set(zmq.SNDHWM, OUTBOX_MESSAGES)
+    socket.set(zmq.IPV6, ":" in address.host)
+    # A peer that vanished in a partition would otherwise hold its TCP connection for ever.
+    socket.set(zmq.TCP_KEEPALIVE, 1)
+    socket.set(zmq.TCP_KEEPALIVE_IDLE, 60)
+    return socket

@@ -1,0 +1,295 @@
+"""A worker's end of the mesh: handshakes, heartbeats, and commands in and outputs out.
+
+Only the step loop reads the socket, so a hung worker welcomes nobody. A thread sends heartbeats
+while a step runs long, and otherwise only looks at the clock.
+"""
+
+import contextlib
+import logging
+import secrets
+import socket
+import threading
+import time
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import msgspec
+import zmq
+
+from protocol.wire import (
+    HEARTBEAT_INTERVAL,
+    WIRE_VERSION,
+    Abort,
+    AskTrial,
+    Cancel,
+    Drain,
+    EndTrial,
+    FlushCache,
+    Goodbye,
+    Heartbeat,
+    Hello,
+    Load,
+    Output,
+    Parting,
+    Refusal,
+    Refused,
+    Submit,
+    ToGateway,
+    ToWorker,
+    TrialGranted,
+    Welcome,
+    WorkerInfo,
+)
+from shared.child import Pulse, StartupError
+from shared.settings.pool import PoolSettings
+from shared.transport import frames
+from shared.transport.addresses import Address, parse_address
+from shared.transport.keys import WorkerKeys
+
+MESSAGES_PER_TURN = 256  # so that a flood of commands cannot keep the loop from stepping
+CLOSING_MS = 1000  # for the last outputs to leave
+
+log = logging.getLogger(__name__)
+
+
+class Gone(msgspec.Struct):
+    """Drop all of this gateway's requests. Its id never comes back."""
+
+
+Command: TypeAlias = Submit | Abort | FlushCache | Gone | Drain
+
+
+class _Numbered(msgspec.Struct):
+    number: int
+
+
+@dataclass(slots=True, eq=False)
+class _Gateway:
+    id: str
+    route: bytes  # the ROUTER's name for the connection
+    received: int = 1
+    sent: int = 0
+    silence: float = 0.0  # counted in heartbeats, so that this worker's own stall adds nothing
+
+
+class Link:
+    """Call it from the step loop only."""
+
+    def __init__(self, endpoint: str, settings: PoolSettings, info: WorkerInfo) -> None:
+        self._info = info
+        self._patience = settings.heartbeat_timeout
+        self._id = secrets.token_hex(8)
+        self._by_id: dict[str, _Gateway] = {}
+        self._by_route: dict[bytes, _Gateway] = {}
+        self._trials: list[_Gateway] = []  # the first holds the place, and the rest wait for it
+        self._commands: list[tuple[str, Command]] = []
+        self._load = Load()
+        self._turns = 0
+        self._draining = False
+        self._due = 0.0  # of the step loop's next heartbeat
+        self._last_refusal = ""
+        self._pulse = Pulse()
+
+        try:
+            address = parse_address(endpoint)
+        except ValueError as error:
+            raise StartupError(str(error)) from error
+        self._keys = WorkerKeys(settings, address)
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._socket = frames.open_socket(self._context, zmq.ROUTER, address)
+        self._socket.set(zmq.ROUTER_MANDATORY, True)
+        self._keys.secure(self._socket)
+        self._poller = zmq.Poller()
+        self._poller.register(self._socket, zmq.POLLIN)
+
+        self._lock = threading.Lock()  # of the socket and all that names a gateway
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._cover_long_steps, name="link", daemon=True)
+        self._thread.start()
+        try:
+            self._socket.bind(str(_numeric(address)))
+        except (zmq.ZMQError, OSError) as error:
+            self.close()
+            raise StartupError(f"Cannot listen on {address}: {error.strerror}") from error
+
+    def receive(self, timeout: float) -> list[tuple[str, Command]]:
+        """Commands with their gateway's id. Waits no longer than a heartbeat, and may end early."""
+        with self._lock:
+            wait = 0.0 if self._commands else min(timeout, HEARTBEAT_INTERVAL)
+            for _ in range(MESSAGES_PER_TURN):
+                if not self._poller.poll(int(wait * 1000 + 0.999)):
+                    break
+                wait = 0.0
+                route, data, *_ = self._socket.recv_multipart(frames.NOW)
+                self._read(route, data)
+            commands, self._commands = self._commands, []
+        return commands
+
+    def send(self, gateway_id: str, output: Output) -> None:
+        """Never blocks. If the gateway cannot take it, `receive` reports that gateway gone."""
+        with self._lock:
+            if gateway := self._by_id.get(gateway_id):
+                self._send(gateway, output)
+
+    def progress(self, load: Load) -> None:
+        """Call once a turn, idle or not. A worker is healthy as long as this is called."""
+        self._load = load
+        self._turns += 1
+        if (now := time.monotonic()) < self._due:
+            return
+        self._due = now + HEARTBEAT_INTERVAL
+        self._pulse.beat()
+        with self._lock:
+            for gateway in list(self._by_id.values()):
+                gateway.silence += HEARTBEAT_INTERVAL
+                if gateway.silence > self._patience:
+                    self._drop(gateway, f"it was silent for {self._patience:g} s")
+            self._beat()
+
+    def drain(self) -> bool:
+        """Ask gateways to move their requests, and say whether all have let go.
+
+        Keep serving until then, new jobs too: a gateway with no other worker lets its requests end
+        here, and one that has not heard yet may be moving requests in from another draining worker.
+        """
+        with self._lock:
+            if not self._draining:
+                self._draining = True
+                self._beat()
+            return not self._by_id
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        self._socket.close(CLOSING_MS)
+        self._keys.close()
+        self._context.term()
+
+    def _cover_long_steps(self) -> None:
+        while not self._closed.wait(HEARTBEAT_INTERVAL):
+            if time.monotonic() > self._due + HEARTBEAT_INTERVAL:
+                with self._lock:
+                    self._beat()
+
+    def _beat(self) -> None:
+        heartbeat = Heartbeat(self._turns, self._load, self._draining)
+        for gateway in list(self._by_id.values()):
+            self._send(gateway, heartbeat)
+
+    def _read(self, route: bytes, data: bytes) -> None:
+        gateway = self._by_route.get(route)
+        try:
+            sequence, batch = frames.decode_batch(data)
+        except msgspec.DecodeError:
+            sequence, batch = -1, []
+        if gateway is None:
+            if sequence == 0 and batch:
+                self._greet(route, batch[0])
+            else:
+                self._turn_away(route, Parting.FORGOTTEN, "the worker had given this gateway up")
+        elif sequence != gateway.received:
+            self._drop(gateway, f"its message {gateway.received} is missing")
+        else:
+            gateway.received += 1
+            gateway.silence = 0.0
+            for raw in batch:
+                try:
+                    self._obey(gateway, frames.decode_command(raw))
+                except msgspec.DecodeError as error:
+                    self._refuse_unreadable(gateway, raw, error)
+                if route not in self._by_route:  # an answer found it gone
+                    break
+
+    def _greet(self, route: bytes, raw: msgspec.Raw) -> None:
+        try:
+            hello = msgspec.msgpack.decode(raw, type=Hello)
+        except msgspec.DecodeError:
+            self._turn_away(route, Parting.MISMATCH, "a connection must start with a handshake")
+            return
+        if mismatch := self._mismatch(hello):
+            if mismatch != self._last_refusal:  # the gateway keeps trying
+                self._last_refusal = mismatch
+                log.warning("Refused a gateway: %s", mismatch)
+            self._turn_away(route, Parting.MISMATCH, mismatch)
+        elif self._draining:
+            self._turn_away(route, Parting.DRAINING, "the worker is draining")
+        elif hello.gateway_id in self._by_id:
+            self._turn_away(route, Parting.FORGOTTEN, "that gateway id is in use")
+        else:
+            gateway = _Gateway(hello.gateway_id, route)
+            self._by_id[gateway.id] = self._by_route[route] = gateway
+            self._send(gateway, Welcome(self._id, self._info, self._load))
+
+    def _mismatch(self, hello: Hello) -> str | None:
+        if hello.version != WIRE_VERSION:
+            return f"the gateway speaks wire version {hello.version} and the worker {WIRE_VERSION}"
+        if hello.tokenizer_fingerprint != self._info.tokenizer_fingerprint:
+            return (
+                "the gateway and the worker serve different models: their tokenizer fingerprints "
+                f"are {hello.tokenizer_fingerprint!r} and {self._info.tokenizer_fingerprint!r}"
+            )
+        return None
+
+    def _obey(self, gateway: _Gateway, command: ToWorker) -> None:
+        if isinstance(command, (Submit, Abort, FlushCache, Drain)):
+            self._commands.append((gateway.id, command))
+        elif isinstance(command, Cancel):
+            for other in list(self._by_id.values()):
+                if other is not gateway:
+                    self._send(other, command)
+        elif isinstance(command, AskTrial) and gateway not in self._trials:
+            self._trials.append(gateway)
+            if len(self._trials) == 1:
+                self._send(gateway, TrialGranted())
+        elif isinstance(command, EndTrial):
+            self._end_trial(gateway)
+
+    def _refuse_unreadable(self, gateway: _Gateway, raw: msgspec.Raw, error: Exception) -> None:
+        log.warning("Cannot read a command of gateway %r: %s", gateway.id, error)
+        with contextlib.suppress(msgspec.DecodeError):  # no job, but a command of a later release
+            number = msgspec.msgpack.decode(raw, type=_Numbered).number
+            refused = Refused(number, Refusal.INVALID, f"The worker cannot read the job: {error}")
+            self._send(gateway, Output(self._load, refused=[refused]))
+
+    def _end_trial(self, gateway: _Gateway) -> None:
+        if gateway in self._trials:
+            held = self._trials[0] is gateway
+            self._trials.remove(gateway)
+            if held and self._trials:
+                self._send(self._trials[0], TrialGranted())
+
+    def _send(self, gateway: _Gateway, message: ToGateway) -> None:
+        try:
+            self._transmit(gateway.route, gateway.sent, message)
+            gateway.sent += 1
+        except zmq.Again:
+            self._drop(gateway, f"it left {frames.OUTBOX_MESSAGES} messages unread")
+        except zmq.ZMQError:
+            self._drop(gateway, None)
+
+    def _turn_away(self, route: bytes, reason: Parting, message: str) -> None:
+        with contextlib.suppress(zmq.ZMQError):  # it hears again in answer to its next heartbeat
+            self._transmit(route, 0, Goodbye(reason, message))
+
+    def _transmit(self, route: bytes, sequence: int, message: ToGateway) -> None:
+        data = frames.encode((sequence, message))
+        self._socket.send(route, frames.NOW_WITH_MORE)
+        self._socket.send(data, frames.NOW)
+
+    def _drop(self, gateway: _Gateway, cause: str | None) -> None:
+        """`cause` is None if the gateway itself closed the connection."""
+        if self._by_id.pop(gateway.id, None) is None:
+            return
+        del self._by_route[gateway.route]
+        self._commands.append((gateway.id, Gone()))
+        self._end_trial(gateway)
+        if cause:
+            log.warning("Dropped the requests of gateway %r: %s", gateway.id, cause)
+            self._turn_away(gateway.route, Parting.FORGOTTEN, f"the worker gave it up: {cause}")
+
+
+def _numeric(address: Address) -> Address:
+    """ZMQ binds to addresses and interfaces, but not to host names."""
+    if address.scheme != "tcp" or address.ip or address.host == "*":
+        return address
+    return address._replace(host=socket.gethostbyname(address.host))
