@@ -41,6 +41,7 @@ class Conversation(Struct, frozen=True):
     tool_choice: ToolChoice = ToolChoice()
     template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
+    add_generation_prompt: bool = True
 
 
 class Format(Struct, frozen=True):
@@ -61,7 +62,8 @@ class Options(Struct, frozen=True):
     """Sampling as the client asked for it. `None` means the model's default."""
 
     n: int = 1
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # 0 only scores the prompt
+    fit_context: bool = False  # lower a `max_tokens` that the context cannot hold, not refuse it
     min_tokens: int = 0
     temperature: float | None = None
     top_p: float | None = None
@@ -74,7 +76,10 @@ class Options(Struct, frozen=True):
     logit_bias: dict[int, float] = {}
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
+    include_stop: bool = False  # keep the stop string in the text
     ignore_eos: bool = False
+    add_special_tokens: bool = True  # to a text prompt; a chat template writes its own
+    skip_special_tokens: bool = True
     logprobs: int | None = None  # how many alternatives; None reports no logprobs at all
     prompt_logprobs: bool = False
 
@@ -97,3 +102,4 @@ class Request(Struct, frozen=True):
     cache_salt: str | None = None
     prompt_cache_key: str | None = None
     timeout: float | None = None  # seconds
+    name: str | None = None  # what an abort calls it. Default: the caller's request id

@@ -1,0 +1,56 @@
+"""The routes that probes call. They need no key, so they reveal nothing and cost little."""
+
+import asyncio
+
+from starlette.routing import Route
+
+from gateway.api.exchange import Exchange, route
+from gateway.api.fold import fold
+from gateway.core import Core
+from gateway.errors import ApiError
+from gateway.request import Caller, Options, Request
+
+_GENERATE_SECONDS = 20
+
+
+def routes(core: Core) -> list[Route]:
+    health = _Health(core)
+    return [
+        route("/health", health.stepping, ["GET"]),
+        route("/ready", health.stepping, ["GET"]),
+        route("/health_generate", health.generating, ["GET"]),
+    ]
+
+
+class _Health:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._trial: asyncio.Task[str | None] | None = None
+
+    async def stepping(self, exchange: Exchange) -> None:
+        self._check_pool()
+        await exchange.reply({"status": "ok"})
+
+    async def generating(self, exchange: Exchange) -> None:
+        """Callers share one trial, so that a flood of probes is one request to the workers."""
+        self._check_pool()
+        if self._trial is None or self._trial.done():
+            self._trial = asyncio.create_task(self._try_one_token())
+        if problem := await asyncio.shield(self._trial):
+            raise ApiError(f"No token could be generated: {problem}", status=503)
+        await exchange.reply({"status": "ok"})
+
+    def _check_pool(self) -> None:
+        if not self._core.pool.healthy:
+            raise ApiError("No worker is taking steps.", status=503, code="no_worker")
+
+    async def _try_one_token(self) -> str | None:
+        options = Options(max_tokens=1, temperature=0)
+        request = Request(
+            ([0],), Caller("health"), options, priority=-(2**31), timeout=_GENERATE_SECONDS
+        )
+        try:
+            await fold(await self._core.start(request))
+        except ApiError as error:
+            return None if error.status == 429 else error.message  # a full queue is not a fault
+        return None

@@ -1,0 +1,135 @@
+"""POST /v1/chat/completions."""
+
+from typing import Any
+
+import orjson
+
+from gateway.api.body import convert, refuse_unsupported
+from gateway.api.exchange import Exchange
+from gateway.api.fold import Answer, fold
+from gateway.api.openai.conversation import to_conversation, to_reasoning
+from gateway.api.openai.envelope import Envelope, ending, token_name
+from gateway.api.openai.fields import UNSUPPORTED, to_options, to_request
+from gateway.core import Core
+from gateway.errors import ApiError
+from gateway.events import (
+    CallArguments,
+    CallOpened,
+    Ended,
+    Event,
+    Logprobs,
+    Text,
+    Thought,
+    TokenLogprob,
+)
+from gateway.request import Caller, Request
+from gateway.sampling import check_range
+from protocol.openai import ChatBody
+from protocol.sampling import MAX_TOP_LOGPROBS
+
+_UNSUPPORTED = UNSUPPORTED | {
+    "add_special_tokens": (False,),
+    "audio": (),
+    "chat_template": (),
+    "echo": (False,),
+    "function_call": ("none",),
+    "functions": ([],),
+    "include_reasoning": (True,),
+    "modalities": (["text"],),
+    "separate_reasoning": (True,),
+    "web_search_options": (),
+}
+_ROLE = b'{"index":%d,"delta":{"role":"assistant","content":""},"finish_reason":null}'
+_TEXT = b'{"index":%d,"delta":{"content":%b},"finish_reason":null}'
+
+
+async def serve(core: Core, exchange: Exchange) -> None:
+    body, request = await exchange.read(read_request)
+    generation = await core.start(request)
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    envelope = Envelope("chatcmpl", kind, core.model_name, body, generation.usage)
+    if body.stream:
+        await exchange.stream(generation, _Stream(envelope, body, request.options.n))
+    else:
+        answers = await fold(generation)
+        await exchange.reply(envelope.whole([_choice(answer, body) for answer in answers]))
+
+
+def read_request(fields: dict[str, Any], caller: Caller) -> tuple[ChatBody, Request]:
+    refuse_unsupported(fields, _UNSUPPORTED)
+    body = convert(fields, ChatBody)
+    check_range("max_tokens", body.max_tokens, 1, 2**63)
+    check_range("max_completion_tokens", body.max_completion_tokens, 1, 2**63)
+    check_range("top_logprobs", body.top_logprobs, 0, MAX_TOP_LOGPROBS)
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
+    options = to_options(body, (body.top_logprobs or 0) if body.logprobs else None)
+    return body, to_request(body, (to_conversation(body),), caller, options, to_reasoning(body))
+
+
+class _Stream:
+    def __init__(self, envelope: Envelope, body: ChatBody, choices: int) -> None:
+        self._frame = envelope.frame
+        self._body = body
+        self._choices = choices
+        self._logprobs: dict[int, list[TokenLogprob]] = {}  # waiting for their choice's next frame
+        self.closing = envelope.closing
+        self.failure = envelope.failure
+
+    def opening(self) -> bytes:
+        return b"".join([self._frame(_ROLE % index) for index in range(self._choices)])
+
+    def encode(self, events: list[Event]) -> bytes:
+        frames = []
+        for event in events:
+            if type(event) is Text and not self._logprobs:
+                frames.append(self._frame(_TEXT % (event.choice, orjson.dumps(event.text))))
+            elif isinstance(event, Logprobs):
+                self._logprobs.setdefault(event.choice, []).extend(event.tokens)
+            else:
+                frames.append(self._frame(orjson.dumps(self._chunk(event))))
+        return b"".join(frames)
+
+    def _chunk(self, event: Event) -> dict[str, Any]:
+        chunk = {"index": event.choice, "delta": _delta(event), "finish_reason": None}
+        if tokens := self._logprobs.pop(event.choice, None):
+            chunk["logprobs"] = _logprobs(tokens, self._body)
+        return chunk | ending(event) if isinstance(event, Ended) else chunk
+
+
+def _delta(event: Event) -> dict[str, Any]:
+    match event:
+        case Text():
+            return {"content": event.text}
+        case Thought():
+            return {"reasoning_content": event.text, "reasoning": event.text}
+        case CallOpened():
+            return {"tool_calls": [{"index": event.index, **_call(event.id, event.name, "")}]}
+        case CallArguments():
+            return {"tool_calls": [{"index": event.index, "function": {"arguments": event.text}}]}
+    return {}
+
+
+def _choice(answer: Answer, body: ChatBody) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": answer.text, "refusal": None}
+    if answer.thought:
+        message["reasoning_content"] = message["reasoning"] = answer.thought
+    if answer.calls:
+        message["content"] = answer.text or None
+        message["tool_calls"] = [_call(c.id, c.name, c.arguments) for c in answer.calls]
+    logprobs = _logprobs(answer.logprobs, body) if body.logprobs else None
+    ended = answer.ended
+    return {"index": ended.choice, "message": message, "logprobs": logprobs, **ending(ended)}
+
+
+def _call(id_: str, name: str, arguments: str) -> dict[str, Any]:
+    return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _logprobs(tokens: list[TokenLogprob], body: ChatBody) -> dict[str, Any]:
+    def entry(token: TokenLogprob) -> dict[str, Any]:
+        name = token_name(token, body.return_tokens_as_token_ids)
+        return {"token": name, "logprob": token.value, "bytes": list(token.data)}
+
+    content = [{**entry(token), "top_logprobs": list(map(entry, token.top))} for token in tokens]
+    return {"content": content, "refusal": None}

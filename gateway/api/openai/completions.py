@@ -1,0 +1,140 @@
+"""POST /v1/completions."""
+
+from codecs import utf_8_decode
+from typing import Any
+
+import orjson
+from msgspec.structs import replace
+
+from gateway.api.body import convert, refuse_unsupported
+from gateway.api.exchange import Exchange
+from gateway.api.fold import fold
+from gateway.api.openai.envelope import Envelope, ending, token_name
+from gateway.api.openai.fields import UNSUPPORTED, to_options, to_request
+from gateway.core import Core
+from gateway.events import Ended, Event, Logprobs, Text, TokenLogprob
+from gateway.request import Caller, Reasoning, Request
+from protocol.openai import CompletionBody
+
+_UNSUPPORTED = UNSUPPORTED | {"suffix": ("",)}
+_DEFAULT_MAX_TOKENS = 16
+_TEXT = b'{"index":%d,"text":%b,"logprobs":null,"finish_reason":null}'
+
+
+async def serve(core: Core, exchange: Exchange) -> None:
+    body, request = await exchange.read(read_request)
+    with await core.start(request) as generation:
+        echoes = [await _echo(core, prompt, request) for prompt in request.prompts if body.echo]
+        envelope = Envelope("cmpl", "text_completion", core.model_name, body, generation.usage)
+        hidden = core.vocabulary.special if request.options.skip_special_tokens else frozenset()
+        choices = [
+            _Choice(k, echoes[k // request.options.n] if echoes else "", body, hidden)
+            for k in range(len(generation.choices))
+        ]
+        if body.stream:
+            await exchange.stream(generation, _Stream(envelope, choices))
+            return
+        answers = await fold(generation)
+    for choice, answer in zip(choices, answers, strict=True):
+        choice.logprobs += answer.prompt_logprobs + answer.logprobs
+    parts = [choices[a.ended.choice].take(a.text) | ending(a.ended) for a in answers]
+    await exchange.reply(envelope.whole(parts))
+
+
+def read_request(fields: dict[str, Any], caller: Caller) -> tuple[CompletionBody, Request]:
+    refuse_unsupported(fields, _UNSUPPORTED)
+    body = convert(fields, CompletionBody)
+    logprobs = None if body.logprobs is None or body.logprobs is False else int(body.logprobs)
+    options = replace(
+        to_options(body, logprobs),
+        prompt_logprobs=bool(body.echo) and logprobs is not None,
+        add_special_tokens=body.add_special_tokens is not False,
+    )
+    if options.max_tokens is None:
+        length = max(_DEFAULT_MAX_TOKENS, options.min_tokens)
+        options = replace(options, max_tokens=length, fit_context=True)
+    return body, to_request(body, _prompts(body.prompt), caller, options, Reasoning())
+
+
+def _prompts(prompt: str | list[Any]) -> tuple[str | list[int], ...]:
+    if isinstance(prompt, str):
+        return (prompt,)
+    if not prompt or isinstance(prompt[0], str):
+        return tuple(convert(prompt, list[str], "prompt"))
+    if isinstance(prompt[0], list):
+        return tuple(convert(prompt, list[list[int]], "prompt"))
+    return (convert(prompt, list[int], "prompt"),)
+
+
+async def _echo(core: Core, prompt: object, request: Request) -> str:
+    if isinstance(prompt, list):
+        return await core.decode(prompt, skip_special=request.options.skip_special_tokens)
+    return str(prompt)
+
+
+class _Choice:
+    """Builds a choice's JSON, whole or piece by piece."""
+
+    def __init__(self, index: int, echo: str, body: CompletionBody, hidden: frozenset[int]) -> None:
+        self.echo = echo  # until it has been sent
+        self.logprobs: list[TokenLogprob] = []  # likewise
+        self.wants_logprobs = body.logprobs is not None and body.logprobs is not False
+        self._index = index
+        self._by_id = body.return_tokens_as_token_ids
+        self._hidden = hidden
+        self._offset = 0  # characters that the tokens so far have completed
+        self._partial = b""
+
+    def take(self, text: str) -> dict[str, Any]:
+        text, self.echo = self.echo + text, ""
+        tokens, self.logprobs = self.logprobs, []
+        logprobs = self._columns(tokens) if self.wants_logprobs else None
+        return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": None}
+
+    def _columns(self, tokens: list[TokenLogprob]) -> dict[str, Any]:
+        by_id = self._by_id
+        return {
+            "tokens": [token_name(token, by_id) for token in tokens],
+            "token_logprobs": [token.value for token in tokens],
+            "top_logprobs": [
+                None
+                if token.value is None
+                else {token_name(t, by_id): t.value for t in (*token.top, token)}
+                for token in tokens
+            ],
+            "text_offset": list(map(self._advance, tokens)),
+        }
+
+    def _advance(self, token: TokenLogprob) -> int:
+        offset = self._offset
+        if token.id not in self._hidden:
+            data = self._partial + token.data
+            text, used = utf_8_decode(data, "replace", False)
+            self._offset, self._partial = offset + len(text), data[used:]
+        return offset
+
+
+class _Stream:
+    def __init__(self, envelope: Envelope, choices: list[_Choice]) -> None:
+        self._frame = envelope.frame
+        self._choices = choices
+        self.closing = envelope.closing
+        self.failure = envelope.failure
+
+    def opening(self) -> bytes:
+        return b""
+
+    def encode(self, events: list[Event]) -> bytes:
+        parts = []
+        for event in events:
+            choice = self._choices[event.choice]
+            if isinstance(event, Text):
+                if choice.echo or choice.wants_logprobs:
+                    parts.append(orjson.dumps(choice.take(event.text)))
+                else:
+                    parts.append(_TEXT % (event.choice, orjson.dumps(event.text)))
+            elif isinstance(event, Logprobs):
+                choice.logprobs += event.tokens
+            elif isinstance(event, Ended):
+                parts.append(orjson.dumps(choice.take("") | ending(event)))
+        return b"".join(map(self._frame, parts))

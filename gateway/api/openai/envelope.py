@@ -1,0 +1,75 @@
+"""What surrounds the choices of a chat or completions answer, streamed or not."""
+
+import os
+import time
+from typing import Any
+
+import orjson
+
+from gateway.api.errors import openai_error
+from gateway.api.exchange import frame
+from gateway.errors import ApiError
+from gateway.events import Ended, TokenLogprob, Usage
+from protocol.openai import GenerationBody
+
+_DONE = b"data: [DONE]\n\n"
+
+
+class Envelope:
+    """A stream's frames differ only in their choice, so the rest is encoded once."""
+
+    def __init__(
+        self, prefix: str, kind: str, model: str, body: GenerationBody, usage: Usage
+    ) -> None:
+        self._fields = {
+            "id": f"{prefix}-{os.urandom(12).hex()}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._usage = usage
+        options = body.stream_options
+        self._usage_last = bool(options and options.include_usage)
+        self._usage_always = bool(options and options.continuous_usage_stats)
+        self._head = b'data: %b,"choices":[' % orjson.dumps(self._fields)[:-1]
+        self._tail = b'],"usage":null}\n\n' if self._usage_last else b"]}\n\n"
+
+    def whole(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        return {**self._fields, "choices": choices, "usage": self._counts()}
+
+    def frame(self, choice: bytes) -> bytes:
+        return self._head + choice + (self._usage_tail() if self._usage_always else self._tail)
+
+    def closing(self) -> bytes:
+        return self._head + self._usage_tail() + _DONE if self._usage_last else _DONE
+
+    def failure(self, error: ApiError) -> bytes:
+        return frame(openai_error(error)) + _DONE
+
+    def _usage_tail(self) -> bytes:
+        return b'],"usage":%b}\n\n' % orjson.dumps(self._counts())
+
+    def _counts(self) -> dict[str, Any]:
+        usage = self._usage
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        }
+
+
+def ending(ended: Ended) -> dict[str, Any]:
+    """How a choice ended. SGLang's name for what stopped it is `matched_stop`."""
+    return {"finish_reason": ended.reason, "matched_stop": ended.matched_stop}
+
+
+def token_name(token: TokenLogprob, by_id: bool | None) -> str:
+    """Part of a character is spelled as OpenAI spells it, so that distinct tokens stay distinct."""
+    if by_id or not token.data:
+        return f"token_id:{token.id}"
+    try:
+        return token.data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.data)

@@ -1,0 +1,72 @@
+"""Assembles a gateway: the pool, the core, the store and every dialect's routes."""
+
+import gc
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gateway.api import health
+from gateway.api.admin import Admin
+from gateway.api.errors import openai_error
+from gateway.api.exchange import Exchange
+from gateway.api.openai import routes as openai
+from gateway.core import Core
+from gateway.errors import ApiError
+from gateway.pool.pool import Pool
+from gateway.prompt.files import read_model_files
+from gateway.store.records import open_records
+from shared.checkpoint import tokenizer_fingerprint
+from shared.launch import GatewayLaunch
+from shared.metrics import GatewayMetrics
+
+# Nearly all that a request allocates dies by reference count, so frequent collections would only
+# walk the requests in flight.
+_YOUNG_OBJECTS = 50_000
+
+
+class _App(Starlette):
+    def build_middleware_stack(self) -> ASGIApp:
+        """Starlette's own layers would each wrap every token's write."""
+        return self._dispatch
+
+    async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self.router(scope, receive, send)
+        except HTTPException as miss:  # no such route, or not with this method
+            message = f"{miss.detail}: {scope['method']} {scope['path'][:200]}"
+            headers = [(k.encode(), v.encode()) for k, v in (miss.headers or {}).items()]
+            error = ApiError(message, status=miss.status_code)
+            await Exchange(scope, receive, send).reply(openai_error(error), error.status, headers)
+
+
+def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
+    settings = launch.settings
+    files = read_model_files(launch.model_folder, settings.api.chat_template)
+    fingerprint = tokenizer_fingerprint(launch.model_folder)
+    pool = Pool(settings.pool, launch.worker_endpoints, launch.index, fingerprint, metrics)
+    core = Core(settings, files, pool, metrics)
+    records = open_records(settings.store)
+    admin = Admin(pool, records, core.model_name)
+
+    @asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            stack.callback(core.close)
+            await records.start()
+            stack.push_async_callback(records.close)
+            await admin.start()
+            stack.callback(admin.close)
+            await pool.start()
+            stack.push_async_callback(pool.close)
+            gc.collect()
+            gc.freeze()
+            gc.set_threshold(_YOUNG_OBJECTS)
+            yield
+
+    routes = [*openai.routes(core), *health.routes(core), *admin.routes()]
+    app = _App(routes=routes, lifespan=lifespan)
+    app.state.pool = pool
+    return app

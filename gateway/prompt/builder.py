@@ -1,0 +1,130 @@
+"""Makes a conversation, a text or a list of ids into the prompt that a worker gets."""
+
+import asyncio
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+from msgspec import Struct
+from tokenizers import Tokenizer
+
+from gateway.errors import ApiError
+from gateway.prompt.escape import MARK, Escaper
+from gateway.prompt.files import ModelFiles
+from gateway.prompt.template import ChatTemplate
+from gateway.prompt.tokens import ID_BYTES, TokenCache
+from gateway.request import Conversation, Request
+from gateway.structure.structure import AnswerPlan, Structure
+from shared.settings import Settings
+
+MAX_MESSAGES = 16384
+_THREADS = 4
+_TAIL_CHARACTERS = 200
+_INLINE_MESSAGES = 128
+_INLINE_SCHEMA_BYTES = 16384
+
+
+class Prompt(Struct):
+    tokens: bytes  # packed int32
+    plan: AnswerPlan
+    continues: bool = True  # the answer goes on from the prompt's text, not after a turn's header
+    system_tokens: int = 0  # through the system message and tools
+    first_turn_tokens: int = 0  # through the first user message
+
+    def __len__(self) -> int:
+        return len(self.tokens) // ID_BYTES
+
+    def ids(self) -> "memoryview[int]":
+        return memoryview(self.tokens).cast("i")
+
+
+class PromptBuilder:
+    def __init__(self, files: ModelFiles, settings: Settings) -> None:
+        tokenizer = files.tokenizer
+        self._threads = ThreadPoolExecutor(_THREADS, "prompt")
+        self._escaper = Escaper(tokenizer) if settings.api.escape_special_tokens else None
+        self._template = ChatTemplate(files.templates, files.named_tokens)
+        self._structure = Structure(settings.structure, self._template.source, tokenizer)
+        markup = " ".join([*files.templates.values(), *files.named_tokens.values()])
+        capacity = settings.api.token_cache_mb * 2**20
+        self._cache = TokenCache(tokenizer, markup, capacity, self._threads)
+        self._opening, self._closing = _added_around_text(tokenizer)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def build(
+        self, request: Request, source: Conversation | str | list[int], limit: int, salt: bytes
+    ) -> Prompt:
+        """Raises `TooManyTokens` for text far over `limit`. The caller checks the exact length."""
+        if _is_heavy(request, source):
+            loop = asyncio.get_running_loop()
+            text, plan = await loop.run_in_executor(self._threads, self._render, request, source)
+        else:
+            text, plan = self._render(request, source)
+        if isinstance(source, list):
+            return Prompt(array("i", source).tobytes(), plan)
+        if isinstance(source, str):
+            tokens = await self.encode(text, limit, salt, request.options.add_special_tokens)
+            return Prompt(tokens, plan)
+        segments = self._cache.split(text)
+        pieces = await self._cache.encode(segments, limit, salt)
+        system, first_turn = _first_turn(source, segments, pieces)
+        return Prompt(b"".join(pieces), plan, source.continue_final_message, system, first_turn)
+
+    async def encode(self, text: str, limit: int, salt: bytes, add_special: bool) -> bytes:
+        tokens = b"".join(await self._cache.encode(self._cache.split(text), limit, salt))
+        if not add_special:
+            return tokens
+        # A client that rendered the template itself has already written the BOS.
+        opening = b"" if tokens.startswith(self._opening) else self._opening
+        return opening + tokens + self._closing
+
+    def _render(
+        self, request: Request, source: Conversation | str | list[int]
+    ) -> tuple[str, AnswerPlan]:
+        if not isinstance(source, Conversation):
+            text = source if isinstance(source, str) else ""
+            return text, self._structure.plan(request, None, text[-_TAIL_CHARACTERS:])
+        if len(source.messages) > MAX_MESSAGES:
+            raise ApiError(f"`messages` may hold at most {MAX_MESSAGES:,}.", param="messages")
+        conversation = self._structure.adapt(source, request.reasoning)
+        if self._escaper is not None:
+            conversation = self._escaper.escape(conversation)
+        text = self._template.render(conversation)
+        tail = text[-_TAIL_CHARACTERS:].replace(MARK, "")
+        return text, self._structure.plan(request, source, tail)
+
+
+def _is_heavy(request: Request, source: Conversation | str | list[int]) -> bool:
+    """Whether rendering and planning might take long enough to pause other streams."""
+    parts: list[object] = [request.format]
+    if isinstance(source, Conversation):
+        if len(source.messages) > _INLINE_MESSAGES:
+            return True
+        parts += source.tools, source.template_kwargs, [m.calls for m in source.messages]
+    return len(msgspec.json.encode(parts)) > _INLINE_SCHEMA_BYTES
+
+
+def _first_turn(
+    conversation: Conversation, segments: list[str], pieces: list[bytes]
+) -> tuple[int, int]:
+    """The token counts before and through the segment that ends with the first user message."""
+    question = next((m.content.strip() for m in conversation.messages if m.role == "user"), "")
+    # The template's own preamble is no sign that two requests belong together.
+    has_system = bool(conversation.tools) or conversation.messages[0].role != "user"
+    before = 0
+    for segment, piece in zip(segments, pieces, strict=True):
+        through = before + len(piece) // ID_BYTES
+        if question and segment.rstrip().endswith(question):
+            return before if has_system else 0, through
+        before = through
+    return 0, 0
+
+
+def _added_around_text(tokenizer: Tokenizer) -> tuple[bytes, bytes]:
+    """The packed ids that the tokenizer's post-processor puts before and after any text."""
+    encoding = tokenizer.encode("a", add_special_tokens=True)
+    own = [k for k, sequence in enumerate(encoding.sequence_ids) if sequence is not None] or [0]
+    ids = array("i", encoding.ids)
+    return ids[: own[0]].tobytes(), ids[own[-1] + 1 :].tobytes()

@@ -1,0 +1,135 @@
+"""Checks a request's options against the model, and fills in the model's defaults."""
+
+import random
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from gateway.errors import ApiError
+from gateway.prompt.builder import Prompt
+from gateway.request import Options
+from protocol.sampling import MAX_STOP_TOKEN_IDS, MAX_TOP_LOGPROBS, Sampling
+from protocol.wire import WorkerInfo
+
+MAX_N = 128
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_LOGIT_BIASES = 1024
+_MAX_COUNT = 2**31 - 1
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of nearby seeds do not coincide
+
+
+def check_range(name: str, value: float | None, low: float, high: float) -> None:
+    if value is not None and not low <= value <= high:  # NaN fails too
+        raise ApiError(f"`{name}` must be from {low:,} to {high:,}, not {value}.", param=name)
+
+
+def check_ids(name: str, ids: Collection[int], vocab_size: int) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+        raise ApiError(
+            f"`{name}` has a token id outside the vocabulary, which is 0 to {vocab_size - 1}.",
+            param=name,
+        )
+
+
+def context_exceeded(context_length: int, problem: str, param: str) -> ApiError:
+    """Client libraries recognize this error by its code and by "maximum context length"."""
+    message = f"This model's maximum context length is {context_length} tokens. {problem}"
+    return ApiError(message, param=param, code="context_length_exceeded")
+
+
+def check_options(options: Options, vocab_size: int) -> None:
+    check_range("n", options.n, 1, MAX_N)
+    check_range("max_tokens", options.max_tokens, 0, 2**63)
+    check_range("min_tokens", options.min_tokens, 0, _MAX_COUNT)
+    check_range("temperature", options.temperature, 0, 100)
+    check_range("top_p", options.top_p, 0, 1)
+    check_range("top_k", options.top_k, -1, 2**63)
+    check_range("min_p", options.min_p, 0, 1)
+    check_range("presence_penalty", options.presence_penalty, -2, 2)
+    check_range("frequency_penalty", options.frequency_penalty, -2, 2)
+    check_range("repetition_penalty", options.repetition_penalty, 0.01, 10)
+    check_range("logprobs", options.logprobs, 0, MAX_TOP_LOGPROBS)
+    if len(options.logit_bias) > MAX_LOGIT_BIASES:
+        raise ApiError(f"`logit_bias` may hold at most {MAX_LOGIT_BIASES} ids.", param="logit_bias")
+    check_ids("logit_bias", options.logit_bias, vocab_size)
+    for bias in options.logit_bias.values():
+        check_range("logit_bias", bias, -100, 100)
+    check_ids("stop_token_ids", options.stop_token_ids, vocab_size)
+    stops = options.stop
+    if len(stops) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in stops):
+        raise ApiError(
+            f"`stop` takes at most {MAX_STOPS} strings of 1 to {MAX_STOP_CHARACTERS} characters.",
+            param="stop",
+        )
+
+
+class SamplingDefaults:
+    """The model's own values, from its `generation_config.json`."""
+
+    def __init__(self, config: dict[str, Any], eos_ids: tuple[int, ...]) -> None:
+        self._eos_ids = eos_ids
+        self._max_tokens: int = config.get("max_new_tokens") or _MAX_COUNT
+        self._temperature: float = _first(config.get("temperature"), 1.0)
+        self._top_p: float = _first(config.get("top_p"), 1.0)
+        self._top_k: int = config.get("top_k") or 0
+        self._min_p: float = config.get("min_p") or 0.0
+        self._repetition_penalty: float = config.get("repetition_penalty") or 1.0
+
+    def resolve(
+        self, options: Options, prompt: Prompt, info: WorkerInfo, field: str
+    ) -> Iterator[Sampling]:
+        """The sampling of each of a prompt's choices. `field` names the prompt in an error."""
+        max_tokens = self._answer_length(options, len(prompt), info.context_length, field)
+        constraint = prompt.plan.constraint
+        # A finished grammar allows nothing but an end, so the end is put off, not removed.
+        puts_off_end = options.ignore_eos and constraint is not None and bool(constraint.grammar)
+        eos = () if options.ignore_eos and not puts_off_end else self._eos_ids
+        stop_ids = {*options.stop_token_ids, *(id_ for id_ in eos if 0 <= id_ < info.vocab_size)}
+        if len(stop_ids) > MAX_STOP_TOKEN_IDS:
+            raise ApiError(
+                f"`stop_token_ids` may hold at most {MAX_STOP_TOKEN_IDS}, with the model's own.",
+                param="stop_token_ids",
+            )
+        top_p = _first(options.top_p, self._top_p)
+        top_k = int(_first(options.top_k, self._top_k)) if top_p else 1
+        seed = random.getrandbits(63) if options.seed is None else options.seed
+        sampling = Sampling(
+            max_tokens=max_tokens,
+            seed=seed % 2**63,
+            temperature=_first(options.temperature, self._temperature),
+            top_k=top_k if 0 < top_k < info.vocab_size else 0,
+            top_p=top_p or 1.0,
+            min_p=_first(options.min_p, self._min_p),
+            presence_penalty=options.presence_penalty or 0.0,
+            frequency_penalty=options.frequency_penalty or 0.0,
+            repetition_penalty=options.repetition_penalty or self._repetition_penalty,
+            logit_bias=options.logit_bias,
+            min_tokens=max_tokens if puts_off_end else options.min_tokens,
+            stop_token_ids=tuple(stop_ids),
+            logprobs=options.logprobs,
+            prompt_logprobs=options.prompt_logprobs,
+        )
+        yield sampling
+        for sample in range(1, options.n):
+            yield replace(sampling, seed=(seed + sample * _SEED_STRIDE) % 2**63)
+
+    def _answer_length(self, options: Options, prompt: int, context: int, field: str) -> int:
+        room, asked = context - prompt, options.max_tokens
+        if room < 1:
+            problem = f"The prompt has {prompt} tokens and leaves no room for an answer."
+            raise context_exceeded(context, problem, field)
+        if asked is not None and asked > room and not options.fit_context:
+            problem = (
+                f"However, you requested {prompt + asked} tokens ({prompt} in the prompt, {asked} "
+                "in the completion). Shorten the prompt or lower `max_tokens`."
+            )
+            raise context_exceeded(context, problem, "max_tokens")
+        length = min(room, max(self._max_tokens, options.min_tokens) if asked is None else asked)
+        check_range("min_tokens", options.min_tokens, 0, length)
+        return max(length, 1)  # a worker scores a prompt on its way to a first token
+
+
+def _first(value: float | None, default: float) -> float:
+    return default if value is None else value
