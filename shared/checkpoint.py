@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from shared.child import StartupError
 from shared.tensor_index import index_tensors, weight_files
@@ -60,22 +61,31 @@ def weights_fingerprint(folder: str) -> str:
 
 
 def _download(name: str, revision: str | None, weights: bool) -> Path:
-    folder = _fetch(name, revision, ["*.json", "*.jinja"])
+    folder = _fetch(name, revision, ["*.json", "*.jinja"], show_progress=False)
     # Named one by one: many repositories hold a second copy of the weights in another layout.
     wanted = weight_files(folder) if weights else []
     if not (folder / "tokenizer.json").is_file():
         wanted += _TOKENIZER_SOURCES
     if any(not (folder / file).is_file() for file in wanted):
-        _fetch(name, folder.name, wanted)  # a snapshot's folder is named after its commit
+        commit = folder.name  # in case the branch has moved meanwhile
+        _fetch(name, commit, wanted, show_progress=True)
     return folder
 
 
-def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _fetch(name: str, revision: str | None, patterns: list[str], *, show_progress: bool) -> Path:
     # Imported here to spare gateways and workers, which only take fingerprints.
     from huggingface_hub import errors, snapshot_download
+    from tqdm import tqdm
 
+    class Hidden(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+
+    progress = None if show_progress else Hidden
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=progress)
+        )
     except errors.HFValidationError as error:
         raise StartupError(f"{name!r} is neither a folder nor a Hub name.") from error
     except errors.GatedRepoError as error:

@@ -93,13 +93,16 @@ class Factory:
 
     def vocabulary(self, embedding_name: str, head_name: str, size: int, tied: bool) -> Vocabulary:
         own = vocabulary_share(size, self._group.rank, self._group.size)
-        shape = (size, self._hidden)
-        embedding = self._weights.read([Part(f"{embedding_name}.weight", shape, own)])
-        if tied:
-            head = Linear(self._kernels, self._kernels.pack(embedding), None)
-        else:
-            head = self._linear([Part(head_name, shape, own)], bias=False)
-        return Vocabulary(size, own, embedding, head, self._group)
+        names = [f"{embedding_name}.weight", f"{head_name}.weight"]
+        if tied:  # stored under either name, or under both
+            names = [name for name in names if name in self._weights] or names
+        tables = [self._weights.read([Part(name, (size, self._hidden), own)]) for name in names]
+        embedding, head = tables[0], tables[-1]
+        # Fine-tuning may have parted the two without a change to the config.
+        if tied and head is not embedding and head.equal(embedding):
+            head = embedding
+        logits = Linear(self._kernels, self._kernels.pack(head), None)
+        return Vocabulary(size, own, embedding, logits, self._group)
 
     def _to_hidden(self, name: str, inputs: int, own: range, bias: bool) -> Linear:
         """A layer that reads this rank's features. The ranks' outputs sum to the whole."""

@@ -36,6 +36,9 @@ class Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type", tag="defaul
     def _amplitude(self) -> float:
         return 1.0
 
+    def _stretch(self, factor: float | None) -> float:
+        return factor or self.max_position_embeddings / self.original_max_position_embeddings
+
     def _spectrum(self, theta: float) -> Tensor:
         exponents = torch.arange(0, self.head_dim, 2, dtype=torch.float32) / self.head_dim
         return torch.pow(theta, exponents).reciprocal()
@@ -45,7 +48,8 @@ class LinearRope(Rope, frozen=True, kw_only=True, tag="linear"):
     factor: Positive
 
     def max_length(self) -> int:
-        return int(self.original_max_position_embeddings * self.factor)
+        stretched = int(self.original_max_position_embeddings * self.factor)
+        return max(stretched, self.max_position_embeddings)
 
     def _frequencies(self, positions: int) -> Tensor:
         return self._spectrum(self.rope_theta) / self.factor
@@ -66,7 +70,7 @@ class Llama3Rope(Rope, frozen=True, kw_only=True, tag="llama3"):
 
 
 class YarnRope(Rope, frozen=True, kw_only=True, tag="yarn"):
-    factor: Positive
+    factor: Positive | None = None
     attention_factor: Positive | None = None
     beta_fast: Positive = 32
     beta_slow: Positive = 1
@@ -75,7 +79,7 @@ class YarnRope(Rope, frozen=True, kw_only=True, tag="yarn"):
     truncate: bool = True
 
     def max_length(self) -> int:
-        stretched = int(self.original_max_position_embeddings * self.factor)
+        stretched = int(self.original_max_position_embeddings * (self.factor or 1))
         return max(stretched, self.max_position_embeddings)
 
     def _frequencies(self, positions: int) -> Tensor:
@@ -84,7 +88,7 @@ class YarnRope(Rope, frozen=True, kw_only=True, tag="yarn"):
             first, last = math.floor(first), math.ceil(last)
         plain = self._spectrum(self.rope_theta)
         slowed = _ramp(torch.arange(len(plain)), max(first, 0), min(last, self.head_dim - 1))
-        return torch.lerp(plain, plain / self.factor, slowed)
+        return torch.lerp(plain, plain / self._stretch(self.factor), slowed)
 
     def _pair_with(self, turns: float) -> float:
         """The pair of features that turns so often over the original context."""
@@ -94,7 +98,7 @@ class YarnRope(Rope, frozen=True, kw_only=True, tag="yarn"):
     def _amplitude(self) -> float:
         if self.attention_factor is not None:
             return self.attention_factor
-        growth = 0.1 * math.log(max(self.factor, 1))
+        growth = 0.1 * math.log(max(self._stretch(self.factor), 1))
         if self.mscale and self.mscale_all_dim:
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth
@@ -119,7 +123,7 @@ class DynamicRope(Rope, frozen=True, kw_only=True, tag="dynamic"):
 
 
 class LongRope(Rope, frozen=True, kw_only=True, tag="longrope"):
-    factor: Positive
+    factor: Positive | None = None
     short_factor: tuple[Positive, ...]
     long_factor: tuple[Positive, ...]
     attention_factor: Positive | None = None
@@ -137,7 +141,8 @@ class LongRope(Rope, frozen=True, kw_only=True, tag="longrope"):
         return self._spectrum(self.rope_theta) / factors
 
     def _amplitude(self) -> float:
-        growth = math.log(max(self.factor, 1), self.original_max_position_embeddings)
+        stretch = max(self._stretch(self.factor), 1)
+        growth = math.log(stretch, self.original_max_position_embeddings)
         return self.attention_factor or math.sqrt(1 + growth)
 
 

@@ -62,8 +62,6 @@ class Family(Struct, kw_only=True):
             "original_max_position_embeddings", length
         )
         defaults = {"rope_type": given.get("type", "default"), "rope_theta": self.rope_theta}
-        if isinstance(original, int | float) and original > 0:
-            defaults["factor"] = length / original
         sizes = {
             "head_dim": self.heads.size,
             "max_position_embeddings": length,

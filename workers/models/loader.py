@@ -37,8 +37,6 @@ FAMILIES: Mapping[str, type[Family]] = {
 }
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-# Some checkpoints store a tied head, or RoPE's frequencies, though both follow from the rest.
-_DERIVED = ("lm_head.weight", ".inv_freq")
 
 
 class _Header(msgspec.Struct):
@@ -75,7 +73,8 @@ def load_model(
                 f"The weights do not fit in the free memory of {device}. Free it, or spread them "
                 "over more GPUs with --tp-size."
             ) from error
-        unused = [name for name in weights.unread() if not name.endswith(_DERIVED)]
+        # Old checkpoints store RoPE's frequencies, which follow from the config.
+        unused = [name for name in weights.unread() if not name.endswith(".inv_freq")]
     if unused:
         raise StartupError(
             f"The checkpoint holds tensors that {path} has no use for, such as {unused[0]}. "

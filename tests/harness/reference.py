@@ -1,0 +1,89 @@
+"""Logits from transformers, and from our model under the real scheduler, for the same tokens."""
+
+import numpy as np
+import torch
+
+from protocol.sampling import Sampling
+from protocol.wire import Job
+from shared.settings.model import ModelSettings
+from workers.kernels.plain import PlainKernels
+from workers.models.loader import load_model
+from workers.parallel.group import Group
+from workers.runner.plain import PlainRunner
+from workers.scheduler.request import Request
+from workers.scheduler.scheduler import Limits, Scheduler
+
+CPU = torch.device("cpu")
+PROMPT, LENGTH = 45, 90
+
+
+def load(folder, group=None, **settings):
+    group = group or Group.single()
+    return load_model(folder, ModelSettings(**settings), CPU, PlainKernels(), group)
+
+
+def sequences(vocab_size):
+    """[4, LENGTH] tokens. The first three share a prefix that ends inside a page."""
+    tokens = np.random.default_rng(0).integers(vocab_size, size=(4, LENGTH), dtype=np.int32)
+    tokens[1:3, :37] = tokens[0, :37]
+    tokens[3, :2] = 0, vocab_size - 1
+    return tokens
+
+
+@torch.inference_mode()
+def reference_logits(folder, tokens):
+    """[sequences, positions, vocabulary]"""
+    import transformers
+
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model(torch.from_numpy(tokens).long(), use_cache=False).logits
+
+
+@torch.inference_mode()
+def scheduled_logits(model, tokens):
+    """Serve each sequence as a prompt and a dictated answer, with too little room for them all.
+
+    Returns every computed token's sequence, position and logits.
+    """
+    limits = Limits(
+        rows=3,
+        pages=13,
+        context_length=LENGTH,
+        step_tokens=19,
+        queued_requests=9,
+        queued_tokens=999,
+    )
+    scheduler, runner = Scheduler(limits), PlainRunner(model, limits, CPU)
+    requests = []
+    for key, prompt in enumerate(tokens[:, :PROMPT]):
+        job = Job(prompt.tobytes(), PROMPT, Sampling(max_tokens=LENGTH - PROMPT, seed=0))
+        requests.append(Request(key, "gateway", key, job, prompt))
+        assert scheduler.add(requests[-1])
+
+    keys, positions, logits = [], [], []
+    while step := scheduler.schedule():
+        plan = step.plan
+        runner.forward(plan)
+        logits.append(runner.logits(np.arange(len(plan.tokens), dtype=np.int32)))
+        owners = np.repeat([scheduler.rows.requests[row].key for row in plan.rows], plan.counts)
+        keys += owners.tolist()
+        positions += plan.positions.tolist()
+        drawn = tokens[owners[plan.sample_tokens], plan.positions[plan.sample_tokens] + 1]
+        _, full = scheduler.confirm(plan.sample_rows, drawn)
+        for row in plan.sample_rows[full]:
+            scheduler.remove(scheduler.rows.requests[row])
+
+    assert scheduler.preemptions and any(request.cached_tokens for request in requests)
+    assert positions.count(LENGTH - 2) >= len(tokens)
+    return keys, positions, torch.cat(logits)
+
+
+def assert_matches_reference(folder, model=None, atol=1e-4):
+    model = model or load(folder)
+    tokens = sequences(model.vocab_size)
+    keys, positions, logits = scheduled_logits(model, tokens)
+    expected = reference_logits(folder, tokens)[keys, positions]
+    torch.testing.assert_close(logits.float(), expected, atol=atol, rtol=0)
