@@ -1,7 +1,6 @@
 """A gateway process, as the supervisor starts it."""
 
 import asyncio
-import gc
 from contextlib import ExitStack
 
 import uvloop
@@ -28,8 +27,6 @@ async def serve(launch: GatewayLaunch) -> None:
         server = HttpServer(with_cors(edge, settings.allowed_origins), settings)
         # Run here rather than by uvicorn, which would swallow a StartupError.
         async with app.router.lifespan_context(app):
-            gc.freeze()  # what start-up made lives for ever, and need not be scanned again
-            gc.set_threshold(20_000, 20, 20)
             readiness = asyncio.create_task(_report_when_ready(launch, app.state.pool))
             await server.serve_on(launch.listener)
             readiness.cancel()

@@ -31,6 +31,9 @@ log = logging.getLogger(__name__)
 def main() -> None:
     try:
         flags = parse_flags(sys.argv[1:])
+        if flags["command"] == "keys":
+            commands.keys()
+            return
         settings = settings_from(flags, os.environ)
     except UsageError as error:
         print(f"trunkline: {error}", file=sys.stderr)
@@ -67,6 +70,8 @@ def settings_from(flags: Mapping[str, Any], environment: Mapping[str, str]) -> S
     settings = read_settings(flags, environment)
     if not settings.model.model_path:
         raise UsageError(f"name a model before the flags: trunkline {flags['command']} MODEL")
+    if settings.server.ray_address and flags["command"] != "serve":
+        raise UsageError("--ray-address goes with `trunkline serve` only")
     return settings
 
 
@@ -94,6 +99,8 @@ def _parser() -> argparse.ArgumentParser:
             epilog="Every flag is also a variable: --api-key is TRUNKLINE_API_KEY.",
             allow_abbrev=False,  # a later flag would change what an abbreviation means
         )
+    summary = "Print new CURVE keys, for gateways and workers on different machines."
+    subcommands.add_parser("keys", help=summary, description=summary)
     return parser
 
 

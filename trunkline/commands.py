@@ -1,4 +1,4 @@
-"""`serve`, `gateway` and `worker`: start the processes, say when they serve, stop on a signal."""
+"""What each command does: start the processes, say when they serve, and stop on a signal."""
 
 import json
 import logging
@@ -7,6 +7,7 @@ import signal
 import time
 from typing import TYPE_CHECKING
 
+from shared.child import StartupError
 from shared.settings import Settings
 from trunkline.folder import private_folder
 from trunkline.machine import Machine
@@ -22,6 +23,9 @@ log = logging.getLogger(__name__)
 
 def serve(settings: Settings) -> None:
     port = Port(settings.server.host, settings.server.port)
+    if settings.server.ray_address:
+        _run(_cluster(settings, settings.server.ray_address, port), settings)
+        return
     with private_folder() as folder:
         site = Site(settings, Machine.survey(settings.model.device), folder)
         site.add_workers([f"ipc://{folder}/worker-{i}" for i in range(settings.server.dp_size)])
@@ -38,12 +42,37 @@ def gateway(settings: Settings) -> None:
 
 
 def worker(settings: Settings) -> None:
+    from shared.transport.addresses import parse_address  # `serve` starts sooner without ZMQ
+    from shared.transport.keys import WorkerKeys
+
     host, first = settings.server.host, settings.server.port
     ports = [Port(host, first and first + index) for index in range(settings.server.dp_size)]
+    endpoints = [f"tcp://{port.authority}" for port in ports]
+    WorkerKeys(settings.pool, parse_address(endpoints[0]))  # fail now, not after loading the model
     with private_folder() as folder:
         site = Site(settings, Machine.survey(settings.model.device), folder)
-        site.add_workers([f"tcp://{port.authority}" for port in ports])
+        site.add_workers(endpoints)
         _run(site, settings)
+
+
+def keys() -> None:
+    from shared.transport.keys import make_key_pair
+
+    workers, gateways = make_key_pair(), make_key_pair()
+    print("# For workers")
+    print(f"TRUNKLINE_WORKER_SECRET_KEY={workers.secret}")
+    print(f"TRUNKLINE_GATEWAY_PUBLIC_KEYS={gateways.public}")
+    print("# For gateways")
+    print(f"TRUNKLINE_GATEWAY_SECRET_KEY={gateways.secret}")
+    print(f"TRUNKLINE_WORKER_PUBLIC_KEY={workers.public}")
+
+
+def _cluster(settings: Settings, address: str, port: Port) -> "Cluster":
+    try:
+        from trunkline.cluster import Cluster
+    except ImportError as error:
+        raise StartupError(f"--ray-address needs `pip install 'trunkline[ray]'`: {error}") from None
+    return Cluster(settings, address, port.number)
 
 
 def _run(deployment: "Site | Cluster", settings: Settings) -> None:

@@ -135,9 +135,10 @@ def _parse_one(item: Setting, text: str, source: str) -> Any:
     if get_origin(kind) is Literal:
         choices = {str(choice).lower(): choice for choice in get_args(kind)}
         name = SYNONYMS.get((item.name, text.lower()), text.lower())
-        if name not in choices:
-            raise refuse("one of " + ", ".join(choices))
-        return choices[name]
+        for spelling in (name, name.replace("-", "_")):
+            if spelling in choices:
+                return choices[spelling]
+        raise refuse("one of " + ", ".join(choices))
     try:
         number = kind(text)
     except ValueError:

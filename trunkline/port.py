@@ -11,6 +11,8 @@ from shared.launch import LISTEN_BACKLOG
 class Port:
     def __init__(self, host: str, number: int) -> None:
         """Check that nobody holds the port; with `SO_REUSEPORT` we would silently share it."""
+        if number > 65535:
+            raise StartupError(f"There is no port {number}; lower --port")
         try:
             found = socket.getaddrinfo(
                 host or None, number, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE

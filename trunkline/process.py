@@ -16,12 +16,12 @@ from shared.launch import GatewayLaunch, WorkerLaunch
 from shared.settings import Settings
 from shared.settings.declare import declared
 
-_ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[1]
 _STOPPED_LIMIT = 10.0  # seconds; a stopped process is surely not just busy
 
 
 class Process:
-    def __init__(self, launch: GatewayLaunch | WorkerLaunch) -> None:
+    def __init__(self, module: str, launch: GatewayLaunch | WorkerLaunch) -> None:
         self.name = launch.name
         self.reports: set[Report] = set()
         self._watchdog = launch.settings.server.watchdog_timeout
@@ -30,9 +30,9 @@ class Process:
         self._silent = self._stopped = 0.0  # seconds
 
         if isinstance(launch, GatewayLaunch):
-            module, threads, inherited = "gateway", 1, [launch.listener]
+            threads, inherited = 1, [launch.listener]
         else:
-            module, threads, inherited = "workers", launch.threads, []
+            threads, inherited = launch.threads, []
         self._channel, their_channel = socket.socketpair()
         their_lifeline, self._lifeline = os.pipe()
         self._popen = subprocess.Popen(
@@ -130,7 +130,7 @@ def _environment(threads: int) -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if name not in ours}
     environment["OMP_NUM_THREADS"] = str(threads)
     environment["SPT_NOENV"] = "1"  # a process title must not overwrite /proc/PID/environ
-    if _ROOT.name not in ("site-packages", "dist-packages"):  # a checkout, perhaps not installed
-        paths = filter(None, [str(_ROOT), environment.get("PYTHONPATH")])
+    if ROOT.name not in ("site-packages", "dist-packages"):  # a checkout, perhaps not installed
+        paths = filter(None, [str(ROOT), environment.get("PYTHONPATH")])
         environment["PYTHONPATH"] = os.pathsep.join(paths)
     return environment

@@ -70,14 +70,14 @@ class Site:
             ]
             self._services.append(WorkerService(launches))
 
-    def add_gateways(self, port: Port, endpoints: Sequence[str], first_index: int = 0) -> None:
+    def add_gateways(self, port: Port, endpoints: Sequence[str]) -> None:
         count = self._machine.gateways(self._settings, workers_here=bool(self.endpoints))
         server = replace(self._settings.server, port=port.number, tokenizer_worker_num=count)
         settings = replace(self._settings, server=server)
         self.url = f"{'https' if server.ssl_certfile else 'http'}://{port.authority}"
         log.info("Starting gateways: %d, on port %d", count, port.number)
         model_folder = self._resolve(weights=False)
-        for index in range(first_index, first_index + count):
+        for index in range(count):
             launch = GatewayLaunch(
                 settings, model_folder, index, tuple(endpoints), metrics_folder=str(self._folder)
             )

@@ -17,7 +17,7 @@ from trunkline.process import Process
 TICK = 0.05  # seconds between looks at the children
 _STEADY = 10.0  # seconds of serving after which a death starts the back-off afresh
 _HOLD_CONNECTIONS = 15.0  # seconds that connections wait for a gateway that is down
-_EXIT_GRACE = 2.0  # seconds to exit in, beyond the time for draining
+EXIT_GRACE = 2.0  # seconds to exit in, beyond the time for draining
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,7 @@ class Service:
     """Processes that live and die together, and are started again when they end."""
 
     kind: str
+    module: str
 
     def __init__(self, name: str, settings: ServerSettings) -> None:
         self.name = name
@@ -67,7 +68,7 @@ class Service:
         if not self._processes and not self._stopping:
             self._wait -= elapsed
             if self._wait <= 0 and self._may_start():
-                self._processes = [Process(launch) for launch in self._launches()]
+                self._processes = [Process(self.module, launch) for launch in self._launches()]
                 self._loading = self._serving = 0.0
                 self.starts += 1
 
@@ -117,6 +118,7 @@ class WorkerService(Service):
     """A worker's ranks."""
 
     kind = "worker"
+    module = "workers"
 
     def __init__(self, ranks: Sequence[WorkerLaunch]) -> None:
         super().__init__(ranks[0].name, ranks[0].settings.server)
@@ -133,6 +135,7 @@ class GatewayService(Service):
     """A gateway and its socket, which outlives it so that connections wait for its replacement."""
 
     kind = "gateway"
+    module = "gateway"
 
     def __init__(self, launch: GatewayLaunch, port: Port) -> None:
         super().__init__(launch.name, launch.settings.server)
@@ -210,7 +213,7 @@ class Supervisor:
             tier = [service for service in self._services if service.kind == kind]
             for service in tier:
                 service.stop()
-            self._await_end(tier, max(deadline, time.monotonic()) + _EXIT_GRACE, hurry)
+            self._await_end(tier, max(deadline, time.monotonic()) + EXIT_GRACE, hurry)
 
     def kill(self) -> None:
         for service in self._services:

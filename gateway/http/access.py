@@ -10,7 +10,7 @@ from gateway.errors import ApiError
 from shared.settings.server import ServerSettings
 
 OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready"})
-_ADMIN_PREFIXES = ("admin", "flush_cache")
+_ADMIN_PREFIXES = ("/admin", "/flush_cache")
 # A proxy or a web page on this machine connects from loopback on behalf of someone else.
 _RELAY_HEADERS = frozenset({b"origin", b"forwarded", b"x-forwarded-for", b"x-real-ip"})
 
@@ -34,7 +34,7 @@ class Access:
             tenant = next(filter(self._tenants.__contains__, map(_digest, keys)), "")
             if not tenant:
                 raise _unauthorized("API key")
-        if path.lstrip("/").startswith(_ADMIN_PREFIXES):
+        if path.startswith(_ADMIN_PREFIXES):
             self._admit_admin(scope, keys, tenant)
         return tenant
 

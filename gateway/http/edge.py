@@ -39,7 +39,10 @@ class Edge:
         began = time.perf_counter()
         request_id, keys = _read_headers(scope["headers"])
         id_headers = [(b"x-request-id", request_id)]
-        if scope["path"].startswith(_ANTHROPIC_PATH):
+        path: str = scope["path"]
+        if "//" in path or path[-1:] == "/":  # as from a base URL that ends in a slash
+            path = scope["path"] = "/" + "/".join(filter(None, path.split("/")))
+        if path.startswith(_ANTHROPIC_PATH):
             id_headers.append((b"request-id", request_id))
         status = 0
 
@@ -57,7 +60,7 @@ class Edge:
                 scope["caller"] = Caller(request_id.decode(), self._access.admit(scope, keys))
                 app = self._app
             except ApiError as error:
-                app = _refusal(error, scope["path"])
+                app = _refusal(error, path)
             await app(scope, receive, send_with_id)
         except Exception:
             status = status or 500

@@ -17,7 +17,7 @@ from shared.child import BEAT_INTERVAL, Pulse, StartupError, report_leaving
 from shared.launch import LISTEN_BACKLOG
 from shared.settings.server import ServerSettings
 
-_UNACKNOWLEDGED_MS = 120_000
+_UNACKNOWLEDGED_MS = 90_000
 
 
 class HttpServer(uvicorn.Server):

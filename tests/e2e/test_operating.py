@@ -1,0 +1,273 @@
+"""Keys, CORS, request ids, logs, metrics, traces, TLS and overload, on running servers."""
+
+import json
+import re
+import ssl
+import subprocess
+import threading
+from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import anthropic
+import httpx
+import openai
+import psutil
+import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from gateway.app import build_app
+from shared.launch import GatewayLaunch
+from shared.metrics import GatewayMetrics
+from shared.settings import Settings
+from shared.settings.model import ModelSettings
+from shared.settings.store import StoreSettings
+from tests.harness.probes import bearer, completion, scrape, stream
+from tests.harness.server import Server, wait_until
+
+ALICE, BOB, ADMIN = "key-of-alice", "key-of-bob", "key-of-admin"
+PAGE = "https://app.example"
+OPEN = {"/health", "/health_generate", "/ready"}
+QUEUE = 6
+
+
+class Collector(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["content-length"]))
+        if self.path == "/v1/traces":
+            for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
+                self.server.spans += [s for scope in resource.scope_spans for s in scope.spans]
+        self.send_response(200)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def collector():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Collector) as collector:
+        collector.spans = []
+        threading.Thread(target=collector.serve_forever, daemon=True).start()
+        yield collector
+        collector.shutdown()
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, collector):
+    flags = (
+        *("--api-key", ALICE, BOB, "--tokenizer-worker-num", 2, "--allowed-origins", PAGE),
+        *("--log-format", "json", "--log-requests", "--log-level", "debug"),
+        *("--otlp-traces-endpoint", f"127.0.0.1:{collector.server_port}"),
+        *("--max-running-requests", 1, "--max-queued-requests", QUEUE, "--page-size", 1),
+    )
+    env = {"TRUNKLINE_ADMIN_API_KEY": ADMIN, "OTEL_BSP_SCHEDULE_DELAY": "100"}
+    with Server(tiny_model, *flags, env=env) as server:
+        yield server
+
+
+@pytest.fixture
+def http(server):
+    with httpx.Client(base_url=server.url, timeout=60) as client:
+        yield client
+
+
+def test_every_route_needs_its_key(http, tiny_model, tmp_path):
+    settings = Settings(ModelSettings(str(tiny_model)), store=StoreSettings(data_dir=str(tmp_path)))
+    app = build_app(GatewayLaunch(settings, str(tiny_model), 0, ()), GatewayMetrics())
+    routes = [(method, route.path) for route in app.routes for method in route.methods - {"HEAD"}]
+    assert {"/v1/chat/completions", "/v1/messages", "/admin/workers"} <= {
+        path for _, path in routes
+    }
+
+    for method, template in [*routes, ("GET", "/metrics")]:
+        path = re.sub(r"\{.*?\}", "x", template)
+
+        def status(headers, method=method, path=path):
+            return http.request(method, path, headers=headers, content=b"{}").status_code
+
+        if path in OPEN:
+            assert status({}) == 200, path
+            continue
+        for wrong in ({}, bearer(ALICE[:-1]), {"x-api-key": "x"}, {"authorization": ALICE}):
+            assert status(wrong) == 401, path
+        assert status({}, path=f"{http.base_url}/{path}/") == 401, path
+        if path.startswith("/admin/") or path == "/flush_cache":
+            assert status(bearer(ALICE)) == 403, path
+            assert status(bearer(ALICE), path=f"{http.base_url}/{path}/") == 403, path
+            assert status(bearer(ADMIN)) not in (401, 403), path
+        else:
+            assert status(bearer(ALICE)) not in (401, 403), path
+            assert status({"x-api-key": BOB}) not in (401, 403), path
+
+
+def test_both_sdks_understand_a_wrong_key(server):
+    with pytest.raises(openai.AuthenticationError) as refused:
+        server.openai(api_key="wrong").models.list()
+    assert refused.value.code == "invalid_api_key"
+    assert refused.value.request_id.startswith("req_")
+    with pytest.raises(anthropic.AuthenticationError) as refused:
+        anthropic.Anthropic(base_url=server.url, api_key="wrong").messages.create(
+            model="default", max_tokens=1, messages=[{"role": "user", "content": "Hi"}]
+        )
+    assert refused.value.body["error"]["type"] == "authentication_error"
+    assert refused.value.request_id.startswith("req_")
+
+
+def test_doubled_and_trailing_slashes_change_nothing(http):
+    assert http.get(f"{http.base_url}//v1//models/", headers=bearer(ALICE)).json()["data"]
+
+
+def test_cors_admits_the_listed_origin_only(http):
+    asking = {
+        "access-control-request-method": "POST",
+        "access-control-request-headers": "x-api-key",
+    }
+    allowed = http.options("/v1/completions", headers={"origin": PAGE, **asking})
+    assert allowed.status_code == 200
+    assert allowed.headers["access-control-allow-headers"] == "x-api-key"
+    other = http.options("/v1/completions", headers={"origin": "https://other.example", **asking})
+    assert "access-control-allow-origin" not in other.headers
+    refused = http.get("/v1/models", headers={"origin": PAGE})  # a page can read why
+    assert (refused.status_code, refused.headers["access-control-allow-origin"]) == (401, PAGE)
+    assert "x-request-id" in refused.headers["access-control-expose-headers"]
+
+
+def test_a_usable_request_id_is_kept_and_any_other_replaced(http):
+    def answered(given):
+        return http.get("/health", headers={"x-request-id": given}).headers["x-request-id"]
+
+    assert answered("trace:42") == "trace:42"
+    made = {answered(given) for given in (b"", b"x" * 129, b"two words", b"caf\xe9")}
+    assert len(made) == 4
+    assert all(re.fullmatch("req_[0-9a-f]{24}", one) for one in made)
+
+
+def test_logs_are_json_and_hold_no_prompt_and_no_key(server, http):
+    headers = bearer(ALICE) | {"x-request-id": "logged"}
+    http.post("/v1/completions", json=completion(2, prompt="my diary"), headers=headers)
+    wait_until(lambda: '"logged"' in server.log())
+    entries = [json.loads(line) for line in server.log().splitlines()]
+    (entry,) = (one for one in entries if one.get("request_id") == "logged")
+    assert (entry["path"], entry["status"]) == ("/v1/completions", 200)
+    assert sum("--page-size" in one["message"] for one in entries) == 1
+
+    family = [psutil.Process(server.process.pid), *psutil.Process(server.process.pid).children()]
+    visible = server.log() + str([one.cmdline() for one in family])
+    visible += http.get("/server_info", headers=bearer(ALICE)).raise_for_status().text
+    assert not re.search("key-of|my diary", visible)
+
+
+def test_one_scrape_covers_both_gateways_and_the_worker(server):
+    urls, prompt = server.gateway_urls(), list(range(100, 140))
+    before = scrape(urls[0], ALICE)
+    for url in urls:
+        with stream(url, 7, ALICE, prompt=prompt) as finish:
+            assert finish() == 7
+    expected = {
+        "generations_total:length": 2,
+        "prompt_tokens_total": 80,
+        "cached_tokens_total": 32,
+        "output_tokens_total": 14,
+        "time_to_first_token_seconds_count": 2,
+        "inter_token_seconds_count": 2,
+    }
+    for url in urls:
+        after = scrape(url, ALICE)
+        assert {name: after[name] - before[name] for name in expected} == expected
+        assert after["gateways"] == 2
+        assert worker_metric(url, "up") == 1
+        wait_until(lambda url=url: worker_metric(url, "kv_cached_ratio") > 0)
+
+
+def worker_metric(url, name):
+    (value,) = (v for key, v in scrape(url, ALICE).items() if key.startswith(f"worker_{name}:"))
+    return value
+
+
+def test_spans_reach_the_collector_within_the_callers_trace(http, collector):
+    trace, parent = "ab" * 16, "cd" * 8
+    headers = bearer(ALICE) | {"traceparent": f"00-{trace}-{parent}-01"}
+    http.post("/v1/completions", json=completion(4, prompt="my diary"), headers=headers)
+
+    def ours():
+        spans = {span.name: span for span in collector.spans if span.trace_id.hex() == trace}
+        return len(spans) == 2 and spans
+
+    spans = wait_until(ours, "two spans")
+    request, generation = spans["POST /v1/completions"], spans["generate"]
+    assert request.parent_span_id.hex() == parent
+    assert generation.parent_span_id == request.span_id
+    numbers = {a.key: a.value.int_value for a in (*request.attributes, *generation.attributes)}
+    assert (numbers["http.response.status_code"], numbers["gen_ai.usage.output_tokens"]) == (200, 4)
+    assert [event.name for event in generation.events] == ["first token"]
+    assert not re.search("key-of|my diary", str(collector.spans))
+
+
+def test_a_flood_gets_429s_and_does_not_starve_another_key(server, http):
+    with ExitStack() as flood:
+        for _ in range(1 + QUEUE):
+            flood.enter_context(stream(server.url, 1500, ALICE))
+        wait_until(lambda: worker_metric(server.url, "queued_requests") == QUEUE)
+        refused = http.post("/v1/completions", json=completion(1), headers=bearer(ALICE))
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        assert refused.json()["error"]["type"] == "rate_limit_error"
+
+        served = http.post("/v1/completions", json=completion(1), headers=bearer(BOB))
+        assert served.status_code == 200
+        assert worker_metric(server.url, "queued_requests") >= QUEUE - 3  # it went before these
+    wait_until(lambda: worker_metric(server.url, "kv_used_ratio") == 0, "the pages to return")
+
+
+def exchange(server, *pieces):
+    """Send raw bytes, and read until the server closes."""
+    with server.connect("gateway-0") as connection:
+        for piece in pieces:
+            connection.sendall(piece)
+        return connection.makefile("rb").read()
+
+
+def test_an_offer_to_upgrade_does_not_lose_the_body(server):
+    body = json.dumps(completion(2)).encode()
+    head = (
+        f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nx-api-key: {ALICE}\r\n"
+        "Connection: Upgrade, HTTP2-Settings, close\r\nUpgrade: h2c\r\nHTTP2-Settings: AAEAAEAA\r\n"
+        f"Content-Length: {len(body)}\r\n\r\n"
+    ).encode()
+    for pieces in ([head + body], [head, body]):
+        answer = exchange(server, *pieces).partition(b"\r\n\r\n")[2]
+        assert json.loads(answer)["usage"]["completion_tokens"] == 2
+
+
+@pytest.mark.parametrize(
+    ("sent", "cause"),
+    [
+        (b"GET /health HTTP/1.1\r\ncookie: ".ljust(64 * 1024 + 1, b"x"), b"exceed 65536 bytes"),
+        (b"\x16\x03\x01 a TLS greeting", b"not a valid HTTP"),
+        (b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", b"not a proxy"),
+    ],
+    ids=["long", "tls", "connect"],
+)
+def test_a_bad_head_gets_a_400(server, sent, cause):
+    answer = exchange(server, sent)
+    assert answer.startswith(b"HTTP/1.1 400")
+    assert cause in answer
+
+
+def test_tls_with_client_certificates_and_idle_connections(tiny_model, tmp_path):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -passout pass:word"
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run([*make.split(), *subject, "-keyout", key, "-out", certificate], check=True)
+    flags = ("--ssl-certfile", certificate, "--ssl-keyfile", key, "--ssl-keyfile-password", "word")
+    flags += ("--ssl-ca-certs", certificate, "--keep-alive-timeout", 2)
+    with Server(tiny_model, *flags, command="gateway") as server:
+        assert server.url.startswith("https://")
+        context = ssl.create_default_context(cafile=certificate)
+        for url in (server.url, server.url.replace("https", "http")):
+            with pytest.raises(httpx.TransportError):
+                httpx.get(f"{url}/metrics", verify=context)
+        context.load_cert_chain(certificate, key, "word")
+        assert httpx.get(f"{server.url}/metrics", verify=context, timeout=60).status_code == 200
+        with context.wrap_socket(server.connect("gateway-0"), server_hostname="127.0.0.1") as idle:
+            idle.settimeout(60)
+            assert idle.recv(1) == b""

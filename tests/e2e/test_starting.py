@@ -1,0 +1,133 @@
+"""Starting: from a wheel, from a bare checkout, and when it cannot be done."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.harness.server import ROOT, Server, is_running, wait_until
+
+
+@pytest.fixture
+def environment(tmp_path):
+    """A new Python that borrows our dependencies, but not the link to this checkout."""
+    folder = tmp_path / "environment"
+    venv.create(folder, symlinks=True)
+    packages = next(folder.glob("lib/*/site-packages"))
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return folder
+
+
+def failure(model, *flags, **options):
+    """The last line of a command that must fail, leaving no process."""
+    server = Server(model, *flags, **options).launch()
+    try:
+        children = set()
+        while server.process.poll() is None:
+            children |= set(server.processes().values())
+            try:
+                server.process.wait(0.1)
+            except subprocess.TimeoutExpired:
+                assert "Serving" not in server.log()
+    finally:
+        server.close()
+    assert server.process.returncode in (1, 2)
+    assert "Traceback" not in server.log()
+    assert not any(map(is_running, children))
+    return server.log().splitlines()[-1]
+
+
+def test_a_wheel_in_a_new_environment_serves_from_another_folder(tiny_model, environment, tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True)
+    pip = [sys.executable, "-m", "pip", "--python", environment / "bin/python", "install"]
+    offline = ["--no-deps", "--no-index", "--ignore-installed", "--no-compile"]
+    subprocess.run([*pip, *offline, *tmp_path.glob("*.whl")], check=True)
+    folder = tmp_path / "elsewhere"
+    for package in ("shared", "workers", "gateway", "protocol"):  # a user's own, of the same names
+        (folder / package).mkdir(parents=True)
+        (folder / package / "__init__.py").write_text("raise SystemExit('the wrong package')")
+    options = {"cwd": folder, "env": {"PYTHONPATH": ""}}
+
+    with Server(tiny_model, program=[environment / "bin/trunkline"], **options) as server:
+        last_line = server.log().splitlines()[-1]
+        assert server.url in last_line
+        curl = last_line.partition("Try: ")[2]
+        answer = subprocess.run(curl, shell=True, capture_output=True, check=True).stdout
+        assert json.loads(answer)["usage"]["completion_tokens"] > 0
+    module = [environment / "bin/python", "-m", "trunkline"]
+    with Server(tiny_model, command="gateway", program=module, **options) as server:
+        assert httpx.get(f"{server.url}/metrics").status_code == 200
+
+
+def test_children_start_from_a_checkout_that_is_not_installed(tiny_model, environment):
+    module = [environment / "bin/python", "-m", "trunkline"]
+    with Server(tiny_model, command="gateway", program=module, env={"PYTHONPATH": ""}) as server:
+        assert httpx.get(f"{server.url}/health").status_code == 503  # it has no worker
+
+
+def test_a_gateway_and_a_worker_run_apart_with_new_keys(tiny_model):
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "trunkline", "keys"], cwd=ROOT
+    ).decode()
+    for_workers, for_gateways = (
+        dict(line.split("=") for line in part.splitlines()[1:]) for part in printed.split("#")[1:]
+    )
+    with (
+        Server(tiny_model, command="worker", env=for_workers) as worker,
+        Server(
+            tiny_model, "--worker-urls", worker.url, command="gateway", env=for_gateways
+        ) as front,
+    ):
+        wait_until(lambda: httpx.get(f"{front.url}/ready").status_code == 200)
+        answer = front.client.completions.create(model="default", prompt="Hi", max_tokens=3)
+        assert answer.usage.completion_tokens == 3
+        secret = for_workers["TRUNKLINE_WORKER_SECRET_KEY"]
+        assert secret not in Path(f"/proc/{worker.pids('worker')[0]}/environ").read_text()
+        assert secret not in worker.log()
+
+
+def test_a_port_that_another_server_shares_out_is_still_taken(tiny_model):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as holder:
+        port = holder.getsockname()[1]
+        assert f"Port {port} on 127.0.0.1 is in use" in failure(tiny_model, "--port", port)
+
+
+@pytest.mark.parametrize(
+    ("command", "flags", "cause"),
+    [
+        ("serve", ["--no-such-flag"], "does not support --no-such-flag"),
+        ("serve", ["--device", "cuda"], "no GPU is visible"),
+        ("serve", ["--ssl-certfile", os.devnull], "gateway-0 did not start: Cannot load the TLS"),
+        ("worker", ["--host", "0.0.0.0"], "`trunkline keys`"),
+        ("gateway", ["--worker-urls", "nonsense"], "'nonsense' is not a worker's URL"),
+    ],
+)
+def test_a_failed_start_ends_with_its_cause(tiny_model, command, flags, cause):
+    assert cause in failure(tiny_model, *flags, command=command, env={"CUDA_VISIBLE_DEVICES": ""})
+
+
+def test_a_missing_model_is_named(tmp_path):
+    assert str(tmp_path / "absent") in failure(tmp_path / "absent")
+
+
+def test_a_worker_that_cannot_load_ends_the_start(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    config |= {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}
+    (model / "config.json").write_text(json.dumps(config))
+    line = failure(model)
+    assert "worker-0 did not start" in line
+    assert "GPT2LMHeadModel" in line
+
+
+def test_a_worker_that_takes_too_long_ends_the_start(tiny_model):
+    assert "--startup-timeout" in failure(tiny_model, "--startup-timeout", 1, command="worker")
