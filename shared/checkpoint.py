@@ -79,9 +79,10 @@ def _fetch(name: str, revision: str | None, patterns: list[str], *, show_progres
 
     class Hidden(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})
+            options["disable"] = True
+            super().__init__(*args, **options)
 
-    progress = None if show_progress else Hidden
+    progress: Any = None if show_progress else Hidden
     try:
         return Path(
             snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=progress)

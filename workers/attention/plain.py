@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -137,7 +138,7 @@ class PlainAttention:
             hidden |= keys <= queries - window
         return torch.zeros_like(hidden, dtype=self._dtype).masked_fill_(hidden, -math.inf)
 
-    def _indices(self, values: Ints) -> Tensor:
+    def _indices(self, values: NDArray[np.integer]) -> Tensor:
         return torch.from_numpy(values.astype(np.int64)).to(self._device)
 
 

@@ -4,13 +4,16 @@ Threads read blocks into pinned buffers and upload them. Mapping the file instea
 page fault for every few kilobytes, on one core.
 """
 
+import logging
 import math
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Never
 
 import torch
 from torch import Tensor
@@ -18,6 +21,8 @@ from tqdm import tqdm
 
 from shared.child import StartupError
 from shared.tensor_index import StoredTensor, index_tensors
+
+log = logging.getLogger(__name__)
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _BLOCK_BYTES = 8 << 20
@@ -40,7 +45,7 @@ class Weights:
         dtype: torch.dtype,
         device: torch.device,
         threads: ThreadPoolExecutor,
-        progress: "tqdm[None]",
+        progress: "tqdm[Never]",
     ) -> None:
         self.dtype = dtype
         self.device = device
@@ -124,6 +129,7 @@ def open_weights(
 ) -> Iterator[Weights]:
     tensors = index_tensors(folder)
     total = sum(tensor.size for tensor in tensors.values())
+    began = time.monotonic()
     with (
         ThreadPoolExecutor(_THREADS) as threads,
         tqdm(
@@ -136,3 +142,5 @@ def open_weights(
         ) as progress,
     ):
         yield Weights(tensors, dtype, device, threads, progress)
+    if show_progress:
+        log.info("Loaded %.2f GiB of weights in %.1f s", total / 2**30, time.monotonic() - began)

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import tempfile
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 
@@ -41,24 +40,19 @@ class Group:
         size = launch.settings.model.tp_size
         if size == 1:
             return cls.single()
-        # Neither library authenticates its peers, and both would listen on a public interface.
-        loopback = socket.if_indextoname(1)
-        os.environ["GLOO_SOCKET_IFNAME"] = loopback
-        os.environ["NCCL_SOCKET_IFNAME"] = loopback
-
         device = _HOST if launch.ranks_share_device else torch.device(launch.device)
-        nccl = device.type == "cuda"
-        if nccl:
-            torch.cuda.set_device(device)
-        store, _, _ = next(dist.rendezvous(launch.rendezvous, launch.rank, size))
-        dist.init_process_group(
-            "nccl" if nccl else "gloo",
-            store=store,
-            rank=launch.rank,
-            world_size=size,
-            device_id=device if nccl else None,  # connects now, not during a graph's capture
-        )
-        peers = [_connect(store)] if launch.rank else _accept(store, size - 1)
+        address = launch.rendezvous.removeprefix("file://") + ".sock"  # in a private folder
+        with socket.socket(socket.AF_UNIX) as own:
+            if launch.rank == 0:
+                own.bind(address)
+                own.listen(size)
+            _connect_collectives(launch, size, device)  # past this, rank 0 is listening
+            if launch.rank == 0:
+                peers = [Connection(own.accept()[0].detach()) for _ in range(size - 1)]
+                os.unlink(address)
+            else:
+                own.connect(address)
+                peers = [Connection(own.detach())]
         return cls(launch.rank, size, device, peers)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
@@ -110,16 +104,18 @@ class Group:
             raise RankLost("Rank 0 of this worker has gone.") from error
 
 
-def _accept(store: dist.Store, followers: int) -> list[Connection]:
-    with tempfile.TemporaryDirectory() as private, socket.socket(socket.AF_UNIX) as listener:
-        address = os.path.join(private, "ranks")
-        listener.bind(address)
-        listener.listen(followers)
-        store.set("address", address)
-        return [Connection(listener.accept()[0].detach()) for _ in range(followers)]
-
-
-def _connect(store: dist.Store) -> Connection:
-    with socket.socket(socket.AF_UNIX) as stream:
-        stream.connect(store.get("address"))
-        return Connection(stream.detach())
+def _connect_collectives(launch: WorkerLaunch, size: int, device: torch.device) -> None:
+    # Neither library authenticates its peers, and both would listen on a public interface.
+    loopback = socket.if_indextoname(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = loopback
+    os.environ["NCCL_SOCKET_IFNAME"] = loopback
+    nccl = device.type == "cuda"
+    if nccl:
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        "nccl" if nccl else "gloo",
+        init_method=launch.rendezvous,
+        rank=launch.rank,
+        world_size=size,
+        device_id=device if nccl else None,  # connects now, not during a graph's capture
+    )
