@@ -1,0 +1,126 @@
+"""Write a seeded random checkpoint with a real architecture's shape.
+
+Speed does not depend on what a dense model has learnt (a sparse one's routing does), so an
+offline GPU host can benchmark with these. Every server under test must load the same folder.
+"""
+
+import argparse
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.client import Json
+
+TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
+TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "chat_template.jinja")
+COMMON: Json = {
+    "vocab_size": 128256,
+    "head_dim": 128,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 32768,
+    "bos_token_id": 128000,
+    "eos_token_id": 128012,
+}
+SHAPES: dict[str, Json] = {
+    # Qwen3-0.6B's layers, with the 128k vocabulary of the benchmark's tokenizer.
+    "0.6b": {
+        **COMMON,
+        "model_type": "qwen3",
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "tie_word_embeddings": True,
+    },
+    # Llama-3.1-8B.
+    "8b": {
+        **COMMON,
+        "model_type": "llama",
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "tie_word_embeddings": False,
+    },
+    # 12 of Qwen3-30B-A3B's 48 layers.
+    "moe": {
+        **COMMON,
+        "model_type": "qwen3_moe",
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+    },
+    # For the chaos run on a CPU.
+    "tiny": {
+        **COMMON,
+        "model_type": "llama",
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+        "tie_word_embeddings": False,
+    },
+}
+
+
+def as_published(name: str, shape: Sequence[int]) -> list[tuple[str, tuple[int, ...]]]:
+    """transformers stacks a layer's experts in memory; checkpoints store them one by one."""
+    prefix, _, last = name.rpartition(".")
+    if not prefix.endswith(".experts"):
+        return [(name, tuple(shape))]
+    parts = ["gate_proj", "up_proj"] if last == "gate_up_proj" else [last]
+    size = (shape[1] // len(parts), shape[2])
+    return [(f"{prefix}.{e}.{part}.weight", size) for e in range(shape[0]) for part in parts]
+
+
+def write_checkpoint(shape: Json, tokenizer: Path, out: Path) -> None:
+    # Imported here so that the commands that only read SHAPES start quickly.
+    import torch
+    import transformers
+    from safetensors.torch import save_file
+
+    config = transformers.AutoConfig.for_model(**shape, dtype="bfloat16")
+    with torch.device("meta"):
+        skeleton = transformers.AutoModelForCausalLM.from_config(config)
+    config.architectures = [type(skeleton).__name__]
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    rng = torch.Generator(device).manual_seed(0)
+    weights = {}
+    for stacked, parameter in skeleton.named_parameters():
+        for name, size in as_published(stacked, parameter.shape):
+            noise = torch.randn(size, generator=rng, device=device) * 0.02
+            weights[name] = (noise + 1 if "norm" in name else noise).bfloat16().cpu()
+
+    config.save_pretrained(out)
+    for pattern in TOKENIZER_FILES:
+        for file in tokenizer.glob(pattern):
+            shutil.copyfile(file, out / file.name)
+    (out / "generation_config.json").write_text(json.dumps({"eos_token_id": config.eos_token_id}))
+    save_file(weights, out / "model.safetensors", metadata={"format": "pt"})
+
+
+def main() -> None:
+    from shared.checkpoint import resolve
+
+    parser = argparse.ArgumentParser(prog="python -m bench.checkpoint", description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--tokenizer", default=TOKENIZER, help="a Hub name or a folder")
+    args = parser.parse_args()
+    tokenizer = Path(args.tokenizer)
+    if not tokenizer.is_dir():
+        tokenizer = Path(resolve(args.tokenizer, None, weights=False))
+    write_checkpoint(SHAPES[args.shape], tokenizer, args.folder)
+
+
+if __name__ == "__main__":
+    main()

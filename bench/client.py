@@ -1,0 +1,183 @@
+"""A keep-alive HTTP client that only notes the time of each read while an answer streams."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, cast
+
+import httptools
+import orjson
+
+Json: TypeAlias = dict[str, Any]
+CHAT = "/v1/chat/completions"
+
+
+class BadAnswer(Exception):
+    """The server answered, and wrongly."""
+
+
+# What a request can raise because of the server; the last three come from malformed bodies.
+FAILURES = (BadAnswer, OSError, LookupError, ValueError, TypeError)
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+
+@dataclass(slots=True)
+class Reply:
+    start: float
+    status: int = 0
+    pieces: list[bytes] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)  # when each piece arrived
+
+    @property
+    def body(self) -> bytes:
+        return b"".join(self.pieces)
+
+    def require_ok(self) -> None:
+        if self.status != 200:
+            raise BadAnswer(f"HTTP {self.status}: {self.body[:300].decode(errors='replace')}")
+
+    def events(self) -> Iterator[Json]:
+        """Every event of a stream that ended properly."""
+        *frames, last = self.body.rstrip().split(b"\n\n")
+        if last != b"data: [DONE]":
+            raise BadAnswer(f"the stream ended without [DONE]: {last[-300:]!r}")
+        for frame in frames:
+            if frame.startswith(b"data: "):
+                event = orjson.loads(frame[6:])
+                if "error" in event:
+                    raise BadAnswer(f"the stream failed: {event['error']}")
+                yield event
+
+    def text(self) -> str:
+        choices = (choice for event in self.events() for choice in event["choices"])
+        return "".join(choice["delta"].get("content") or "" for choice in choices)
+
+    def usage(self) -> Json:
+        """A stream's last event, without parsing the others."""
+        *_, last, done, _ = b"".join(self.pieces[-4:]).rsplit(b"\n\n", 3)
+        usage: Json | None = orjson.loads(last[6:]).get("usage")
+        if done != b"data: [DONE]" or not usage:
+            raise BadAnswer(f"the stream ended without usage and [DONE]: {last[-300:]!r}")
+        return usage
+
+    def first_token(self) -> int:
+        """The index of the first piece with text in it, or else of the last piece."""
+        for index, piece in enumerate(self.pieces):
+            if piece.count(b'"content":"') > piece.count(b'"content":""'):
+                return index
+        return len(self.pieces) - 1
+
+
+class Connection(asyncio.Protocol):
+    """One request at a time. The `on_` methods are httptools' callbacks."""
+
+    def __init__(self) -> None:
+        self.open = True
+        self._parser = httptools.HttpResponseParser(self)
+        self._reply = Reply(0.0)
+        self._done: asyncio.Future[Reply] = asyncio.Future()
+        self._done.cancel()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserError as error:
+            self.close(f"the answer is not HTTP: {error}")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.close("the server closed the connection before the answer ended")
+
+    def on_body(self, piece: bytes) -> None:
+        reply = self._reply
+        reply.pieces.append(piece)
+        reply.times.append(time.monotonic())
+
+    def on_message_complete(self) -> None:
+        self._reply.status = self._parser.get_status_code()
+        if not self._done.done():
+            self._done.set_result(self._reply)
+        if not self._parser.should_keep_alive():
+            self.close()
+
+    def close(self, reason: str = "closed") -> None:
+        self.open = False
+        self._transport.abort()
+        if not self._done.done():
+            self._done.set_exception(ConnectionError(reason))
+
+    async def exchange(self, request: bytes, start: float, limit: float) -> Reply:
+        loop = asyncio.get_running_loop()
+        self._reply, self._done = Reply(start), loop.create_future()
+        timer = loop.call_later(limit, self.close, f"no whole answer within {limit:.0f} s")
+        self._transport.write(request)
+        try:
+            return await self._done
+        except asyncio.CancelledError:
+            self.close()
+            raise
+        finally:
+            timer.cancel()
+
+
+class Client:
+    """Opens as many connections as there are requests at once, and reuses them."""
+
+    IDLE_SECONDS = 2.0  # servers close idle connections after five, and a request could race that
+
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._idle: list[tuple[Connection, float]] = []
+        self._host = f"{address.host}:{address.port}".encode()
+
+    async def request(self, path: str, body: Json | None = None, *, limit: float) -> Reply:
+        """POST `body`, or GET without one, and read the whole answer within `limit` seconds."""
+        data = b"" if body is None else orjson.dumps(body)
+        request = (
+            b"%b %b HTTP/1.1\r\nHost: %b\r\nContent-Type: application/json\r\n"
+            b"Content-Length: %d\r\n\r\n%b"
+        ) % (b"POST" if data else b"GET", path.encode(), self._host, len(data), data)
+        start = time.monotonic()
+        connection = self._reuse(start) or await self._connect(limit)
+        reply = await connection.exchange(request, start, limit)
+        self._idle.append((connection, time.monotonic()))
+        return reply
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop()[0].close()
+
+    def _reuse(self, now: float) -> Connection | None:
+        while self._idle:
+            connection, since = self._idle.pop()
+            if connection.open and now - since < self.IDLE_SECONDS:
+                return connection
+            connection.close()
+        return None
+
+    async def _connect(self, limit: float) -> Connection:
+        loop, address = asyncio.get_running_loop(), self._address
+        async with asyncio.timeout(limit):
+            _, connection = await loop.create_connection(Connection, address.host, address.port)
+        return connection
+
+
+def fetch(address: Address, path: str, body: Json | None = None, *, limit: float) -> Reply:
+    """One request, from code that has no event loop."""
+
+    async def once() -> Reply:
+        client = Client(address)
+        try:
+            return await client.request(path, body, limit=limit)
+        finally:
+            client.close()
+
+    return asyncio.run(once())

@@ -1,0 +1,163 @@
+"""Make the Markdown table, and a chart, from results files. Repeated runs count by their median."""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from bench import results
+from bench.results import Launch, Measurement, Record
+
+OURS = "Trunkline"
+
+
+@dataclass(frozen=True)
+class Figures:
+    """One server on one workload."""
+
+    runs: list[Measurement]
+
+    @property
+    def value(self) -> float:
+        searched = self.runs[0].workload.endswith("@max")
+        return median((run.rate or 0) if searched else run.summary.out_tok_s for run in self.runs)
+
+    @property
+    def ttft_p99_ms(self) -> float:
+        return median(run.summary.ttft_p99_ms for run in self.runs)
+
+    @property
+    def gap_max_ms(self) -> float:
+        return max(run.summary.gap_max_ms for run in self.runs)
+
+    def __str__(self) -> str:
+        text = f"{self.value:,.{0 if self.value >= 100 else 1}f}"
+        if self.runs[0].workload.endswith("@max"):
+            text += " req/s"
+        if len(self.runs) > 1:
+            text += f" ({len(self.runs)} runs)"
+        if errors := sum(run.summary.errors for run in self.runs):
+            text += f" **{errors} errors**"
+        return text
+
+
+def by_workload(records: Iterable[Record]) -> dict[tuple[str, str], dict[str, Figures]]:
+    """By model and workload, then by server."""
+    rows: dict[tuple[str, str], dict[str, Figures]] = defaultdict(dict)
+    for record in records:
+        if isinstance(record, Measurement):
+            row = rows[record.model, record.workload]
+            row.setdefault(record.server, Figures([])).runs.append(record)
+    return rows
+
+
+def ratio(row: dict[str, Figures], peer: str) -> float | None:
+    if OURS in row and peer in row and row[peer].value:
+        return row[OURS].value / row[peer].value
+    return None
+
+
+def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> str:
+    rule = ["---" if column < text_columns else "---:" for column in range(len(header))]
+    lines = [header, rule, *([cell.replace("|", r"\|") for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _servers(records: Iterable[Record]) -> list[str]:
+    return sorted({record.server for record in records}, key=lambda name: (name != OURS, name))
+
+
+def throughput_table(records: Sequence[Record]) -> str:
+    servers = _servers(records)
+    peers = [server for server in servers if server != OURS and OURS in servers]
+    lines = []
+    for (model, workload), row in by_workload(records).items():
+        figures = [row.get(server) for server in servers]
+        limit = next(iter(row.values())).runs[0].limit
+        ratios = [ratio(row, peer) for peer in peers]
+        lines.append(
+            [
+                model,
+                f"`{workload}`",
+                *(str(f or "-") for f in figures),
+                *(f"{value:.2f}x" if value else "-" for value in ratios),
+                " / ".join(f"{f.value / limit:.0%}" if f and limit else "-" for f in figures),
+                " / ".join(f"{f.ttft_p99_ms:,.0f}" if f else "-" for f in figures),
+                " / ".join(f"{f.gap_max_ms:,.0f}" if f else "-" for f in figures),
+            ]
+        )
+    header = ["Model", "Workload", *(f"{server}, tokens/s" for server in servers)]
+    header += [f"Ratio to {peer}" if len(peers) > 1 else "Ratio" for peer in peers]
+    header += ["Share of the limit", "p99 TTFT, ms", "Longest gap, ms"]
+    return _markdown(header, lines, 2)
+
+
+def launch_table(records: Sequence[Record]) -> str:
+    lines = [
+        [r.model, r.server, r.hardware, "failed" if r.seconds is None else f"{r.seconds:.1f}"]
+        for r in records
+        if isinstance(r, Launch)
+    ]
+    return _markdown(["Model", "Server", "Hardware", "Launch to first token, s"], lines, 3)
+
+
+def tables(records: Sequence[Record]) -> str:
+    return f"{throughput_table(records)}\n\n{launch_table(records)}"
+
+
+def write_chart(records: Sequence[Record], path: Path) -> None:
+    """A panel per model. Bars show the share of the limit, or where none is known, of the best."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    rows = {key: row for key, row in by_workload(records).items() if "@" not in key[1]}
+    limits = {key: next(iter(row.values())).runs[0].limit for key, row in rows.items()}
+    if bounded := any(limits.values()):
+        rows = {key: row for key, row in rows.items() if limits[key]}
+    models, servers = list(dict.fromkeys(model for model, _ in rows)), _servers(records)
+    if not models:
+        raise SystemExit("there is no closed-loop measurement to chart")
+    height = 1.2 + 0.25 * len(servers) * len({name for _, name in rows})
+    figure = Figure((5.5 * len(models), height), layout="constrained")
+    colours, thickness = ["#1f6feb", "#a0a7b0", "#d29922"], 0.8 / len(servers)
+    for model, axes in zip(models, figure.subplots(1, len(models), squeeze=False)[0], strict=True):
+        names = [name for owner, name in rows if owner == model]
+        for slot, server in enumerate(servers):
+            places, shares, labels = [], [], []
+            for place, name in enumerate(names):
+                if server in (row := rows[model, name]):
+                    whole = limits[model, name] or max(f.value for f in row.values()) or 1
+                    times = ratio(row, servers[1]) if server == OURS and servers[1:] else None
+                    places.append(place + (slot + 0.5) * thickness - 0.4)
+                    shares.append(100 * row[server].value / whole)
+                    labels.append(
+                        f"{row[server].value:,.0f}" + (f"  {times:.2f}x" if times else "")
+                    )
+            colour = colours[slot % len(colours)]
+            bars = axes.barh(places, shares, thickness, label=server, color=colour)
+            axes.bar_label(bars, labels, padding=3, fontsize=8)
+        axes.set_yticks(range(len(names)), names)
+        axes.set(title=model, xlim=(0, 120), xticks=range(0, 101, 25))
+        axes.set_xlabel(f"% of the {'physical limit' if bounded else 'best'}; labels in tokens/s")
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "trunkline"}):
+        figure.savefig(path, format="svg", metadata={"Date": None, "Creator": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.report", description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    args = parser.parse_args()
+    records = [record for path in args.files for record in results.read(path)]
+    print(tables(records))
+    if args.chart:
+        write_chart(records, args.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""The kinds of load, and the seeded requests that stand for them."""
+
+import functools
+import random
+from dataclasses import dataclass, field
+
+from bench.client import BadAnswer, Json, Reply
+from bench.schemas import ORDER, TICKET, check_cut_off, endless
+
+WORDS = (  # noqa: SIM905
+    "time year people way day man thing woman life child world school state family student "
+    "group country problem hand part place case week company system program question work "
+    "night point home water room mother area money story fact month lot right study book eye "
+    "job word business issue side kind head house service friend father power hour game line"
+).split()
+
+
+@dataclass(frozen=True)
+class Workload:
+    clients: int
+    requests: int  # in a counted run
+    prompt_words: int  # one word is about one token; each prompt draws 0.5x to 1.5x of this
+    max_tokens: int  # likewise
+    shared_words: int = 0  # in the system prompt
+    system_prompts: int = 8
+    turns: int = 1  # each turn sends the conversation so far and a new question
+    item: Json | None = None  # answers are lists of this schema
+    sampling: Json = field(default_factory=dict)
+    beside: "Workload | None" = None  # sent meanwhile, and reported apart
+
+
+STANDARD = {
+    "single": Workload(1, 6, 128, 256),
+    "chat": Workload(64, 256, 1024, 256, sampling={"top_p": 0.9}),
+    "batch": Workload(256, 1024, 256, 256),
+    "qps": Workload(512, 8192, 48, 16),
+    "agent": Workload(128, 2048, 64, 32, shared_words=8000),
+    "free": Workload(256, 1024, 64, 128),
+    "json": Workload(256, 1024, 64, 128, item=ORDER),
+}
+WORKLOADS = STANDARD | {
+    # The same kinds with other lengths, concurrencies, schemas and sampling values.
+    "chat-b": Workload(
+        24, 192, 600, 150, sampling={"temperature": 1.0, "top_k": 40, "frequency_penalty": 0.3}
+    ),
+    "batch-b": Workload(160, 1280, 400, 100, sampling={"temperature": 0.0}),
+    "qps-b": Workload(300, 6000, 20, 28, sampling={"top_p": 0.95, "min_p": 0.02}),
+    "agent-b": Workload(80, 1280, 150, 50, shared_words=3500, system_prompts=5),
+    "json-b": Workload(100, 600, 200, 90, item=TICKET, sampling={"temperature": 1.0}),
+    "turns": Workload(64, 640, 200, 64, shared_words=500, turns=5),
+    "long": Workload(8, 64, 8000, 64),
+    "streams": Workload(16, 64, 64, 128),
+    "pause": Workload(16, 64, 64, 128, beside=Workload(1, 8, 16000, 2)),
+}
+
+
+def prose(rng: random.Random, words: int) -> str:
+    return " ".join(rng.choices(WORDS, k=words))
+
+
+@functools.cache
+def system_prompts(words: int, count: int) -> tuple[str, ...]:
+    return tuple(prose(random.Random(k), words) or "Be brief." for k in range(count))
+
+
+def chat_request(model: str, messages: list[Json], max_tokens: int) -> Json:
+    return {
+        "model": model,
+        "messages": messages,
+        "max_tokens": max_tokens,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
+
+
+class Requests:
+    """An endless, seeded supply of one workload's request bodies."""
+
+    def __init__(self, load: Workload, model: str, seed: str) -> None:
+        self._load, self._model, self._rng = load, model, random.Random(seed)
+        self._systems = system_prompts(load.shared_words, load.system_prompts)
+        self._options: Json = {"temperature": 0.7, "top_p": 1.0} | load.sampling
+        if load.item is None:
+            self._options["ignore_eos"] = True
+        else:
+            spec = {"name": "orders", "schema": endless(load.item)}
+            self._options["response_format"] = {"type": "json_schema", "json_schema": spec}
+
+    def next(self, history: list[Json] | None = None) -> Json:
+        load, rng = self._load, self._rng
+        question = prose(rng, round(load.prompt_words * rng.uniform(0.5, 1.5)))
+        history = history or [{"role": "system", "content": rng.choice(self._systems)}]
+        messages = [*history, {"role": "user", "content": question}]
+        max_tokens = round(load.max_tokens * rng.uniform(0.5, 1.5))
+        return chat_request(self._model, messages, max_tokens) | self._options
+
+    def remainder(self) -> Json:
+        """A request as short as what is left of one picked at a random moment of a long run."""
+        longest, rng = 1.5 * self._load.max_tokens, self._rng
+        while rng.uniform(0, longest) > (body := self.next())["max_tokens"]:
+            pass  # a request is the likelier to be picked the longer it runs
+        return body | {"max_tokens": rng.randint(1, body["max_tokens"])}
+
+
+def check_text(reply: Reply, tokens: int, load: Workload) -> None:
+    text = reply.text()
+    if len(text) < tokens / 2:
+        raise BadAnswer(f"{tokens} tokens counted but {len(text)} characters sent")
+    if load.item is not None:
+        check_cut_off(text, load.item)
