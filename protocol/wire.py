@@ -79,7 +79,6 @@ class Finished(Struct, array_like=True):
 class Refusal(IntEnum):
     INVALID = 1  # the request's fault, as with a grammar that does not compile
     OVERLOADED = 2
-    DRAINING = 3
 
 
 class Refused(Struct, array_like=True):

@@ -69,7 +69,7 @@ class Dispatcher:
         elif refused.reason == Refusal.INVALID:
             message = f"The request could not be resumed on another worker: {refused.message}"
             ticket.end(ApiError(message, status=500))
-        elif ticket.accepted or refused.reason == Refusal.DRAINING:
+        elif ticket.accepted:
             self._wait(ticket)  # it was promised an answer, so it tries again after a tick
         else:
             ticket.end(_overloaded(refused.message))
@@ -145,19 +145,7 @@ class Dispatcher:
 
     def _able(self, ticket: Ticket) -> list[Member]:
         """The ready workers that could carry it on."""
-        weights = ticket.weights
-        for member in self._departing:
-            aboard = member.cargo.tickets.get(ticket.number) is ticket
-            if aboard and member.info and (ticket.generated or ticket.prompt_scored):
-                weights = member.info.weights_fingerprint
-        needed = ticket.length + min(ticket.job.sampling.max_tokens, 1)
-        able = [
-            member
-            for member in self._ready
-            if member.info
-            and member.info.context_length >= needed
-            and weights in (None, member.info.weights_fingerprint)
-        ]
+        able = [member for member in self._ready if member.info and ticket.fits(member.info)]
         return [member for member in able if member in self._prompt] or able
 
     def _choose(self, members: Sequence[Member], ticket: Ticket) -> Member:
@@ -191,7 +179,7 @@ class Dispatcher:
         return (t for t in self._waiting if t.crashes >= SUSPECT_CRASHES and not t.refused_by)
 
     def _ask_for_trial(self) -> None:
-        restarting = any(member.state is State.CONNECTING for member in self._members)
+        restarting = any(m.state in (State.CONNECTING, State.DRAINING) for m in self._members)
         if len(self._ready) == 1 and restarting and self._since_crash < LAST_WORKER_GRACE:
             return
         for suspect in self._suspects():

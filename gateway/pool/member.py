@@ -129,6 +129,10 @@ class Member:
         return held + self.load.waiting_tokens + sum(self.cargo.unanswered.values())
 
     def submit(self, ticket: Ticket, job: Job, *, moved: bool) -> None:
+        assert self.info
+        ticket.weights = self.info.weights_fingerprint
+        if not ticket.generated:
+            ticket.cached_tokens = 0
         ticket.number = next(self._numbers)
         self.send(Submit(ticket.number, job))
         ticket.withdraw = self.withdraw
@@ -136,7 +140,6 @@ class Member:
 
     def withdraw(self, ticket: Ticket) -> None:
         self.cargo.remove(ticket)
-        self._pin(ticket)
         self.send(Abort([ticket.number]))
 
     def send(self, command: ToWorker) -> None:
@@ -172,15 +175,7 @@ class Member:
         tickets = list(self.cargo.tickets.values())
         for ticket in tickets:
             self.cargo.remove(ticket)
-            self._pin(ticket)
         return tickets
-
-    def _pin(self, ticket: Ticket) -> None:
-        """One answer never mixes the output of different weights."""
-        if self.info and (ticket.generated or ticket.prompt_scored):
-            ticket.weights = self.info.weights_fingerprint
-        if not ticket.generated and not ticket.ended:
-            ticket.cached_tokens = 0
 
     def _connect(self) -> None:
         mesh = self._mesh

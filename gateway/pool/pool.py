@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gateway.errors import ApiError
 from gateway.pool.dispatch import Dispatcher
 from gateway.pool.member import Member, Mesh, State
-from gateway.pool.roster import Amendments, Roster
+from gateway.pool.roster import Roster
 from gateway.pool.routing import Route
 from gateway.pool.ticket import Listener, Ticket
 from protocol.wire import (
@@ -71,9 +71,9 @@ class Pool:
         self._timer: asyncio.TimerHandle | None = None
         metrics.workers = self._samples
 
-    async def start(self, amendments: Amendments | None = None) -> None:
+    async def start(self) -> None:
         """Begin connecting. It does not wait for a worker."""
-        self.roster.amend(amendments or Amendments())
+        self.roster.amend(self.roster.amendments)
         self._tick()
 
     async def close(self) -> None:
@@ -123,8 +123,7 @@ class Pool:
             if member.connected
             and (
                 address == endpoint
-                or (address.scheme == "tcp"
-                and address == self._sources[endpoint])
+                or (address.scheme == "tcp" and address == self._sources[endpoint])
             )
         ]
         for member in members:

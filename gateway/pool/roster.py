@@ -28,41 +28,46 @@ class Roster:
         self, configured: Iterable[Address], on_change: Callable[[dict[Address, Address]], None]
     ) -> None:
         """`on_change` gets each worker's address, with the URL that led to it."""
-        self.configured = tuple(configured)
+        self._configured = tuple(configured)
         self._on_change = on_change
-        self._amendments = Amendments()
+        self.amendments = Amendments()
         self._found: dict[Address, list[Address]] = {}  # by name or file
         self._followers: dict[Address, asyncio.Task[None]] = {}
         # Not the loop's own threads, which a slow name server could take from the tokenizer.
         self._threads = ThreadPoolExecutor(4, "roster")
 
     def amend(self, amendments: Amendments) -> None:
-        self._amendments = amendments
-        sources = self._sources()
+        """Raises ValueError, and changes nothing, if a URL is malformed."""
+        sources = self._sources(amendments)
+        self.amendments = amendments
         for source in self._followers.keys() - sources:
             self._followers.pop(source).cancel()
             self._found.pop(source, None)
         for source in sources:
             if not _is_endpoint(source) and source not in self._followers:
                 self._followers[source] = asyncio.create_task(self._follow(source))
-        self._announce()
+        self._on_change(self._workers(self.amendments))
+
+    def lists(self, address: Address, amendments: Amendments) -> bool:
+        """Whether, with these amendments, it would be a URL or one of the workers behind one."""
+        return address in self._sources(amendments) or address in self._workers(amendments)
 
     def close(self) -> None:
         for follower in self._followers.values():
             follower.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _sources(self) -> list[Address]:
-        added = map(parse_address, self._amendments.added)
-        return [s for s in (*self.configured, *added) if str(s) not in self._amendments.removed]
+    def _sources(self, amendments: Amendments) -> list[Address]:
+        added = map(parse_address, amendments.added)
+        return [s for s in (*self._configured, *added) if str(s) not in amendments.removed]
 
-    def _announce(self) -> None:
+    def _workers(self, amendments: Amendments) -> dict[Address, Address]:
         workers: dict[Address, Address] = {}
-        for source in self._sources():
+        for source in self._sources(amendments):
             for address in [source] if _is_endpoint(source) else self._found.get(source, []):
-                if str(address) not in self._amendments.removed:
+                if str(address) not in amendments.removed:
                     workers.setdefault(address, source)
-        self._on_change(workers)
+        return workers
 
     async def _follow(self, source: Address) -> None:
         loop = asyncio.get_running_loop()
@@ -79,7 +84,7 @@ class Roster:
                 if found != self._found.get(source):
                     log.info("%s lists %d workers", source, len(found))
                     self._found[source] = found
-                    self._announce()
+                    self._on_change(self._workers(self.amendments))
             await asyncio.sleep(REFRESH_INTERVAL)
 
 

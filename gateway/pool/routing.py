@@ -21,7 +21,8 @@ TOKENS_PER_SLACK = 32
 MAX_SLACK = 32
 
 COUNTED_REQUESTS = 4096  # after as many, the counts of shared prefixes are halved
-PLACED_PER_WORKER = 64  # with more prefixes than this, hashing alone spreads them evenly
+DEALT_PER_WORKER = 64  # with more prefixes than this, hashing alone spreads them evenly
+MAX_DEALING_WORK = 8192  # prefixes times workers; a few milliseconds
 
 
 class Route(Struct, frozen=True):
@@ -86,54 +87,43 @@ class ByPrefix:
     """
 
     def __init__(self) -> None:
-        self._counts: Counter[int] = Counter()  # recent requests by shared prefix
         self._requests = 0
-        self._homes: dict[int, int] = {}  # prefix to worker seed
-        self._hot: set[int] = set()
+        self._counts: Counter[int] = Counter()  # recent requests with a long prompt, by key
+        self._common: set[int] = set()  # the keys among them that no single conversation owns
+        self._hot: set[int] = set()  # those too popular for one worker
+        self._homes: dict[int, int] = {}  # key to worker seed
         self._dealt: tuple[list[int], list[int]] = ([], [])
 
     def choose(self, workers: Sequence[C], job: Job, route: Route) -> C:
         prompt = memoryview(job.tokens)[: 4 * job.prompt_length]
-        salt = crc32(job.cache_salt)
-        system = route.system_tokens
-        if route.prompt_cache_key is not None:
-            key = crc32(route.prompt_cache_key.encode(errors="replace"), salt)
-        elif system >= LONG_SYSTEM_TOKENS:
-            key = crc32(prompt[: 4 * system], salt)
-        elif route.first_turn_tokens:
-            key = crc32(prompt[: 4 * min(route.first_turn_tokens, system + OPENING_TOKENS)], salt)
-        else:
-            key = crc32(prompt[: 4 * PLAIN_OPENING_TOKENS], salt)
+        key, common = _key(prompt, job.cache_salt, route)
         self._requests += 1
         if job.prompt_length >= LONG_SYSTEM_TOKENS:
             self._counts[key] += 1
+            if common:
+                self._common.add(key)
+        if key in self._hot:  # every worker caches it, and each conversation picks its own
+            key = crc32(prompt[4 * route.system_tokens : 4 * route.first_turn_tokens or None], key)
 
+        loads = [worker.requests for worker in workers]
         slack = min(job.prompt_length // TOKENS_PER_SLACK, MAX_SLACK)
-        bound = min(worker.requests for worker in workers) * LOAD_FACTOR + slack
-        if key not in self._hot:
-            home = self._homes.get(key)
-            best = max(workers, key=lambda w: (w.seed == home, _score(key, w.seed)))
-            if best.requests <= bound:
-                return best
-            key_of_rest = key
-        else:
-            # Too much for one worker, so it is cached on all, and each conversation picks one.
-            turn = prompt[4 * system : 4 * route.first_turn_tokens or None]
-            key_of_rest = crc32(turn, key)
-        within = (worker for worker in workers if worker.requests <= bound)
-        return max(within, key=lambda w: _score(key_of_rest, w.seed))
+        bound = min(loads) * LOAD_FACTOR + slack
+        within = (worker for worker, load in zip(workers, loads, strict=True) if load <= bound)
+        home = self._homes.get(key)
+        return max(within, key=lambda worker: (worker.seed == home, _score(key, worker.seed)))
 
     def refresh(self, workers: Sequence[Candidate]) -> None:
         if self._requests > COUNTED_REQUESTS:
             self._requests //= 2
             self._counts = Counter({key: n // 2 for key, n in self._counts.items() if n > 1})
+            self._common &= self._counts.keys()
         if len(workers) < 2:
             return
         share = LOAD_FACTOR * self._requests / len(workers)
-        repeated = {key: n for key, n in self._counts.items() if n > 1}
-        self._hot = {key for key, n in repeated.items() if n > share + 2 * share**0.5}
-        keys = sorted(repeated.keys() - self._hot)
-        if len(keys) > PLACED_PER_WORKER * len(workers):
+        clearly_more = share + 2 * share**0.5
+        self._hot = {key for key, count in self._counts.items() if count > clearly_more}
+        keys = sorted(key for key in self._common - self._hot if self._counts[key] > 1)
+        if len(keys) > min(DEALT_PER_WORKER * len(workers), MAX_DEALING_WORK // len(workers)):
             keys = []
         seeds = [worker.seed for worker in workers]
         if (keys, seeds) != self._dealt:
@@ -149,6 +139,19 @@ def make_router(method: str, gateway_index: int) -> Router:
     if method in ("total_tokens", "minimum_tokens"):
         return LeastLoad(gateway_index, lambda worker: worker.tokens)
     return ByPrefix()
+
+
+def _key(prompt: memoryview, salt: bytes, route: Route) -> tuple[int, bool]:
+    """The routing key, and whether conversations may share it. A collision costs nothing here."""
+    start = crc32(salt)
+    if route.prompt_cache_key is not None:
+        return crc32(route.prompt_cache_key.encode(errors="replace"), start), False
+    if route.system_tokens >= LONG_SYSTEM_TOKENS:
+        return crc32(prompt[: 4 * route.system_tokens], start), True
+    if not route.first_turn_tokens:
+        return crc32(prompt[: 4 * PLAIN_OPENING_TOKENS], start), True
+    end = min(route.first_turn_tokens, route.system_tokens + OPENING_TOKENS)
+    return crc32(prompt[: 4 * end], start), False
 
 
 def _deal(keys: list[int], seeds: list[int]) -> dict[int, int]:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gateway.errors import ApiError
 from gateway.pool.routing import Route
 from protocol.sampling import Logprob
-from protocol.wire import Finish, Job
+from protocol.wire import Finish, Job, WorkerInfo
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Listener(Protocol):
 
 
 class Ticket:
-    """Outside the pool, use only `abort` and `cached_tokens`."""
+    """Outside the pool, call only `abort`, and read only `generated` and `cached_tokens`."""
 
     __slots__ = (
         "accepted",
@@ -66,7 +66,7 @@ class Ticket:
         self.ended = False
         self.number = -1  # of the current attempt
         self.withdraw: Callable[[Ticket], None] | None = None  # from wherever it is now
-        self.weights: str | None = None  # the fingerprint behind what the listener has had
+        self.weights = ""  # the fingerprint of the worker that had it last
         self.crashes = 0  # of workers, in a row, before it advanced
         self.refused_by: tuple[str, ...] = ()
         self.stranded = 0.0  # seconds without any worker that could take it
@@ -82,6 +82,13 @@ class Ticket:
     def length(self) -> int:
         return len(self.job.tokens) // 4 + len(self.generated)
 
+    def fits(self, worker: WorkerInfo) -> bool:
+        """One answer never mixes the output of different weights."""
+        begun = self.generated or self.prompt_scored
+        if begun and worker.weights_fingerprint != self.weights:
+            return False
+        return self.length < worker.context_length
+
     def outcome(self) -> Finish | None:
         """How it ends, if the worker sent the last token but died before saying so."""
         if not self.generated:
@@ -94,9 +101,11 @@ class Ticket:
     def next_job(self, context_length: int) -> Job:
         """The job that carries on from the last delivered token."""
         job = self.job
+        max_tokens = min(job.sampling.max_tokens, context_length - job.prompt_length)
         sampling = replace(
             job.sampling,
-            max_tokens=min(job.sampling.max_tokens, context_length - job.prompt_length),
+            max_tokens=max_tokens,
+            min_tokens=min(job.sampling.min_tokens, max_tokens),
             prompt_logprobs=job.sampling.prompt_logprobs and not self.prompt_scored,
         )
         tokens = job.tokens + self.generated.tobytes()

@@ -1,0 +1,203 @@
+"""Failover, against worker processes that are killed, stopped, hung and drained."""
+
+import asyncio
+import itertools
+import random
+import signal
+
+import pytest
+
+from gateway.pool.roster import Amendments
+from protocol.wire import Finish
+from shared.metrics import FAILOVERS
+from shared.transport.addresses import parse_address
+from tests.harness.mesh import Answer, all_whole, states, until, with_mesh
+from tests.harness.toy_worker import CRASH, HANG
+
+SPREAD = {"load_balance_method": "round_robin"}
+
+
+async def under_way(pool, count=8, tokens=150, **options):
+    answers = [Answer(pool, [n, 5], tokens, seed=n, **options) for n in range(count)]
+    await until(lambda: all(answer.tokens for answer in answers))
+    return answers
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
+@with_mesh
+async def test_requests_go_on_from_the_last_delivered_token(mesh, fate):
+    victim, survivor = mesh.worker(step_seconds=0.1), mesh.worker()
+    # Only a stopped worker may need the timeout.
+    timeout = 2 if fate == signal.SIGSTOP else 1000
+    pool = await mesh.pool(victim, survivor, heartbeat_timeout=timeout, **SPREAD)
+    answers = await under_way(pool, logprobs=0, prompt_logprobs=True)
+    victim.signal(fate)
+    if fate == signal.SIGSTOP:
+        await until(lambda: states(pool)[0] != "ready")
+        victim.signal(signal.SIGCONT)  # its late output must be ignored
+    await all_whole(answers)
+    for answer in answers:
+        assert answer.calls.count("prompt_logprobs") == 1
+        assert [-logprob.value for logprob in answer.logprobs] == answer.tokens
+    assert mesh.metrics.totals()[0][FAILOVERS] == 4
+    if fate == signal.SIGSTOP:
+        await until(lambda: states(pool) == ["ready", "ready"])
+    if fate == signal.SIGTERM:
+        await until(lambda: victim.exit_code == 0)
+
+
+@with_mesh
+async def test_a_hung_loop_is_given_up_although_its_heartbeats_go_on(mesh):
+    worker = mesh.worker()
+    pool = await mesh.pool(worker, step_timeout=1, heartbeat_timeout=1000)
+    answers = await under_way(pool, tokens=300)
+    culprit = Answer(pool, [HANG])
+    await until(lambda: not pool.healthy)
+    assert "stood still" in pool.workers()[0].reason
+    culprit.ticket.abort()
+    await asyncio.sleep(0.6)
+    assert not pool.healthy  # it does not welcome the new connection either
+    worker.kill()
+    worker.start(step_seconds=0)
+    await all_whole(answers)
+
+
+@with_mesh
+async def test_old_and_new_requests_wait_for_the_replacement_and_usage_stays_true(mesh):
+    worker = mesh.worker()
+    pool = await mesh.pool(worker)
+    await Answer(pool, range(49), 1).whole()
+    hit = Answer(pool, range(49), 300)
+    # The second hits the first's prompt, and after the move its answer too.
+    twins = [Answer(pool, range(100, 133), 300) for _ in range(2)]
+    await until(lambda: all(len(answer.tokens) > 40 for answer in (hit, *twins)))
+    worker.kill()
+    await until(lambda: not pool.healthy)
+    late, aborted = Answer(pool), Answer(pool)
+    aborted.ticket.abort()
+    assert pool.info.context_length == 4096
+    worker.start(step_seconds=0)
+    await all_whole([hit, *twins, late])
+    assert [answer.cached for answer in (hit, *twins)] == [48, 0, 32]
+    assert aborted.calls == []
+
+
+@with_mesh
+async def test_an_answer_never_continues_on_other_weights(mesh):
+    worker = mesh.worker(step_seconds=0.05, rows=1)
+    pool = await mesh.pool(worker, failover_timeout=1)
+    begun, queued = Answer(pool, tokens=4000), Answer(pool)
+    await until(lambda: begun.tokens and queued.calls)
+    newer = mesh.worker(weights="v2")
+    pool.roster.amend(Amendments(added=(newer.url,)))
+    await until(lambda: states(pool) == ["ready", "ready"])
+    worker.kill()
+    await queued.whole()
+    await begun.end()
+    assert (begun.error.status, begun.error.code) == (503, "no_worker")
+    assert "weights" in begun.error.message
+
+    newer.kill()
+    await until(lambda: not pool.healthy)
+    assert (await Answer(pool).end()).error.status == 503  # after the wait
+    at_once = Answer(pool)
+    await asyncio.sleep(0)
+    assert at_once.error.status == 503
+
+
+@with_mesh
+async def test_a_replacement_with_less_context_ends_the_answer_there(mesh):
+    worker = mesh.worker(step_seconds=0.05)
+    pool = await mesh.pool(worker)
+    answer = Answer(pool, [1, 2], 4000, min_tokens=3000)
+    await until(lambda: answer.tokens)
+    worker.kill()
+    worker.start(context_length=256, step_seconds=0)
+    await answer.end()
+    assert (answer.reason, answer.tokens) == (Finish.LENGTH, answer.expected()[:254])
+
+
+@with_mesh
+async def test_the_last_worker_of_its_weights_finishes_its_requests_before_it_exits(mesh):
+    old, new = mesh.worker(), mesh.worker(weights="v2")
+    pools = [await mesh.pool(old), await mesh.pool(old, new, **SPREAD)]
+    answers = [*await under_way(pools[0], tokens=250), *await under_way(pools[1], tokens=250)]
+    assert pools[1].drain(parse_address(old.url))
+    await until(lambda: states(pools[0]) == ["draining"])
+    assert not pools[0].healthy
+    await all_whole(answers)
+    await until(lambda: old.exit_code == 0)
+    assert mesh.metrics.totals()[0][FAILOVERS] == 0
+
+
+@with_mesh
+async def test_workers_that_drain_together_lose_nothing(mesh):
+    workers = mesh.worker(), mesh.worker()
+    answers = await under_way(await mesh.pool(*workers, **SPREAD))
+    for worker in workers:
+        worker.signal(signal.SIGTERM)
+    await all_whole(answers)
+    await until(lambda: [worker.exit_code for worker in workers] == [0, 0])
+
+
+@with_mesh
+async def test_replay_is_paced(mesh):
+    worker = mesh.worker(step_seconds=0.05)
+    pool = await mesh.pool(worker, max_replay_tokens=1500)
+    answers = [Answer(pool, [n] * 1000, 60) for n in range(8)]
+    await until(lambda: all(answer.tokens for answer in answers))
+    worker.kill()
+    await until(lambda: not pool.healthy)
+    before = [len(answer.tokens) for answer in answers]
+    resumed = []  # how many had, after each output
+    for answer in answers:
+        answer.flush = lambda flush=answer.flush: (
+            resumed.append(sum(len(a.tokens) > n for a, n in zip(answers, before, strict=True))),
+            flush(),
+        )
+    worker.start(step_seconds=0.005)
+    await all_whole(answers)
+    steps = sorted({0, *resumed})
+    assert max(later - earlier for earlier, later in itertools.pairwise(steps)) == 2
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@with_mesh
+async def test_a_poisonous_request_fails_alone(mesh, size):
+    workers = [mesh.worker(step_seconds=0.01) for _ in range(size)]
+    pools = [await mesh.pool(*workers, **SPREAD) for _ in range(2)]
+    deaths = mesh.supervise()
+    answers = [answer for pool in pools for answer in await under_way(pool, 6, tokens=100)]
+    poison = Answer(pools[0], [1, CRASH, 2])
+    answers += [Answer(pool, seed=n) for pool in pools for n in range(3)]
+    while not poison.done.is_set():
+        assert size == 1 or all(pool.healthy for pool in pools)
+        await asyncio.sleep(0.01)
+    assert (poison.error.status, poison.error.code) == (422, "request_crashes_workers")
+    await all_whole(answers)
+    await until(lambda: all(states(pool) == ["ready"] * size for pool in pools))
+    assert len(deaths) == 4
+
+
+@with_mesh
+async def test_nothing_is_lost_while_workers_die_and_drain_at_random(mesh):
+    chance = random.Random(0)
+    workers = [mesh.worker(rows=16) for _ in range(3)]
+    pools = [await mesh.pool(*workers) for _ in range(2)]
+    mesh.supervise()
+    calm = asyncio.Event()
+
+    async def client(pool):
+        while not calm.is_set():
+            prompt = [chance.randrange(100)] * chance.randrange(1, 300)
+            await Answer(pool, prompt, chance.randrange(1, 80), seed=chance.randrange(99)).whole()
+
+    clients = [asyncio.create_task(client(pools[n % 2])) for n in range(60)]
+    for _ in range(6):
+        await asyncio.sleep(chance.uniform(0.1, 0.4))
+        ready = await until(lambda: [w.url for w in pools[0].workers() if w.state == "ready"][1:])
+        victim = next(worker for worker in workers if worker.url == ready[0])
+        victim.signal(chance.choice([signal.SIGKILL, signal.SIGTERM]))
+    calm.set()
+    await asyncio.gather(*clients)
+    assert mesh.metrics.totals()[0][FAILOVERS] > 0
