@@ -12,7 +12,12 @@ from gateway.api import health
 from gateway.api.admin import Admin
 from gateway.api.errors import openai_error
 from gateway.api.exchange import Exchange
+from gateway.api.messages import routes as messages
+from gateway.api.messages.errors import error_body as anthropic_error
+from gateway.api.native import routes as native
 from gateway.api.openai import routes as openai
+from gateway.api.responses import routes as responses
+from gateway.api.responses.background import Background
 from gateway.core import Core
 from gateway.errors import ApiError
 from gateway.pool.pool import Pool
@@ -39,7 +44,8 @@ class _App(Starlette):
             message = f"{miss.detail}: {scope['method']} {scope['path'][:200]}"
             headers = [(k.encode(), v.encode()) for k, v in (miss.headers or {}).items()]
             error = ApiError(message, status=miss.status_code)
-            await Exchange(scope, receive, send).reply(openai_error(error), error.status, headers)
+            shape = anthropic_error if scope["path"].startswith(messages.PATH) else openai_error
+            await Exchange(scope, receive, send).reply(shape(error), error.status, headers)
 
 
 def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
@@ -50,6 +56,7 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
     core = Core(settings, files, pool, metrics)
     records = open_records(settings.store)
     admin = Admin(pool, records, core.model_name)
+    background = Background(settings.store.background_lease_seconds)
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
@@ -61,12 +68,21 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
             stack.callback(admin.close)
             await pool.start()
             stack.push_async_callback(pool.close)
+            stack.push_async_callback(background.close)
             gc.collect()
             gc.freeze()
             gc.set_threshold(_YOUNG_OBJECTS)
             yield
 
-    routes = [*openai.routes(core), *health.routes(core), *admin.routes()]
+    routes = [
+        *openai.routes(core),
+        *responses.routes(core, records, background),
+        *messages.routes(core),
+        *native.routes(core, launch),
+        *health.routes(core),
+        *admin.routes(),
+    ]
     app = _App(routes=routes, lifespan=lifespan)
     app.state.pool = pool
+    app.state.background = background
     return app

@@ -21,6 +21,9 @@ class Store(Protocol):
 
     async def put(self, key: str, value: bytes, seconds: float) -> None: ...
 
+    async def create(self, key: str, value: bytes, seconds: float) -> bool:
+        """Put the value only if the key has none."""
+
     async def swap(self, key: str, old: bytes, new: bytes) -> bool:
         """Replace the value only if it is still `old`. It expires when `old` would have."""
 

@@ -19,6 +19,8 @@ from shared.settings.store import StoreSettings
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
+_FOR_GOOD = 1000 * 365 * 86400  # past any retention, so that a full store drops it last
+
 
 @dataclass(frozen=True)
 class Kind(Generic[T]):
@@ -62,6 +64,11 @@ class Records:
         key = _key(kind, tenant, name)
         await self._ask(self._store.put(key, _encode(kind, record), self._retention))
 
+    async def create(self, kind: Kind[T], tenant: str, name: str, record: T) -> bool:
+        """Keep a record for good, whatever the retention, unless there is one already."""
+        key = _key(kind, tenant, name)
+        return await self._ask(self._store.create(key, _encode(kind, record), _FOR_GOOD))
+
     async def update(
         self, kind: Kind[T], tenant: str, name: str, change: Callable[[T], T | None]
     ) -> T | None:
@@ -85,8 +92,8 @@ class Records:
         except StoreDownError as error:
             self._report(error)
             raise _unavailable(
-                "The response store is unavailable; the server's log has the cause. Try again "
-                'later, or send "store": false.'
+                "The store is unavailable; the server's log has the cause. Try again later. A "
+                'new response with "store": false does not need it.'
             ) from error
         if self._down:
             self._down = False
@@ -95,7 +102,7 @@ class Records:
 
     def _report(self, error: StoreDownError) -> None:
         if not self._down:
-            log.warning("Stored responses will get a 503 until the store works: %s", error)
+            log.warning("The store is unavailable, so requests that need it get a 503: %s", error)
         self._down = True
 
 

@@ -53,6 +53,10 @@ class RedisStore:
     async def put(self, key: str, value: bytes, seconds: float) -> None:
         await self._run("SET", PREFIX + key, value, "PX", math.ceil(seconds * 1000))
 
+    async def create(self, key: str, value: bytes, seconds: float) -> bool:
+        milliseconds = math.ceil(seconds * 1000)
+        return bool(await self._run("SET", PREFIX + key, value, "PX", milliseconds, "NX"))
+
     async def swap(self, key: str, old: bytes, new: bytes) -> bool:
         return bool(await self._run("EVAL", SWAP, 1, PREFIX + key, old, new))
 

@@ -55,6 +55,14 @@ class SqliteStore:
             "REPLACE INTO records VALUES (?, ?, ?)", key, time.time() + seconds, value
         )
 
+    async def create(self, key: str, value: bytes, seconds: float) -> bool:
+        query = (
+            "INSERT INTO records VALUES (?, ?, ?) ON CONFLICT (key) DO UPDATE "
+            "SET expires = excluded.expires, value = excluded.value WHERE expires <= ?"
+        )
+        now = time.time()
+        return await self._change(query, key, now + seconds, value, now)
+
     async def swap(self, key: str, old: bytes, new: bytes) -> bool:
         query = "UPDATE records SET value = ? WHERE key = ? AND expires > ? AND value = ?"
         return await self._change(query, new, key, time.time(), old)

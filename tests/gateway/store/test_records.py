@@ -86,6 +86,14 @@ async def test_racing_updates_lose_nothing(settings):
         assert sorted(await asyncio.gather(*updates)) == list(range(1, 21))
 
 
+async def test_one_of_racing_creations_wins(settings):
+    async with opened(**settings) as one, opened(**settings) as other:
+        racers = enumerate([one, other] * 4)
+        won = await asyncio.gather(*[r.create(COUNT, "", "n", n) for n, r in racers])
+        assert won.count(True) == 1
+        assert await one.get(COUNT, "", "n") == won.index(True)
+
+
 async def test_records_expire_however_often_they_change(settings):
     async with opened(**settings, store_retention_days=0.3 / 86400) as records:
         await records.put(COUNT, "", "n", 0)

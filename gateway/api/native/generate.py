@@ -1,0 +1,80 @@
+"""POST /generate. Each prompt of a batch has its own settings and name, so it runs on its own."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable
+from contextlib import ExitStack
+from itertools import accumulate
+from typing import Any, TypeVar
+
+from gateway.api.errors import openai_error
+from gateway.api.exchange import Exchange, frame
+from gateway.api.naming import renaming
+from gateway.api.native.outputs import Outputs
+from gateway.api.native.request import read_prompts
+from gateway.core import Core
+from gateway.errors import ApiError
+from gateway.request import Request
+from protocol.native import GenerateBody
+
+T = TypeVar("T")
+
+_FIELD_NAMES = {
+    "logprobs": "top_logprobs_num",
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+}
+_DONE = b"data: [DONE]\n\n"
+
+
+async def serve(core: Core, exchange: Exchange) -> None:
+    prompts, is_batch = await exchange.read(read_prompts)
+    numbered = is_batch or prompts[0][1].options.n > 1
+    with ExitStack() as cleanup:
+
+        async def start(body: GenerateBody, request: Request) -> Outputs:
+            field = "input_ids" if body.text is None else "text"
+            with renaming({"prompt": field, **_FIELD_NAMES}):
+                return Outputs(body, cleanup.enter_context(await core.start(request)))
+
+        parts = await _together(start(*prompt) for prompt in prompts)
+        if prompts[0][0].stream:
+            await _stream(exchange, parts, numbered)
+            return
+        for part in parts:
+            part.add(await part.generation.rest())
+    results = [part.result(choice) for part in parts for choice in range(len(part))]
+    await exchange.reply(results if numbered else results[0])
+
+
+async def _stream(exchange: Exchange, parts: list[Outputs], numbered: bool) -> None:
+    writing = asyncio.Lock()
+
+    async def send(part: Outputs, first: int) -> None:
+        async for events in part.generation:
+            data = b"".join(
+                frame(part.result(choice) | ({"index": first + choice} if numbered else {}))
+                for choice in part.add(events)
+            )
+            async with writing:
+                await exchange.write(data)
+
+    await exchange.open_stream()
+    ending = _DONE
+    try:
+        await _together(map(send, parts, accumulate(map(len, parts), initial=0)))
+    except ApiError as error:
+        ending = frame(openai_error(error)) + _DONE
+    await exchange.write(ending, last=True)
+
+
+async def _together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first failure cancels the rest and is raised as itself."""
+    coroutines = list(work)
+    if len(coroutines) == 1:
+        return [await coroutines[0]]
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]

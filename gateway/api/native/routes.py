@@ -1,0 +1,83 @@
+"""SGLang's native routes, and the small ones' handlers."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+from starlette.routing import Route
+
+from gateway.api.body import convert
+from gateway.api.exchange import Exchange, route
+from gateway.api.native import generate, tokens
+from gateway.core import MAX_NAME_CHARACTERS, Core
+from gateway.errors import ApiError
+from protocol.native import AbortBody
+from shared.launch import GatewayLaunch
+from shared.settings import Settings
+from shared.settings.declare import public_values
+
+
+def routes(core: Core, launch: GatewayLaunch) -> list[Route]:
+    model_info = partial(_model_info, core, _describe_model(core, launch))
+    server_info = partial(_server_info, core, launch.settings)
+    return [
+        route("/generate", partial(generate.serve, core), ["POST", "PUT"]),
+        route("/tokenize", partial(tokens.tokenize, core)),
+        route("/detokenize", partial(tokens.detokenize, core)),
+        route("/abort_request", partial(_abort, core)),
+        route("/flush_cache", partial(_flush_cache, core), ["GET", "POST"]),
+        route("/model_info", model_info, ["GET"]),
+        route("/get_model_info", model_info, ["GET"]),
+        route("/server_info", server_info, ["GET"]),
+        route("/get_server_info", server_info, ["GET"]),
+    ]
+
+
+async def _abort(core: Core, exchange: Exchange) -> None:
+    body = convert(await exchange.json(), AbortBody)
+    if not body.abort_all and not 0 < len(body.rid or "") <= MAX_NAME_CHARACTERS:
+        raise ApiError(
+            f"Send a `rid` of 1 to {MAX_NAME_CHARACTERS:,} characters, or `abort_all`.", param="rid"
+        )
+    core.abort(exchange.caller.tenant, None if body.abort_all else body.rid)
+    await exchange.reply({"success": True})
+
+
+async def _flush_cache(core: Core, exchange: Exchange) -> None:
+    core.pool.flush_cache()
+    await exchange.reply({"success": True})
+
+
+def _describe_model(core: Core, launch: GatewayLaunch) -> dict[str, object]:
+    file = Path(launch.model_folder, "config.json")
+    config = json.loads(file.read_bytes()) if file.exists() else {}
+    path = launch.settings.model.model_path
+    return {
+        "model_path": path,
+        "tokenizer_path": path,
+        "served_model_name": core.model_name,
+        "model_type": config.get("model_type"),
+        "architectures": config.get("architectures"),
+        "is_generation": True,
+        "has_image_understanding": False,
+        "has_audio_understanding": False,
+        "preferred_sampling_params": None,
+    }
+
+
+async def _model_info(core: Core, description: dict[str, object], exchange: Exchange) -> None:
+    version = (await core.limits()).weights_fingerprint
+    await exchange.reply(description | {"weight_version": version})
+
+
+async def _server_info(core: Core, settings: Settings, exchange: Exchange) -> None:
+    limits = await core.limits()
+    in_effect = {
+        "served_model_name": core.model_name,
+        "context_length": limits.context_length,
+        "max_req_input_len": limits.context_length - 1,
+        "max_total_num_tokens": limits.total_pages * limits.page_size,
+        "max_running_requests": limits.max_running_requests,
+        "page_size": limits.page_size,
+    }
+    await exchange.reply(public_values(settings) | in_effect)

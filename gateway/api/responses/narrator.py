@@ -1,0 +1,104 @@
+"""The stream of a response, told from its state, whether that is live or read from the store."""
+
+from typing import Any
+
+from gateway.api.errors import openai_error
+from gateway.api.exchange import frame
+from gateway.api.responses.shapes import (
+    content_part,
+    item_id,
+    opened_item,
+    output_item,
+    response_object,
+)
+from gateway.errors import ApiError
+from protocol.stored import Block, Response
+
+_STEMS = {
+    "message": "response.output_text",
+    "reasoning": "response.reasoning_text",
+    "function_call": "response.function_call_arguments",
+}
+
+
+class Narrator:
+    """The events and their numbers depend on the response alone, not on how often it is shown."""
+
+    def __init__(self, after: int = -1) -> None:
+        self._after = after  # the client has the events up to this number
+        self._number = 0
+        self._frames: list[bytes] = []
+        self._index = 0  # of the first block that is not done
+        self._place: dict[str, Any] = {}  # names that block in its events, once it is opened
+        self._deltas = 0  # how many of its deltas have been told
+        self._logprobs = 0
+
+    def tell(self, response: Response) -> bytes:
+        """The events since the last call."""
+        if not self._number:
+            new = Response(response.id, response.created_at, "in_progress", response.echo)
+            self._emit("response.created", response=response_object(new))
+            self._emit("response.in_progress", response=response_object(new))
+        running = response.status == "in_progress"
+        for block in response.blocks[self._index :]:
+            if not self._place:
+                self._open(response, block)
+            self._continue(block)
+            if not running or block is not response.blocks[-1]:
+                self._close(response, block)
+        if not running:
+            # There is no event for a cancelled response.
+            ending = "incomplete" if response.status == "cancelled" else response.status
+            self._emit(f"response.{ending}", response=response_object(response))
+        return self._take()
+
+    def interrupt(self, error: ApiError) -> bytes:
+        """Ends a stream whose response can no longer be read."""
+        body = openai_error(error)
+        self._after = -1
+        self._emit("error", code=error.code, message=error.message, param=error.param, **body)
+        return self._take()
+
+    def _open(self, response: Response, block: Block) -> None:
+        index = self._index
+        self._emit(
+            "response.output_item.added", output_index=index, item=opened_item(response, index)
+        )
+        self._place = {"item_id": item_id(response, index), "output_index": index}
+        if block.type != "function_call":
+            self._place["content_index"] = 0
+            part = content_part(Block(block.type))
+            self._emit("response.content_part.added", **self._place, part=part)
+
+    def _continue(self, block: Block) -> None:
+        kind = f"{_STEMS[block.type]}.delta"
+        for delta in block.deltas[self._deltas :]:
+            if block.type == "message":
+                logprobs, self._logprobs = block.logprobs[self._logprobs :], len(block.logprobs)
+                self._emit(kind, **self._place, delta=delta, logprobs=logprobs)
+            else:
+                self._emit(kind, **self._place, delta=delta)
+        self._deltas = len(block.deltas)
+
+    def _close(self, response: Response, block: Block) -> None:
+        kind, item = f"{_STEMS[block.type]}.done", output_item(response, self._index)
+        if block.type == "function_call":
+            self._emit(kind, **self._place, name=block.name, arguments=item["arguments"])
+        else:
+            [part] = item["content"]
+            scores = {"logprobs": block.logprobs} if block.type == "message" else {}
+            self._emit(kind, **self._place, text=part["text"], **scores)
+            self._emit("response.content_part.done", **self._place, part=part)
+        self._emit("response.output_item.done", output_index=self._index, item=item)
+        self._index += 1
+        self._place, self._deltas, self._logprobs = {}, 0, 0
+
+    def _emit(self, kind: str, **fields: Any) -> None:
+        if self._number > self._after:
+            event = {"type": kind, "sequence_number": self._number, **fields}
+            self._frames.append(frame(event, kind))
+        self._number += 1
+
+    def _take(self) -> bytes:
+        frames, self._frames = self._frames, []
+        return b"".join(frames)

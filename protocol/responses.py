@@ -1,0 +1,82 @@
+"""The request body of OpenAI's Responses API. Optional fields take null; unknown ones are ignored."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Json = dict[str, Any]
+
+
+class Part(Struct, omit_defaults=True):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Item(Struct, omit_defaults=True):
+    """The fields of every type of input item. Stores hold these, so none may change its meaning."""
+
+    type: str | None = None
+    id: str | None = None
+    status: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[Part] | None = None
+    summary: list[Part] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    output: str | list[Part] | None = None
+
+
+class Function(Struct):
+    type: str = "function"
+    name: str | None = None
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class ChosenTools(Struct, omit_defaults=True):
+    type: str
+    name: str | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: list[Json] | None = None
+
+
+class TextFormat(Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    description: str | None = None
+    schema: Json | None = None
+    strict: bool | None = None
+
+
+class TextOptions(Struct):
+    format: TextFormat | None = None
+
+
+class ReasoningOptions(Struct):
+    effort: str | None = None
+
+
+class ResponsesBody(Struct):
+    model: str | None = None
+    input: str | list[Item] | None = None
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    stream: bool | None = None
+    store: bool | None = None
+    background: bool | None = None
+    include: list[str] | None = None
+    metadata: dict[str, str] | None = None
+    user: str | None = None
+
+    tools: list[Function] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ChosenTools | None = None
+    parallel_tool_calls: bool | None = None
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
+    max_output_tokens: int | None = None
+    top_logprobs: int | None = None
+    thinking_budget: int | None = None
+    chat_template_kwargs: Json | None = None

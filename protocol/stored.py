@@ -1,0 +1,43 @@
+"""A response as stores hold it, in version 1. Fields are only ever added, with defaults."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Status = Literal["in_progress", "completed", "incomplete", "failed", "cancelled"]
+
+
+class Block(Struct, omit_defaults=True):
+    """One output item. It keeps its deltas, so that any gateway can stream it again alike."""
+
+    type: Literal["message", "reasoning", "function_call"]
+    deltas: list[str] = []
+    call_id: str = ""
+    name: str = ""
+    logprobs: list[dict[str, Any]] = []  # in the API's shape
+
+
+class TokenCounts(Struct):
+    input: int
+    cached: int
+    output: int
+    reasoning: int
+
+
+class Failure(Struct):
+    code: str
+    message: str
+
+
+class Response(Struct, omit_defaults=True):
+    """While it is in progress, its blocks and the last one's deltas only grow. Then nothing does."""
+
+    id: str
+    created_at: int
+    status: Status
+    echo: dict[str, Any]  # the request's fields that a response repeats, in the API's shape
+    blocks: list[Block] = []
+    usage: TokenCounts | None = None
+    failure: Failure | None = None
+    completed_at: int | None = None
+    alive_until: float = 0.0  # if still in progress after this time, its gateway is gone
