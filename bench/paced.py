@@ -67,7 +67,7 @@ class PacedWorker:
                     numbers=numbers.tobytes(),
                     tokens=self._words[(numbers + self._step) % len(self._words)].tobytes(),
                     finished=[
-                        Finished(number, Finish.LENGTH, cached_tokens=0)
+                        Finished(number, Finish.LENGTH)
                         for number in ending
                         if running.pop(number, None) is not None
                     ],

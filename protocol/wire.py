@@ -72,7 +72,6 @@ class Finish(IntEnum):
 class Finished(Struct, array_like=True):
     number: int
     reason: Finish
-    cached_tokens: int
     message: str = ""
 
 

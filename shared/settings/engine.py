@@ -40,7 +40,9 @@ class EngineSettings:
         maximum=65536,
     )
     disable_radix_cache: bool = setting(
-        False, "Do not reuse the KV cache of shared prefixes.", aliases=("--no-enable-prefix-caching",)
+        False,
+        "Do not reuse the KV cache of shared prefixes.",
+        aliases=("--no-enable-prefix-caching",),
     )
     disable_cuda_graph: bool = setting(
         False, "Launch every kernel from Python.", aliases=("--enforce-eager",)

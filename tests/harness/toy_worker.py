@@ -139,7 +139,7 @@ class Loop:
             if stop or last:
                 self.remove([(request.gateway, request.number)])
                 reason = Finish.STOP if stop else Finish.LENGTH
-                output.finished.append(Finished(request.number, reason, 0))
+                output.finished.append(Finished(request.number, reason))
 
 
 if __name__ == "__main__":

@@ -27,5 +27,5 @@ class Plan:
     sample_tokens: Ints  # [samples] that token's index in the token arrays
 
     # Applied before the model runs.
-    page_edits: Ints  # [3, edits] row, index in the row's page table, page; no cell twice
+    page_edits: Ints  # [3, edits] row, index in the row's page table, page
     page_copies: Ints  # [2, copies] source page, destination page

@@ -1,0 +1,22 @@
+"""These need CUDA. With TRITON_INTERPRET=1, those marked `interpretable` run on the CPU."""
+
+import os
+
+import pytest
+import torch
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@pytest.fixture(scope="session")
+def device():
+    if INTERPRETED:
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return torch.device("cuda:0")
+
+
+@pytest.fixture(scope="session")
+def dtype(device):
+    return torch.bfloat16 if device.type == "cuda" else torch.float16  # NumPy has no bfloat16

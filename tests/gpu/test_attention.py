@@ -1,0 +1,110 @@
+"""The GPU's attention against the plain one in float32, on steps from the real scheduler."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.harness.engine import job
+from workers.attention.interface import AttentionLayer
+from workers.attention.plain import PlainAttention
+from workers.scheduler.request import Request
+from workers.scheduler.scheduler import Limits, Scheduler
+
+
+def make_layer(device, heads, kv_heads, dim, *, window=None, rope=True, norm=False, dtype=None):
+    rng = torch.Generator().manual_seed(0)
+    angles = torch.arange(8192)[:, None] * torch.rand(dim // 2, generator=rng)
+    table = torch.cat([angles.cos(), angles.sin()], 1).to(device) if rope else None
+    norms = [(1 + 0.2 * torch.randn(dim, generator=rng)).to(device, dtype) for _ in "qk"]
+    scale = 2 * dim**-0.5  # sharp enough that one wrong key shows
+    return AttentionLayer(0, heads, kv_heads, dim, scale, window, table, *norms[: 2 * norm])
+
+
+def compare(layer, device, dtype, arrivals, step_tokens, long_prefill=None):
+    """Run each round of prompts for a few steps. Returns the most levels of sharing seen."""
+    from workers.attention.paged import PagedAttention
+    from workers.attention.sharing import find_shared
+
+    limits = Limits(64, 4096, 8192, step_tokens, 1000, 10**7)
+    scheduler = Scheduler(limits)
+    ours = PagedAttention([layer], limits, dtype, device, long_prefill)
+    plain = PlainAttention([layer], limits.pages, torch.float32, device)
+    if layer.q_norm is not None:
+        wide = replace(layer, q_norm=layer.q_norm.float(), k_norm=layer.k_norm.float())
+    else:
+        wide = layer
+    rng = torch.Generator(device).manual_seed(0)
+    width, levels, keys = (layer.heads + 2 * layer.kv_heads) * layer.head_dim, 0, 0
+    while True:
+        if arrivals and not scheduler.waiting.requests:
+            for prompt in arrivals.pop(0):
+                keys += 1
+                scheduler.add(Request(keys, "", keys, job(prompt, 3), np.array(prompt, np.int32)))
+        if not (step := scheduler.schedule()):
+            return levels
+        plan, table = step.plan, scheduler.rows.page_table
+        levels = max(levels, len(find_shared(plan.rows, plan.starts, table)[0]))
+        count = len(plan.tokens)
+        qkv = torch.randn((count + 3 * (count > 8), width), generator=rng, device=device).to(dtype)
+        plain.prepare(plan, table)
+        expected = plain(wide, qkv[:count].float())
+        ours.prepare(plan, table)
+        got = ours(layer, qkv)[:count].float()  # with padding, as in a graph
+        errors = (got - expected).norm(dim=1) / expected.norm(dim=1)
+        assert errors.max() < (0.03 if dtype == torch.bfloat16 else 0.004)
+        rows = plan.sample_rows
+        for row in rows[scheduler.confirm(rows, np.zeros_like(rows))[1]].tolist():
+            scheduler.remove(scheduler.rows.requests[row])
+
+
+def text(length, seed):
+    rng = random.Random(seed)
+    return [rng.randrange(1000) for _ in range(length)]
+
+
+SHAPES = {
+    "qwen3": dict(heads=16, kv_heads=8, dim=128, norm=True),
+    "llama": dict(heads=32, kv_heads=8, dim=128),
+    "odd group": dict(heads=9, kv_heads=3, dim=64),
+    "window, odd size, no rope": dict(heads=7, kv_heads=1, dim=96, window=200, rope=False),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_mixed_split_and_cascaded_steps(device, dtype, shape):
+    system, documents = text(1500, "system"), [text(700, n) for n in range(3)]
+    questions = [system + documents[n % 3] + text(1 + 7 * n, -n) for n in range(20)]
+    arrivals = [
+        [text(5000, "long")],
+        [text(n, n) for n in (1, 2, 7, 15, 16, 17, 63, 64, 65, 300)],
+        questions[:12],
+        [*questions[12:], questions[0], text(900, "other") + [1], text(900, "other") + [2]],
+    ]
+    layer = make_layer(device, dtype=dtype, **shape)
+    assert compare(layer, device, dtype, arrivals, 2048) >= 2
+
+
+@pytest.mark.interpretable
+@pytest.mark.parametrize("window", [None, 100])
+def test_small_steps(device, dtype, window):
+    first, second = text(260, 0), text(270, 1)
+    arrivals = [[first + second + [1]], [first + second + [2, 3], first + text(25, 2)], [[4], [5]]]
+    layer = make_layer(device, 3, 1, 32, window=window, norm=True, dtype=dtype)
+    assert compare(layer, device, dtype, arrivals, 300) == 2
+
+
+def test_long_prompts_through_flashinfer(device, dtype):
+    from workers.attention.flashinfer import FlashInferPrefill, suits
+
+    layer = make_layer(device, dtype=dtype, **SHAPES["qwen3"])
+    if not suits([layer], device):
+        pytest.skip("FlashInfer's prefill is used on Hopper")
+    arrivals = [
+        [text(40, 0), text(3, 1)],
+        [text(3001, 2), text(9, 3)],
+        [text(3001, 2) + text(700, 4)],
+    ]
+    compare(layer, device, dtype, arrivals, 1024, FlashInferPrefill(layer, dtype, device, 0))

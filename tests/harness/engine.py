@@ -1,0 +1,76 @@
+"""Drives a real engine in this process, without sockets."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from protocol.sampling import Sampling
+from protocol.wire import Job
+from shared.launch import WorkerLaunch
+from shared.settings import EngineSettings, ModelSettings, Settings
+from workers.build import build_grammars, build_rank
+from workers.engine import Engine
+from workers.parallel.group import Group
+
+
+@dataclass
+class Answer:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list | None = None
+    cached_tokens: int = 0
+    end: object = None  # a Finished or a Refused
+
+
+def job(prompt, max_tokens=8, *, generated=(), constraint=None, salt=b"", **sampling):
+    sampling = Sampling(max_tokens, **{"seed": 0, "temperature": 0.0} | sampling)
+    tokens = np.array([*prompt, *generated], np.int32).tobytes()
+    return Job(tokens, len(prompt), sampling, constraint, salt)
+
+
+@contextmanager
+def open_engine(folder, device="cpu", *, overlap=True, dtype="auto", **engine_settings):
+    model = ModelSettings(model_path=str(folder), dtype=dtype)
+    settings = Settings(model=model, engine=EngineSettings(**engine_settings))
+    launch = WorkerLaunch(settings, str(folder), 0, "", device=device)
+    with torch.inference_mode():
+        rank = build_rank(launch, Group.single())
+        grammars = build_grammars(launch, rank)
+        try:
+            parts = rank.limits, rank.vocab_size, rank.runner, rank.draw, grammars
+            yield Engine(*parts, overlap=overlap)
+        finally:
+            grammars.close()
+
+
+def generate(engine, jobs):
+    """Run the jobs together, through two gateways, and audit the pages afterwards."""
+    answers = [Answer() for _ in jobs]
+    for number, each in enumerate(jobs):
+        engine.submit(f"gateway{number % 2}", number, each)
+    while True:
+        for output in engine.step().values():
+            apply_output(answers, output)
+        if engine.idle:
+            break
+    engine.scheduler.pool.audit()
+    return answers
+
+
+def apply_output(answers, output):
+    for number, count in output.cached_tokens.items():
+        answers[number].cached_tokens = count
+    for number, scores in output.prompt_logprobs.items():
+        assert answers[number].prompt_logprobs is None
+        answers[number].prompt_logprobs = scores
+    tokens = np.frombuffer(output.tokens, np.int32).tolist()
+    for index, number in enumerate(np.frombuffer(output.numbers, np.int64).tolist()):
+        assert answers[number].end is None
+        answers[number].tokens.append(tokens[index])
+        if index in output.logprobs:
+            answers[number].logprobs.append(output.logprobs[index])
+    for end in (*output.refused, *output.finished):
+        assert answers[end.number].end is None
+        answers[end.number].end = end

@@ -1,0 +1,60 @@
+"""One rank of a worker, as the supervisor starts it."""
+
+import gc
+import signal
+from contextlib import closing
+
+import torch
+
+from protocol.wire import WorkerInfo
+from shared.checkpoint import tokenizer_fingerprint, weights_fingerprint
+from shared.child import report_ready, run_child
+from shared.launch import WorkerLaunch
+from shared.pages import PAGE_SIZE
+from shared.transport.addresses import parse_address
+from shared.transport.keys import WorkerKeys
+from workers.build import build_engine, build_grammars, build_rank
+from workers.link import Link
+from workers.loop import StepLoop
+from workers.parallel.group import Group
+from workers.rank import Rank
+from workers.runner.ranks import LeadingRunner, follow
+
+
+@torch.inference_mode()
+def main(launch: WorkerLaunch) -> None:
+    WorkerKeys(launch.settings.pool, parse_address(launch.endpoint))  # fail before the long load
+    group = Group.join(launch)
+    rank = build_rank(launch, group)
+    if group.rank:
+        follow(rank.runner, group)
+    elif group.size == 1:
+        _serve(launch, rank)
+    else:
+        leader = LeadingRunner(rank.runner, group)
+        _serve(launch, Rank(leader, rank.draw, rank.limits, rank.vocab_size))
+        leader.dismiss()
+
+
+def _serve(launch: WorkerLaunch, rank: Rank) -> None:
+    info = WorkerInfo(
+        tokenizer_fingerprint=tokenizer_fingerprint(launch.model_folder),
+        weights_fingerprint=weights_fingerprint(launch.model_folder),
+        vocab_size=rank.vocab_size,
+        context_length=rank.limits.context_length,
+        page_size=PAGE_SIZE,
+        total_pages=rank.limits.pages - 1,
+        max_running_requests=rank.limits.rows,
+    )
+    with closing(build_grammars(launch, rank)) as grammars:
+        engine = build_engine(rank, grammars)
+        gc.freeze()  # or each full collection walks all of torch, and pauses every stream
+        with closing(Link(launch.endpoint, launch.settings.pool, info)) as link:
+            loop = StepLoop(engine, link, launch.settings.server.drain_timeout)
+            signal.signal(signal.SIGTERM, lambda *_: loop.drain())
+            report_ready()
+            loop.run()
+
+
+if __name__ == "__main__":
+    run_child(WorkerLaunch, main)

@@ -1,0 +1,191 @@
+"""Attention on a GPU: the cache, the device's page table, and the launches of one layer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from shared.pages import PAGE_SIZE
+from workers.attention.interface import AttentionLayer
+from workers.attention.work import Header, Tile, WorkPlanner
+from workers.kernels.attention import attend, merge
+from workers.kernels.cache import copy_pages, rotate_and_store
+from workers.kernels.chain import can_chain
+from workers.runner.transfer import upload, upload_into
+from workers.scheduler.plan import Ints, Plan
+from workers.scheduler.rows import pages_for
+from workers.scheduler.scheduler import Limits
+
+NARROW_ONLY = 8  # steps of up to this many tokens skip the wide kernel's launch
+MERGE_PROGRAMS = 256
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int  # queries times the heads of a KV head's group
+    block: int
+    warps: int
+    stages: int
+    shortest: int
+    programs_per_sm: int  # what splitting aims for
+
+
+NARROW = Tiling(rows=16, block=64, warps=4, stages=3, shortest=64, programs_per_sm=8)
+WIDE = Tiling(rows=64, block=64, warps=4, stages=3, shortest=512, programs_per_sm=6)
+
+
+class LongPrefill(Protocol):
+    """Another kernel for the spans that it computes faster. It cannot run in a graph."""
+
+    def prepare(self, plan: Plan, page_table: Ints) -> slice | None:
+        """Choose the spans of this step to take, if any."""
+
+    def __call__(self, q: Tensor, cache: Tensor, out: Tensor) -> None: ...
+
+
+class PagedAttention:
+    def __init__(
+        self,
+        layers: Sequence[AttentionLayer],
+        limits: Limits,
+        dtype: torch.dtype,
+        device: torch.device,
+        long_prefill: LongPrefill | None = None,
+        tilings: tuple[Tiling, Tiling] = (NARROW, WIDE),
+    ) -> None:
+        heads, kv_heads, dim = layers[0].heads, layers[0].kv_heads, layers[0].head_dim
+        self._group = heads // kv_heads
+        self._device = device
+        self._chain = can_chain(device)
+        self._tilings = tilings
+        self._long_prefill = long_prefill
+        self._long_spans: slice | None = None
+        cuda = device.type == "cuda"  # else Triton's interpreter, in tests
+        sms = torch.cuda.get_device_properties(device).multi_processor_count if cuda else 4
+        self._planner = WorkPlanner(*(self._tile(tiling, sms, kv_heads) for tiling in tilings))
+
+        shape = len(layers), limits.pages, 2, kv_heads, PAGE_SIZE, dim
+        self._cache = torch.zeros(shape, dtype=dtype, device=device)
+        self._layer_caches = self._cache.unbind()
+        shape_of_table = limits.rows, pages_for(limits.context_length)
+        self._page_table = torch.zeros(shape_of_table, dtype=torch.int32, device=device)
+        self._work = self._page_table.new_zeros(self._planner.most_words(limits.step_tokens))
+        partials = self._planner.most_partials(limits.step_tokens)
+        self._partials = self._cache.new_empty((partials, heads, dim))
+        self._log_totals = torch.empty((partials, heads), dtype=torch.float32, device=device)
+
+    @property
+    def graphable(self) -> bool:
+        """Whether a graph of any step of this size can run the step just prepared."""
+        return self._long_spans is None
+
+    def prepare(self, plan: Plan, page_table: Ints) -> None:
+        if plan.page_edits.size:
+            rows, indices, pages = plan.page_edits
+            edits = upload(np.array((rows * page_table.shape[1] + indices, pages)), self._device)
+            self._page_table.view(-1)[edits[0]] = edits[1]
+        if plan.page_copies.size:
+            layers, pages_in_all = self._cache.shape[:2]
+            size, copies = self._cache.stride(1), upload(plan.page_copies, self._device)
+            grid = copies.shape[1], layers, triton.cdiv(size, 4096)
+            copy_pages[grid](self._cache, copies, pages_in_all, SIZE=size, BLOCK=4096)
+        if self._long_prefill:
+            self._long_spans = self._long_prefill.prepare(plan, page_table)
+        use_wide = len(plan.tokens) > NARROW_ONLY
+        work = self._planner.plan(plan, page_table, use_wide=use_wide, skip=self._long_spans)
+        upload_into(self._work[: len(work)], work)
+
+    def __call__(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
+        tokens, cache = len(qkv), self._layer_caches[layer.index]
+        heads, dim = layer.heads, layer.head_dim
+        out = qkv.new_empty((tokens, heads * dim))
+        rotate_and_store[(tokens,)](
+            qkv,
+            cache,
+            self._work,
+            layer.rope,
+            layer.q_norm,
+            layer.k_norm,
+            layer.norm_eps,
+            HEADS=heads,
+            KV_HEADS=layer.kv_heads,
+            DIM=dim,
+            BLOCK_Q=triton.next_power_of_2(heads),
+            BLOCK_KV=triton.next_power_of_2(layer.kv_heads),
+            BLOCK_HALF=triton.next_power_of_2(dim // 2),
+            CHAIN=self._chain,
+            launch_pdl=self._chain,
+        )
+        # The wide kernel is bound by arithmetic and the narrow one by memory, so they overlap.
+        narrow, wide = self._planner.narrow, self._planner.wide
+        use_wide = tokens > NARROW_ONLY
+        if use_wide:
+            items = 2 * triton.cdiv(tokens, wide.queries) + wide.items
+            self._attend(Header.WIDE, items, layer, qkv, out, alongside=False)
+        items = min(16 * tokens, min(tokens, len(self._page_table)) + narrow.items)
+        self._attend(Header.NARROW, items, layer, qkv, out, alongside=use_wide)
+        merge[(min(tokens, MERGE_PROGRAMS), triton.cdiv(heads, 4))](
+            out,
+            self._work,
+            self._partials,
+            self._log_totals,
+            HEADS=heads,
+            DIM=dim,
+            BLOCK_P=8,
+            BLOCK_H=4,
+            BLOCK_D=triton.next_power_of_2(dim),
+            CHAIN=self._chain,
+            launch_pdl=self._chain,
+        )
+        if self._long_prefill and self._long_spans:
+            q = qkv.view(tokens, -1, dim)[:, :heads]
+            self._long_prefill(q, cache, out.view(tokens, heads, dim))
+        return out
+
+    def _attend(
+        self,
+        which: Header,
+        items: int,  # a guess: programs loop if there are more, and leave if there are fewer
+        layer: AttentionLayer,
+        qkv: Tensor,
+        out: Tensor,
+        *,
+        alongside: bool,
+    ) -> None:
+        tiling = self._tilings[which == Header.WIDE]
+        attend[(items * layer.kv_heads,)](
+            qkv,
+            out,
+            self._layer_caches[layer.index],
+            self._page_table,
+            self._work,
+            self._partials,
+            self._log_totals,
+            self._page_table.shape[1],
+            layer.scale * math.log2(math.e),
+            LIST=int(which),
+            HEADS=layer.heads,
+            KV_HEADS=layer.kv_heads,
+            DIM=layer.head_dim,
+            WINDOW=layer.window or 0,
+            BLOCK_M=self._rows(tiling),
+            BLOCK_N=tiling.block,
+            BLOCK_D=max(triton.next_power_of_2(layer.head_dim), 16),
+            CHAIN=self._chain,
+            ALONGSIDE=alongside,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+            launch_pdl=self._chain,
+        )
+
+    def _rows(self, tiling: Tiling) -> int:
+        return max(tiling.rows, int(triton.next_power_of_2(self._group)))
+
+    def _tile(self, tiling: Tiling, sms: int, kv_heads: int) -> Tile:
+        items = triton.cdiv(sms * tiling.programs_per_sm, kv_heads)
+        return Tile(self._rows(tiling) // self._group, tiling.block, tiling.shortest, items)

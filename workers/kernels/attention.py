@@ -1,0 +1,196 @@
+"""Attention over the paged cache, driven by the items that `workers.attention.work` lays out.
+
+One layer's cache is [pages, 2, KV_HEADS, PAGE, DIM]: K then V, a head's page contiguous.
+"""
+
+import triton
+import triton.language as tl
+
+from shared.pages import PAGE_SIZE
+from workers.attention import work as layout
+from workers.kernels.chain import let_next_start, wait
+
+PAGE = tl.constexpr(PAGE_SIZE)
+HEADER_SIZE = tl.constexpr(layout.HEADER_SIZE)
+TOKEN_SIZE = tl.constexpr(layout.TOKEN_SIZE)
+ITEM_SIZE = tl.constexpr(layout.ITEM_SIZE)
+MERGE_SIZE = tl.constexpr(layout.MERGE_SIZE)
+TOKENS = tl.constexpr(int(layout.Header.TOKENS))
+QUERIES_AT = tl.constexpr(int(layout.Header.QUERIES_AT))
+MERGES = tl.constexpr(int(layout.Header.MERGES))
+
+NO_SCORE = tl.constexpr(-1e30)  # finite, so that an empty range subtracts to zero and not to NaN
+
+
+@triton.jit
+def _fold(
+    state: tuple[tl.tensor, tl.tensor, tl.tensor],
+    q: tl.tensor,  # [BLOCK_M, BLOCK_D]
+    position: tl.tensor,  # [BLOCK_M]
+    keys: tl.tensor,  # this head's K in page 0
+    pages: tl.tensor,  # the row's page table
+    start: tl.tensor,
+    end: tl.tensor,
+    scale: float,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Online softmax, in base 2, over KV tokens `start` to `end`."""
+    weighted, peak, total = state
+    VALUES: tl.constexpr = KV_HEADS * PAGE * DIM
+    n, d = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)
+    within = (n % PAGE * DIM)[:, None] + d[None, :]
+    for block in range(start, end, BLOCK_N):
+        if MASKED:
+            inside = block + n < end
+            page = tl.load(pages + block // PAGE + n // PAGE, mask=inside, other=0)
+            cells = keys + page.to(tl.int64)[:, None] * (2 * VALUES) + within
+            present = inside[:, None] & (d[None, :] < DIM)
+            scores = tl.dot(q, tl.load(cells, mask=present, other=0.0).T)
+            seen = (block + n)[None, :] <= tl.minimum(position, end - 1)[:, None]
+            if WINDOW:
+                seen &= (block + n)[None, :] > position[:, None] - WINDOW
+            scores = tl.where(seen, scores, -float("inf"))
+            v = tl.load(cells + VALUES, mask=present, other=0.0)
+        else:
+            page = tl.load(pages + block // PAGE + n // PAGE)
+            cells = keys + page.to(tl.int64)[:, None] * (2 * VALUES) + within
+            scores = tl.dot(q, tl.load(cells).T)
+            v = tl.load(cells + VALUES)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, 1)
+        weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None])
+        peak = new_peak
+    return weighted, peak, total
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def attend(
+    qkv: tl.tensor,  # [tokens, (HEADS + 2 * KV_HEADS) * DIM]
+    out: tl.tensor,  # [tokens, HEADS, DIM]
+    cache: tl.tensor,
+    page_table: tl.tensor,  # [rows, table_width]
+    work: tl.tensor,
+    partials: tl.tensor,  # [partials, HEADS, DIM]
+    log_totals: tl.tensor,  # [partials, HEADS]
+    table_width: int,
+    scale: float,  # of scores, times log2(e)
+    LIST: tl.constexpr,  # Header.NARROW or Header.WIDE
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    CHAIN: tl.constexpr,
+    ALONGSIDE: tl.constexpr,  # the previous kernel is the other list's, which began after Q and KV
+) -> None:
+    """A program takes an item and a KV head. A tile's rows are (query, head of the group)."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    program = tl.program_id(0)
+    jobs = tl.load(work + LIST) * KV_HEADS
+    items = work + tl.load(work + LIST + 1)
+    queries = work + tl.load(work + QUERIES_AT)
+    m, d = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)
+    if ALONGSIDE:
+        let_next_start(CHAIN)
+
+    for job in range(program, jobs, tl.num_programs(0)):
+        item, kv_head = items + job // KV_HEADS * ITEM_SIZE, job % KV_HEADS
+        real = m // GROUP < tl.load(item + 1)
+        token = tl.load(queries + tl.load(item) + tl.where(real, m // GROUP, 0))
+        position = tl.load(work + HEADER_SIZE + token * TOKEN_SIZE)
+        partial = tl.load(work + HEADER_SIZE + token * TOKEN_SIZE + 2)
+        pages = page_table + tl.load(item + 2) * table_width
+        start, end, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+        head = kv_head * GROUP + m % GROUP
+        cells = real[:, None] & (d[None, :] < DIM)
+        if not ALONGSIDE:
+            wait(CHAIN)
+            let_next_start(CHAIN)
+
+        q_rows = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
+        q = tl.load(q_rows[:, None] + d[None, :], mask=cells, other=0.0, cache_modifier=".cg")
+        keys = cache + kv_head * (PAGE * DIM)
+        state = (
+            tl.zeros([BLOCK_M, BLOCK_D], tl.float32),
+            tl.full([BLOCK_M], NO_SCORE, tl.float32),
+            tl.zeros([BLOCK_M], tl.float32),
+        )
+        if WINDOW:
+            start = tl.maximum(start, (tl.min(position) - WINDOW + 1) // PAGE * PAGE)
+        elif BLOCK_M >= 64 and BLOCK_D == DIM:  # bound by arithmetic, so masks are worth avoiding
+            seen_by_all = tl.minimum(end, tl.min(position) + 1)
+            clear = start + tl.maximum(seen_by_all - start, 0) // BLOCK_N * BLOCK_N
+            state = _fold(
+                state, q, position, keys, pages, start, clear, scale,
+                KV_HEADS, DIM, WINDOW, BLOCK_N, BLOCK_D, MASKED=False,
+            )  # fmt: skip
+            start = clear
+        weighted, peak, total = _fold(
+            state, q, position, keys, pages, start, end, scale,
+            KV_HEADS, DIM, WINDOW, BLOCK_N, BLOCK_D, MASKED=True,
+        )  # fmt: skip
+
+        total = tl.maximum(total, 1e-30)
+        merged = partial >= 0
+        slot = (partial + part) * HEADS + head
+        rows = tl.where(merged, partials + slot * DIM, out + (token * HEADS + head) * DIM)
+        rows = tl.multiple_of(rows, 16)
+        tl.store(rows[:, None] + d[None, :], weighted / total[:, None], mask=cells)
+        tl.store(log_totals + slot, peak + tl.log2(total), mask=real & merged)
+
+    if program == 0:
+        wait(CHAIN)
+
+
+@triton.jit
+def merge(
+    out: tl.tensor,
+    work: tl.tensor,
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    CHAIN: tl.constexpr,
+) -> None:
+    """Average each token's partial results, weighted by their softmax totals."""
+    let_next_start(CHAIN)
+    count, merges = tl.load(work + MERGES), work + tl.load(work + MERGES + 1)
+    head, d = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)
+    for index in range(tl.program_id(0), count, tl.num_programs(0)):
+        entry = merges + index * MERGE_SIZE
+        token, first, parts = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+        wait(CHAIN)
+        weighted = tl.zeros([BLOCK_H, BLOCK_D], tl.float32)
+        peak = tl.full([BLOCK_H], NO_SCORE, tl.float32)
+        total = tl.zeros([BLOCK_H], tl.float32)
+        for offset in range(0, parts, BLOCK_P):
+            part = offset + tl.arange(0, BLOCK_P)
+            slot = (first + part)[:, None] * HEADS + head[None, :]  # [BLOCK_P, BLOCK_H]
+            real = (part < parts)[:, None] & (head < HEADS)[None, :]
+            logs = tl.load(log_totals + slot, mask=real, other=-float("inf"))
+            cells = partials + slot[:, :, None] * DIM + d[None, None, :]
+            values = tl.load(cells, mask=real[:, :, None] & (d < DIM)[None, None, :], other=0.0)
+            new_peak = tl.maximum(peak, tl.max(logs, 0))
+            weights, decay = tl.exp2(logs - new_peak[None, :]), tl.exp2(peak - new_peak)
+            weighted = weighted * decay[:, None] + tl.sum(values * weights[:, :, None], 0)
+            total = total * decay + tl.sum(weights, 0)
+            peak = new_peak
+        tl.store(
+            out + (token * HEADS + head)[:, None] * DIM + d[None, :],
+            weighted / tl.maximum(total, 1e-30)[:, None],
+            mask=(head < HEADS)[:, None] & (d < DIM)[None, :],
+        )
+    if tl.program_id(0) == 0:
+        wait(CHAIN)

@@ -1,0 +1,101 @@
+"""Kernels that write the KV cache. `workers.kernels.attention` gives its layout."""
+
+import triton
+import triton.language as tl
+
+from workers.kernels.attention import HEADER_SIZE, PAGE, TOKEN_SIZE, TOKENS
+from workers.kernels.chain import let_next_start, wait
+
+
+@triton.jit
+def _norm_and_rotate(
+    low: tl.tensor,  # [heads, BLOCK] the first half of each head
+    high: tl.tensor,
+    norm: tl.tensor,
+    eps: float,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    HALF: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    low, high = low.to(tl.float32), high.to(tl.float32)
+    if norm is not None:
+        d = tl.arange(0, BLOCK)[None, :]
+        inverse = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
+        low *= inverse * tl.load(norm + d, mask=d < HALF)
+        high *= inverse * tl.load(norm + HALF + d, mask=d < HALF)
+    return low * cos - high * sin, high * cos + low * sin
+
+
+@triton.jit
+def rotate_and_store(
+    qkv: tl.tensor,  # [tokens, (HEADS + 2 * KV_HEADS) * DIM]; Q is rewritten in place
+    cache: tl.tensor,
+    work: tl.tensor,
+    rope: tl.tensor,  # [positions, DIM] or None
+    q_norm: tl.tensor,  # [DIM] or None
+    k_norm: tl.tensor,
+    eps: float,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_KV: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+    CHAIN: tl.constexpr,
+) -> None:
+    """A program takes a token: the norm and RoPE of its Q and K, and the write of its K and V."""
+    HALF: tl.constexpr = DIM // 2
+    let_next_start(CHAIN)
+    token = tl.program_id(0)
+    real = token < tl.load(work + TOKENS)  # the rest pad a graph
+    position = tl.load(work + HEADER_SIZE + token * TOKEN_SIZE, mask=real, other=0)
+    slot = tl.load(work + HEADER_SIZE + token * TOKEN_SIZE + 1, mask=real, other=0)
+    d = tl.arange(0, BLOCK_HALF)[None, :]
+    if rope is not None:
+        cos = tl.load(rope + position * DIM + d, mask=d < HALF)
+        sin = tl.load(rope + position * DIM + HALF + d, mask=d < HALF)
+    else:
+        cos = tl.full([1, BLOCK_HALF], 1, tl.float32)
+        sin = tl.zeros([1, BLOCK_HALF], tl.float32)
+    wait(CHAIN)
+
+    head, kv_head = tl.arange(0, BLOCK_Q)[:, None], tl.arange(0, BLOCK_KV)[:, None]
+    in_q, in_kv = real & (head < HEADS) & (d < HALF), real & (kv_head < KV_HEADS) & (d < HALF)
+    qkv += token * (HEADS + 2 * KV_HEADS) * DIM
+    q, k = qkv + head * DIM + d, qkv + (HEADS + kv_head) * DIM + d
+    q_low, q_high = tl.load(q, mask=in_q, other=0.0), tl.load(q + HALF, mask=in_q, other=0.0)
+    k_low, k_high = tl.load(k, mask=in_kv, other=0.0), tl.load(k + HALF, mask=in_kv, other=0.0)
+    v = k + KV_HEADS * DIM
+    v_low, v_high = tl.load(v, mask=in_kv), tl.load(v + HALF, mask=in_kv)
+    q_low, q_high = _norm_and_rotate(q_low, q_high, q_norm, eps, cos, sin, HALF, BLOCK_HALF)
+    k_low, k_high = _norm_and_rotate(k_low, k_high, k_norm, eps, cos, sin, HALF, BLOCK_HALF)
+
+    # With few heads, several warps hold one value, and all must read it before one rewrites it.
+    tl.debug_barrier()
+    tl.store(q, q_low, mask=in_q)
+    tl.store(q + HALF, q_high, mask=in_q)
+    VALUES: tl.constexpr = KV_HEADS * PAGE * DIM
+    page = cache + (slot // PAGE).to(tl.int64) * (2 * VALUES)
+    cells = page + (kv_head * PAGE + slot % PAGE) * DIM + d
+    tl.store(cells, k_low, mask=in_kv)
+    tl.store(cells + HALF, k_high, mask=in_kv)
+    tl.store(cells + VALUES, v_low, mask=in_kv)
+    tl.store(cells + VALUES + HALF, v_high, mask=in_kv)
+
+
+@triton.jit(do_not_specialize=["pages"])
+def copy_pages(
+    caches: tl.tensor,  # [layers, pages, SIZE]
+    copies: tl.tensor,  # [2, copies] sources, destinations
+    pages: int,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The grid is (copies, layers, blocks of a page)."""
+    layer = tl.program_id(1).to(tl.int64) * pages
+    source = layer + tl.load(copies + tl.program_id(0))
+    destination = layer + tl.load(copies + tl.num_programs(0) + tl.program_id(0))
+    cells = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(caches + source * SIZE + cells, mask=cells < SIZE)
+    tl.store(caches + destination * SIZE + cells, values, mask=cells < SIZE)

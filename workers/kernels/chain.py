@@ -1,0 +1,29 @@
+"""Programmatic dependent launch: on Hopper a kernel may start while the one before it still runs.
+
+A small step is hundreds of kernels of a few microseconds, so hiding each one's launch and first
+loads behind its predecessor is most of its speed. Before `wait`, a kernel may read weights and the
+step's uploaded arrays, and write nothing. Some program of every kernel must `wait`, so that its end
+implies the end of all before it.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+def can_chain(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+@triton.jit
+def wait(CHAIN: tl.constexpr) -> None:
+    """Until the previous kernel has ended and its writes are visible."""
+    if CHAIN:
+        gdc_wait()
+
+
+@triton.jit
+def let_next_start(CHAIN: tl.constexpr) -> None:
+    if CHAIN:
+        gdc_launch_dependents()

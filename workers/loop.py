@@ -1,0 +1,57 @@
+"""The step loop: commands in, one step, outputs out."""
+
+import math
+import time
+
+from protocol.wire import Abort, Drain, FlushCache, Submit
+from workers.engine import Engine
+from workers.link import Command, Link
+
+IDLE_WAIT = 1.0  # seconds; the link wakes sooner for a command or a heartbeat
+GRAMMAR_WAIT = 0.002  # while every request waits for its grammar
+AUDIT_AFTER = 5.0  # of idleness, so that an audit's milliseconds delay nobody
+
+
+class StepLoop:
+    def __init__(self, engine: Engine, link: Link, drain_timeout: float) -> None:
+        self._engine = engine
+        self._link = link
+        self._drain_timeout = drain_timeout
+        self._deadline = math.inf
+
+    def drain(self) -> None:
+        """Hand the requests on, or finish them, and then end `run`. Safe in a signal handler."""
+        self._deadline = min(self._deadline, time.monotonic() + self._drain_timeout)
+
+    def run(self) -> None:
+        engine, link = self._engine, self._link
+        audit_at = math.inf
+        while self._deadline == math.inf or not self._drained():
+            wait = 0.0 if engine.runnable else IDLE_WAIT if engine.idle else GRAMMAR_WAIT
+            for gateway, command in link.receive(wait):
+                self._obey(gateway, command)
+            if not engine.idle:
+                audit_at = time.monotonic() + AUDIT_AFTER
+            elif time.monotonic() > audit_at:
+                audit_at = math.inf
+                engine.scheduler.pool.audit()
+            for gateway, output in engine.step().items():
+                link.send(gateway, output)
+            link.progress(engine.load())
+
+    def _drained(self) -> bool:
+        return self._link.drain() or time.monotonic() > self._deadline
+
+    def _obey(self, gateway: str, command: Command) -> None:
+        match command:
+            case Submit():
+                self._engine.submit(gateway, command.number, command.job)
+            case Abort():
+                for number in command.numbers:
+                    self._engine.abort(gateway, number)
+            case FlushCache():
+                self._engine.flush_cache()
+            case Drain():
+                self.drain()
+            case _:
+                self._engine.abort_all(gateway)

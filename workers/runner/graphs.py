@@ -1,0 +1,48 @@
+"""CUDA graphs of the forward pass, one for each of a ladder of token counts."""
+
+import bisect
+from collections.abc import Callable
+
+import torch
+from tqdm import tqdm
+
+MOST_TOKENS = 4096  # a longer step outlasts its launches, and its graph would hold much memory
+
+
+def ladder(step_tokens: int) -> list[int]:
+    """Close enough together that padding costs less than a matrix product's own tiles do."""
+    top = min(step_tokens, MOST_TOKENS)
+    rungs = [1, 2, 4, 8, *range(16, 128, 16), *range(128, 512, 32), *range(512, 1536, 64)]
+    rungs += range(1536, MOST_TOKENS, 128)
+    return [*(rung for rung in rungs if rung < top), top]
+
+
+class Graphs:
+    def __init__(
+        self, forward: Callable[[int], None], step_tokens: int, *, show_progress: bool
+    ) -> None:
+        """`forward(tokens)` must read and write only tensors that outlive it."""
+        self._sizes = ladder(step_tokens)
+        self._graphs = [torch.cuda.CUDAGraph() for _ in self._sizes]
+        pool = torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        # The largest first, so that the others fit in its memory.
+        rungs = list(zip(self._sizes, self._graphs, strict=True))[::-1]
+        with torch.cuda.stream(stream):
+            forward(self._sizes[-1])  # cuBLAS sets itself up on each new stream
+            for size, graph in tqdm(rungs, "Capturing CUDA graphs", disable=not show_progress):
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                forward(size)
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(stream)
+        for graph in self._graphs:
+            graph.replay()  # the first replay uploads the graph, which a request should not wait for
+
+    def replay(self, tokens: int) -> bool:
+        """Run the smallest graph that holds `tokens`, if one does."""
+        index = bisect.bisect_left(self._sizes, tokens)
+        if index == len(self._graphs):
+            return False
+        self._graphs[index].replay()
+        return True

@@ -1,0 +1,91 @@
+"""What a request may do to its logits before the draw: penalties, biases and `min_tokens`."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workers.runner.transfer import upload
+from workers.scheduler.plan import Ints
+from workers.scheduler.request import Request
+
+# Finite, so that a stop token still wins where a grammar allows nothing else.
+TOO_EARLY = -1e9
+LARGEST = 1e8  # keeps an extreme repetition penalty from making infinities
+
+
+class Adjustments:
+    def __init__(self, rows: int, vocab_size: int, device: torch.device) -> None:
+        self._device = device
+        self._vocab_size = vocab_size
+        self._penalties = np.zeros((rows, 3), np.float32)  # repetition, frequency, presence
+        self._penalized = np.zeros(rows, np.bool_)
+        self._biases: dict[int, tuple[Ints, np.ndarray]] = {}
+        self._biased = np.zeros(rows, np.bool_)
+        self._stops: dict[int, Ints] = {}
+        self._stops_from = np.zeros(rows, np.int32)  # the first position where one may be drawn
+        # Twice the token's count in the answer, plus one if the prompt has it. It lives on the
+        # device because the newest token has not reached the host when the next is drawn.
+        self._seen = torch.empty((rows, vocab_size), dtype=torch.int32, device=device)
+
+    def admit(self, request: Request) -> None:
+        row, job, sampling = request.row, request.job, request.job.sampling
+        values = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
+        self._penalized[row] = penalized = values != (1, 0, 0)
+        if penalized:
+            self._penalties[row] = values
+            tokens = upload(request.tokens.astype(np.int64), self._device)
+            answer = tokens[job.prompt_length :]
+            seen = self._seen[row].zero_().index_fill_(0, tokens[: job.prompt_length], 1)
+            seen.index_add_(0, answer, torch.full_like(answer, 2, dtype=torch.int32))
+        self._biased[row] = bool(sampling.logit_bias)
+        if sampling.logit_bias:
+            ids, biases = zip(*sampling.logit_bias.items(), strict=True)
+            self._biases[row] = np.array(ids, np.int32), np.array(biases, np.float32)
+        self._stops_from[row] = job.prompt_length + sampling.min_tokens
+        if sampling.min_tokens:
+            self._stops[row] = np.unique(np.array(sampling.stop_token_ids, np.int32))
+
+    def apply(self, logits: Tensor, rows: Ints, positions: Ints) -> Tensor:
+        """`logits` itself if no row adjusts it, else an adjusted float32 copy."""
+        penalized, biased = self._penalized[rows], self._biased[rows]
+        early = positions < self._stops_from[rows]
+        if not (penalized | biased | early).any():
+            return logits
+        logits = logits.to(torch.float32, copy=True)
+
+        cells, amounts = [], []
+        for index in np.flatnonzero(biased).tolist():
+            ids, biases = self._biases[rows[index]]
+            cells.append(ids + np.int64(index * self._vocab_size))
+            amounts.append(biases)
+        self._add(logits, cells, amounts)
+        if penalized.any():
+            self._penalize(logits, np.flatnonzero(penalized), rows[penalized])
+        cells = [
+            self._stops[rows[index]] + np.int64(index * self._vocab_size)
+            for index in np.flatnonzero(early).tolist()
+        ]
+        self._add(logits, cells, [np.full(len(ids), TOO_EARLY, np.float32) for ids in cells])
+        return logits
+
+    def count(self, rows: Ints, last_tokens: Tensor) -> None:
+        """Add the tokens just drawn for `rows` to their counts."""
+        rows = rows[self._penalized[rows]]
+        if len(rows):
+            index = upload(rows.astype(np.int64), self._device)
+            self._seen[index, last_tokens[index].long()] += 2
+
+    def _add(self, logits: Tensor, cells: list[np.ndarray], amounts: list[np.ndarray]) -> None:
+        if cells:
+            where = upload(np.concatenate(cells), self._device)
+            logits.view(-1).index_add_(0, where, upload(np.concatenate(amounts), self._device))
+
+    def _penalize(self, logits: Tensor, samples: np.ndarray, rows: Ints) -> None:
+        index = upload(samples, self._device)
+        seen = self._seen[upload(rows, self._device)]  # [penalized, vocab]
+        repetition, frequency, presence = upload(self._penalties[rows], self._device).split(1, 1)
+        scores = logits[index]
+        repeated = torch.where(scores > 0, scores / repetition, scores * repetition)
+        scores = torch.where(seen > 0, repeated.clamp_(-LARGEST, LARGEST), scores)
+        counts = seen >> 1
+        logits[index] = scores - frequency * counts - presence * (counts > 0)

@@ -1,0 +1,51 @@
+"""Log-probabilities of a prompt's own tokens, gathered as its chunks pass through the model."""
+
+import numpy as np
+
+from protocol.sampling import Logprob
+from workers.runner.interface import Runner
+from workers.runner.transfer import upload
+from workers.sampling.logprobs import PendingLogprobs
+from workers.scheduler.plan import Plan
+from workers.scheduler.request import NO_ROW, Request
+
+BLOCK = 256  # positions whose logits exist at once
+
+
+class PromptScorer:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._scores: dict[Request, list[PendingLogprobs]] = {}
+
+    def admit(self, request: Request) -> None:
+        """Begin, or after a preemption begin again."""
+        if not request.reuses_cache:
+            self._scores[request] = []
+
+    def drop(self, request: Request) -> None:
+        self._scores.pop(request, None)
+
+    def score(self, plan: Plan) -> None:
+        """Call after the plan's forward pass."""
+        for request, scores in self._scores.items():
+            if request.row == NO_ROW or request.row not in plan.rows:
+                continue
+            span = int(np.flatnonzero(plan.rows == request.row)[0])
+            start, offset = int(plan.starts[span]), int(plan.counts[:span].sum())
+            end = min(start + int(plan.counts[span]), request.job.prompt_length - 1)
+            for first in range(start, end, BLOCK):
+                positions = np.arange(first, min(first + BLOCK, end), dtype=np.int32)
+                logits = self._runner.logits(positions + (offset - start))
+                targets = upload(request.tokens[positions + 1], logits.device)
+                widths = [request.job.sampling.logprobs or 0] * len(positions)
+                scores.append(PendingLogprobs(logits, targets, widths))
+
+    def take(self, rows: np.ndarray) -> list[tuple[Request, list[Logprob]]]:
+        """The whole scores of those requests whose first token has come, in one of `rows`."""
+        done = [request for request in self._scores if request.row in rows]
+        for request in done:
+            request.reuses_cache = True
+        return [
+            (request, [score for block in self._scores.pop(request) for score in block.wait()])
+            for request in done
+        ]

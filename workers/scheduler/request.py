@@ -1,0 +1,20 @@
+"""A request as a worker knows it."""
+
+from dataclasses import dataclass
+
+from protocol.wire import Job
+from workers.scheduler.plan import Ints
+
+NO_ROW = -1
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    key: int  # counts this worker's requests in order of arrival
+    gateway: str
+    number: int  # the gateway's name for it
+    job: Job
+    tokens: Ints  # all that are known when it takes a row: the prompt, then any answer so far
+    reuses_cache: bool = True  # off while every prompt position must pass through the model
+    row: int = NO_ROW
+    cached_tokens: int | None = None  # of the prompt, at first admission

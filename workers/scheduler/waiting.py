@@ -1,0 +1,82 @@
+"""The requests that wait for a row: fair among tenants, by priority and arrival within one."""
+
+import bisect
+from dataclasses import dataclass, field
+
+from workers.scheduler.request import Request
+
+ANSWER_CHARGE = 256  # an answer's length is unknown at admission; count this many tokens
+
+
+@dataclass(slots=True)
+class _Tenant:
+    served: int  # tokens admitted, on a scale shared by all tenants
+    tokens: int = 0
+    requests: list[Request] = field(default_factory=list)
+
+
+def _rank(request: Request) -> tuple[bool, int, int]:
+    """A preempted or resumed request, whose client is mid-answer, goes before any new one."""
+    new = request.cached_tokens is None and not request.job.resumed
+    return new, request.job.priority, request.key
+
+
+class WaitingQueue:
+    def __init__(self, max_requests: int, max_tokens: int) -> None:
+        self._max_requests = max_requests
+        self._max_tokens = max_tokens
+        self._tenants: dict[str, _Tenant] = {}
+        self._now = 0  # what the tenant last admitted had been served
+        self.requests = 0
+        self.tokens = 0
+
+    def has_room(self, request: Request, free_rows: int) -> bool:
+        """A full queue still takes a tenant that is under its share, up to twice the limits."""
+        if request.job.resumed or (self.requests == 0 and free_rows):
+            return True
+        limit = self._max_requests + free_rows
+        requests, tokens = self.requests + 1, self.tokens + len(request.tokens)
+        if requests <= limit and tokens <= self._max_tokens:
+            return True
+        name = request.job.tenant
+        tenant = self._tenants.get(name) or _Tenant(0)
+        others = sum(1 for key, other in self._tenants.items() if other.requests and key != name)
+        return (
+            others > 0
+            and requests <= 2 * limit
+            and tokens <= 2 * self._max_tokens
+            and len(tenant.requests) * (others + 1) < limit
+            and (tenant.tokens + len(request.tokens)) * (others + 1) <= self._max_tokens
+        )
+
+    def add(self, request: Request) -> None:
+        tenant = self._tenants.get(request.job.tenant)
+        if tenant is None:
+            tenant = self._tenants[request.job.tenant] = _Tenant(self._now)
+        elif not tenant.requests:
+            tenant.served = max(tenant.served, self._now)  # idle time earns no credit
+        bisect.insort(tenant.requests, request, key=_rank)
+        self._count(tenant, request, 1)
+
+    def first(self) -> Request:
+        waiting = (tenant for tenant in self._tenants.values() if tenant.requests)
+        return min(waiting, key=lambda tenant: tenant.served).requests[0]
+
+    def admit(self, request: Request, new_tokens: int) -> None:
+        """Remove `request`, and charge its tenant for the tokens that it will compute."""
+        tenant = self._tenants[request.job.tenant]
+        self._now = tenant.served
+        tenant.served += new_tokens + ANSWER_CHARGE
+        self.remove(request)
+
+    def remove(self, request: Request) -> None:
+        tenant = self._tenants[request.job.tenant]
+        tenant.requests.remove(request)
+        self._count(tenant, request, -1)
+        if self.requests == 0:
+            self._tenants.clear()
+
+    def _count(self, tenant: _Tenant, request: Request, sign: int) -> None:
+        self.requests += sign
+        self.tokens += sign * len(request.tokens)
+        tenant.tokens += sign * len(request.tokens)

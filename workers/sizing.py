@@ -1,0 +1,90 @@
+"""How large a worker is: its rows, its step and its KV cache, from the settings and the memory."""
+
+import logging
+
+import psutil
+import torch
+
+from shared.child import StartupError
+from shared.launch import WorkerLaunch
+from shared.pages import PAGE_SIZE
+from workers.models.loader import Model
+from workers.parallel.group import Group
+from workers.scheduler.rows import pages_for
+from workers.scheduler.scheduler import Limits
+
+log = logging.getLogger(__name__)
+
+GIB = 2**30
+ROWS = {"cuda": 512, "cpu": 64}
+STEP_TOKENS = {"cuda": 2048, "cpu": 256}
+CPU_CACHE_SHARE = 0.25  # of the available memory
+CPU_CACHE_TOKENS = 131_072
+
+
+def choose_limits(launch: WorkerLaunch, model: Model, group: Group) -> Limits:
+    """Call on every rank, once the weights are loaded."""
+    settings, device = launch.settings.engine, torch.device(launch.device)
+    rows = settings.max_running_requests or ROWS[device.type]
+    step_tokens = settings.chunked_prefill_size or STEP_TOKENS[device.type]
+    values = sum(2 * layer.kv_heads * layer.head_dim for layer in model.attention_layers)
+    page_bytes = PAGE_SIZE * values * model.dtype.itemsize
+
+    wanted = settings.max_total_tokens
+    if device.type == "cuda":
+        room = _gpu_room(launch, device, _step_bytes(model, rows, step_tokens))
+    else:
+        share = 1.0 if wanted else CPU_CACHE_SHARE
+        room = int(psutil.virtual_memory().available * share / launch.device_sharers)
+        wanted = wanted or max(CPU_CACHE_TOKENS, model.context_length)
+    pages = group.minimum(room // page_bytes - 1)
+    if wanted:
+        if settings.max_total_tokens and pages < wanted // PAGE_SIZE:
+            log.warning("Memory holds fewer tokens than --max-total-tokens asks for.")
+        pages = min(pages, pages_for(wanted))
+
+    tokens = max(pages, 0) * PAGE_SIZE
+    way_out = "--max-total-tokens" if settings.max_total_tokens else "--mem-fraction-static"
+    if tokens == 0:
+        raise StartupError(
+            f"The weights leave no room for a KV cache on {device}; free its memory, or raise "
+            "--mem-fraction-static or --tp-size."
+        )
+    if tokens < model.context_length:
+        if launch.settings.model.context_length:
+            raise StartupError(
+                f"KV cache holds {tokens:,} tokens but --context-length is "
+                f"{model.context_length:,}; lower it or raise {way_out}."
+            )
+        log.warning(
+            "The context length is cut to the %s tokens that the cache holds.", f"{tokens:,}"
+        )
+    log.info("KV cache: %s tokens, %.1f GiB", f"{tokens:,}", pages * page_bytes / GIB)
+    return Limits(
+        rows=rows,
+        pages=pages + 1,
+        context_length=min(tokens, model.context_length),
+        step_tokens=step_tokens,
+        queued_requests=settings.max_queued_requests,
+        queued_tokens=settings.max_queued_tokens,
+        prefix_cache=not settings.disable_radix_cache,
+    )
+
+
+def _step_bytes(model: Model, rows: int, step_tokens: int) -> int:
+    """A generous bound on all that is neither weights nor cache."""
+    graphs_and_libraries = 2 * GIB
+    activations = step_tokens * model.hidden_size * 160  # in a graph's pool, and once more outside
+    logits = max(rows, 256) * model.vocab_size * 48  # penalties and logprobs make float32 copies
+    return graphs_and_libraries + activations + logits
+
+
+def _gpu_room(launch: WorkerLaunch, device: torch.device, step_bytes: int) -> int:
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    weights = torch.cuda.memory_reserved(device)
+    if fraction := launch.settings.engine.mem_fraction_static:
+        share = int(total * fraction) - weights
+    else:
+        share = total // launch.device_sharers - weights - step_bytes - GIB  # a CUDA context
+    return min(share, free - step_bytes)
