@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.client import Json
+from shared.checkpoint import resolve
 
 TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
 TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "chat_template.jinja")
@@ -81,7 +82,7 @@ def as_published(name: str, shape: Sequence[int]) -> list[tuple[str, tuple[int, 
     return [(f"{prefix}.{e}.{part}.weight", size) for e in range(shape[0]) for part in parts]
 
 
-def write_checkpoint(shape: Json, tokenizer: Path, out: Path) -> None:
+def write_checkpoint(shape: Json, tokenizer_folder: str, out: Path) -> None:
     # Imported here so that the commands that only read SHAPES start quickly.
     import torch
     import transformers
@@ -102,23 +103,21 @@ def write_checkpoint(shape: Json, tokenizer: Path, out: Path) -> None:
 
     config.save_pretrained(out)
     for pattern in TOKENIZER_FILES:
-        for file in tokenizer.glob(pattern):
+        for file in Path(tokenizer_folder).glob(pattern):
             shutil.copyfile(file, out / file.name)
     (out / "generation_config.json").write_text(json.dumps({"eos_token_id": config.eos_token_id}))
     save_file(weights, out / "model.safetensors", metadata={"format": "pt"})
 
 
 def main() -> None:
-    from shared.checkpoint import resolve
-
     parser = argparse.ArgumentParser(prog="python -m bench.checkpoint", description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tokenizer", default=TOKENIZER, help="a Hub name or a folder")
     args = parser.parse_args()
-    tokenizer = Path(args.tokenizer)
-    if not tokenizer.is_dir():
-        tokenizer = Path(resolve(args.tokenizer, None, weights=False))
+    tokenizer = args.tokenizer
+    if not Path(tokenizer).is_dir():
+        tokenizer = resolve(tokenizer, None, weights=False)
     write_checkpoint(SHAPES[args.shape], tokenizer, args.folder)
 
 

@@ -1,0 +1,69 @@
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+
+from bench import report, results
+from bench.client import BadAnswer
+from bench.probes import KINDS, Answer, Choice, check_answer, make_probes
+from bench.results import Launch, Measurement
+from bench.samples import Summary
+from bench.server import ROOT
+
+
+def run(command, *arguments):
+    words = [sys.executable, "-m", f"bench.{command}", *map(str, arguments)]
+    return subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
+
+
+def test_chaos_loses_nothing(bench_model, tmp_path):
+    path = tmp_path / "chaos.jsonl"
+    flags = ["--requests", 54, "--clients", 9, "--faults", "stop", "kill", "drain"]
+    done = run("chaos", bench_model, *flags, "--time-limit", 280, "--results", path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    figures = json.loads(path.read_text())
+    assert (figures["answered"], figures["compared"], figures["failures"]) == (54, 48, 0)
+    assert [fault["fault"] for fault in figures["faults"]] == ["stop", "kill", "drain"]
+    assert figures["failovers"] > 0
+
+
+def test_chaos_would_notice_a_repeated_token():
+    probe = make_probes(len(KINDS), "0")[KINDS.index("count")]
+    text = probe.body["regex"]
+    check_answer(probe, Answer({0: Choice(text, finishes=["stop"])}))
+    with pytest.raises(BadAnswer):
+        check_answer(probe, Answer({0: Choice(text.replace(" 7", " 7 7"), finishes=["stop"])}))
+
+
+def test_a_peer_that_fails_loses_no_result_and_leaves_no_process(bench_model, tmp_path):
+    path = tmp_path / "results.jsonl"
+    peer = "sh -c 'sleep 600 & echo $!; echo out of memory; exit 3'"
+    flags = ["--ours=--device cpu", "--peer", peer, "--scale", 0.01, "--results", path]
+    done = run("compare", bench_model, "single", *flags)
+    assert done.returncode == 1
+    assert "status 3" in done.stderr and "out of memory" in done.stderr
+    launch, single, failed = results.read(path)
+    assert launch.seconds > 0 and failed.seconds is None
+    assert (single.summary.ok, single.summary.errors) == (1, 0)
+    assert "| tiny | `single` |" in done.stdout
+    orphan = int((tmp_path / "results-sglang.log").read_text().splitlines()[1])
+    assert not psutil.pid_exists(orphan) or psutil.Process(orphan).status() == "zombie"
+
+
+def test_the_report_takes_medians_and_shows_errors(tmp_path):
+    def measured(server, rate, errors=0):
+        summary = Summary(1, errors, out_tok_s=rate, ttft_p99_ms=20, gap_max_ms=rate / 100)
+        return Measurement("8b", server, "chat", summary, limit=8000)
+
+    path = tmp_path / "results.jsonl"
+    runs = [measured("Trunkline", rate) for rate in (3000, 4000, 9000)]
+    for record in [Launch("8b", "Peer", "", "H100", "", 99), measured("Peer", 1600, 2), *runs]:
+        results.append(path, record)
+    records = results.read(path)
+    row = "| 4,000 (3 runs) | 1,600 **2 errors** | 2.50x | 50% / 20% | 20 / 20 | 90 / 16 |"
+    assert row in report.tables(records)
+    report.write_chart(records, tmp_path / "chart.svg")
+    assert "4,000  2.50x" in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
