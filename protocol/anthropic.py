@@ -1,4 +1,4 @@
-"""The request body of Anthropic's Messages API. Optional fields take null; unknown are ignored."""
+"""The request body of Anthropic's Messages API. Optional fields take null."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""The request body of OpenAI's Responses API. Optional fields take null; unknown ones are ignored."""
+"""The request body of OpenAI's Responses API. Optional fields take null."""
 
 from typing import Any, Literal
 

@@ -30,7 +30,7 @@ class Failure(Struct):
 
 
 class Response(Struct, omit_defaults=True):
-    """While it is in progress, its blocks and the last one's deltas only grow. Then nothing does."""
+    """In progress, only its blocks and the last block's deltas grow. Once ended, it is fixed."""
 
     id: str
     created_at: int

@@ -34,7 +34,8 @@ class RedisStore:
             pool = BlockingConnectionPool.from_url(
                 url, max_connections=CONNECTIONS, retry=Retry(NoBackoff(), 1)
             )
-            pool.make_connection()  # checks the URL's options, and opens nothing
+            # This checks the URL's options, and opens nothing.
+            pool.make_connection()  # type: ignore[no-untyped-call]
         except (ValueError, TypeError, RedisError):
             # The cause may quote the password.
             raise StartupError(

@@ -54,7 +54,7 @@ class Outputs:
 
     def result(self, choice: int) -> dict[str, Any]:
         output, usage = self._outputs[choice], self.generation.usage
-        meta = {
+        meta: dict[str, Any] = {
             "id": self.generation.request.name,
             "finish_reason": output.ending,
             "prompt_tokens": usage.prompt_tokens,
