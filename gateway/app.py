@@ -1,8 +1,9 @@
 """Assembles a gateway: the pool, the core, the store and every dialect's routes."""
 
+import ctypes
 import gc
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -69,9 +70,7 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
             await pool.start()
             stack.push_async_callback(pool.close)
             stack.push_async_callback(background.close)
-            gc.collect()
-            gc.freeze()
-            gc.set_threshold(_YOUNG_OBJECTS)
+            _settle_memory()
             yield
 
     routes = [
@@ -86,3 +85,11 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
     app.state.pool = pool
     app.state.background = background
     return app
+
+
+def _settle_memory() -> None:
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)  # parsing a large tokenizer leaves 100 MB of freed heap

@@ -169,7 +169,7 @@ class Core:
         try:
             prompt = await self._prompts.build(request, source, limit, self._salt(request))
         except TooManyTokens:
-            problem = f"The prompt has more than {limit} tokens; shorten it."
+            problem = "The prompt is far longer than that; shorten it."
             raise context_exceeded(info.context_length, problem, _field(source)) from None
         if self._tokenizer_size > info.vocab_size:  # added tokens that the model never had
             check_ids(_field(source), prompt.ids(), info.vocab_size)

@@ -29,6 +29,7 @@ class Generation:
         self.usage = Usage()
         self.choices: list[Choice] = []
         self.events: list[Event] = []  # not yet taken
+        self.chores: list[Callable[[], None]] = []
         self.done = False  # every choice has ended, and its events have been taken
         self.aborted = False
         self._metrics = metrics
@@ -60,6 +61,8 @@ class Generation:
                 self.check()
                 raise StopAsyncIteration
             await self._change()
+        while self.chores:
+            await asyncio.to_thread(self.chores.pop())
         events, self.events = self.events, []
         self.done = not self._unended
         return events
@@ -70,9 +73,7 @@ class Generation:
         while not self._over:
             await self._change()
         self.check()
-        events, self.events = self.events, []
-        self.done = True
-        return events
+        return await anext(self, [])
 
     async def acceptance(self) -> None:
         """Wait until workers have taken every choice, so that a refusal gets its own status."""

@@ -81,6 +81,10 @@ class Exchange:
         await self._start(status, [*own, *headers])
         await self.write(body, last=True)
 
+    async def reply_built(self, build: Callable[[], Any], *, large: bool) -> None:
+        """Reply with what `build` returns, off the loop if it is `large`."""
+        await self.reply(await asyncio.to_thread(build) if large else build())
+
     async def open_stream(self) -> None:
         self._check_stall(-1)
         await self._start(200, list(_STREAM_HEADERS))

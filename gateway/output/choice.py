@@ -1,6 +1,7 @@
 """One choice of a request: it hears a worker's tokens and turns them into events."""
 
 import logging
+from collections.abc import Callable
 from typing import Literal, Protocol
 
 from gateway.errors import ApiError
@@ -21,6 +22,7 @@ class Sink(Protocol):
     """Where the choices of a request report."""
 
     events: list[Event]
+    chores: list[Callable[[], None]]  # too long for the loop; they complete some of `events`
     usage: Usage
 
     def choice_accepted(self) -> None: ...
@@ -67,10 +69,15 @@ class Choice:
         self._sink.choice_accepted()
 
     def prompt_logprobs(self, logprobs: list[Logprob]) -> None:
-        first, *rest = self.prompt.ids()
-        tokens = [TokenLogprob(first, self._vocabulary.data(first), None)]
-        tokens += map(self._describe, rest, logprobs)
-        self._sink.events.append(Logprobs(self.index, tokens, of_prompt=True))
+        event = Logprobs(self.index, [], of_prompt=True)
+
+        def fill() -> None:
+            first, *rest = self.prompt.ids()
+            event.tokens = [TokenLogprob(first, self._vocabulary.data(first), None)]
+            event.tokens += map(self._describe, rest, logprobs)
+
+        self._sink.events.append(event)
+        self._sink.chores.append(fill)
 
     def token(self, id_: int, logprob: Logprob | None) -> None:
         if self._ended or self._options.max_tokens == 0:

@@ -1,7 +1,7 @@
 """The Jinja sandbox that chat templates run in, with the extras that they expect."""
 
 import json
-from datetime import datetime
+import time
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -26,7 +26,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         self.filters["tojson"] = _to_json
-        self.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+        self.globals.update(raise_exception=_raise_exception, strftime_now=time.strftime)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
@@ -67,7 +67,3 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
 
 def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)

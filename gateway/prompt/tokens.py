@@ -15,7 +15,11 @@ from itertools import islice
 
 from tokenizers import Tokenizer
 
+from gateway.prompt.words import Words, splits_before_spaces
+
 ID_BYTES = 4  # ids are packed as int32
+MAX_CHARACTERS_PER_TOKEN = 32  # on average; only padding is sparser, and it is slow to tokenize
+_ALWAYS_TRIED_CHARACTERS = 2**20
 _INLINE_CHARACTERS = 4096  # about a millisecond
 _MAX_SEGMENTS = 2048  # bounds the work on the loop; the rest of the text is one segment
 _ENTRY_OVERHEAD = 250  # bytes
@@ -41,6 +45,8 @@ class TokenCache:
         self._cuts = re.compile(
             "|".join(map(re.escape, _cut_tokens(tokenizer, template))) or "(?!)"
         )
+        by_words = splits_before_spaces(tokenizer)
+        self._tokenize_short = Words(self._tokenize).tokenize if by_words else self._tokenize
         self._capacity = capacity
         self._entries: OrderedDict[_Key, bytes] = OrderedDict()
         self._running: dict[_Key, asyncio.Future[dict[str, bytes]]] = {}
@@ -68,9 +74,11 @@ class TokenCache:
                 found[segment] = ids
         characters = sum(map(len, missing))
         if characters <= _INLINE_CHARACTERS:
-            found |= self._keep(salt, self._tokenize(list(missing)))
+            found |= self._keep(salt, self._tokenize_short(list(missing)))
         else:
             loop = asyncio.get_running_loop()
+            if characters > max(MAX_CHARACTERS_PER_TOKEN * limit, _ALWAYS_TRIED_CHARACTERS):
+                raise TooManyTokens
             if characters > max(8 * limit, _PROBE_CHARACTERS):
                 await loop.run_in_executor(self._executor, self._probe, "".join(missing), limit)
             for job in self._jobs(salt, list(missing)):
@@ -103,7 +111,7 @@ class TokenCache:
         for start in range(0, len(text), _PROBE_CHARACTERS):
             piece = text[start : start + _PROBE_CHARACTERS]
             count += len(self._tokenize([piece])[piece]) // ID_BYTES - _PROBE_SLACK
-            if count > limit + _MAX_SEGMENTS:
+            if count > limit:
                 raise TooManyTokens
 
     def _keep(self, salt: bytes, tokenized: dict[str, bytes]) -> dict[str, bytes]:

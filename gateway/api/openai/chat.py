@@ -39,7 +39,7 @@ _UNSUPPORTED = UNSUPPORTED | {
     "separate_reasoning": (True,),
     "web_search_options": (),
 }
-_ROLE = b'{"index":%d,"delta":{"role":"assistant","content":""},"finish_reason":null}'
+_ROLE = b'{"index":%d,"delta":{"role":"assistant","content":%b},"finish_reason":null}'
 _TEXT = b'{"index":%d,"delta":{"content":%b},"finish_reason":null}'
 
 
@@ -52,7 +52,10 @@ async def serve(core: Core, exchange: Exchange) -> None:
         await exchange.stream(generation, _Stream(envelope, body, request.options.n))
     else:
         answers = await fold(generation)
-        await exchange.reply(envelope.whole([_choice(answer, body) for answer in answers]))
+        await exchange.reply_built(
+            lambda: envelope.whole([_choice(answer, body) for answer in answers]),
+            large=bool(body.logprobs),
+        )
 
 
 def read_request(fields: dict[str, Any], caller: Caller) -> tuple[ChatBody, Request]:
@@ -77,7 +80,8 @@ class _Stream:
         self.failure = envelope.failure
 
     def opening(self) -> bytes:
-        return b"".join([self._frame(_ROLE % index) for index in range(self._choices)])
+        content = orjson.dumps(_no_content(self._body))
+        return b"".join([self._frame(_ROLE % (index, content)) for index in range(self._choices)])
 
     def encode(self, events: list[Event]) -> bytes:
         frames = []
@@ -111,15 +115,20 @@ def _delta(event: Event) -> dict[str, Any]:
 
 
 def _choice(answer: Answer, body: ChatBody) -> dict[str, Any]:
-    message: dict[str, Any] = {"role": "assistant", "content": answer.text, "refusal": None}
+    content = answer.text or _no_content(body)
+    message: dict[str, Any] = {"role": "assistant", "content": content, "refusal": None}
     if answer.thought:
         message["reasoning_content"] = message["reasoning"] = answer.thought
     if answer.calls:
-        message["content"] = answer.text or None
         message["tool_calls"] = [_call(c.id, c.name, c.arguments) for c in answer.calls]
     logprobs = _logprobs(answer.logprobs, body) if body.logprobs else None
     ended = answer.ended
     return {"index": ended.choice, "message": message, "logprobs": logprobs, **ending(ended)}
+
+
+def _no_content(body: ChatBody) -> str | None:
+    """An answer of calls alone has null content, and a stream must open as it would end."""
+    return None if body.tools else ""
 
 
 def _call(id_: str, name: str, arguments: str) -> dict[str, Any]:

@@ -37,8 +37,8 @@ async def serve(core: Core, exchange: Exchange) -> None:
         answers = await fold(generation)
     for choice, answer in zip(choices, answers, strict=True):
         choice.logprobs += answer.prompt_logprobs + answer.logprobs
-    parts = [choices[a.ended.choice].take(a.text) | ending(a.ended) for a in answers]
-    await exchange.reply(envelope.whole(parts))
+    parts = (choices[a.ended.choice].take(a.text) | ending(a.ended) for a in answers)
+    await exchange.reply_built(lambda: envelope.whole(list(parts)), large=choices[0].wants_logprobs)
 
 
 def read_request(fields: dict[str, Any], caller: Caller) -> tuple[CompletionBody, Request]:

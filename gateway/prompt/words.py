@@ -1,0 +1,68 @@
+"""Tokenizes short text from a table of its words, for tokenizers where that changes nothing.
+
+The usual byte-level tokenizers first split text with a pattern, and merge only within its matches.
+In the patterns below no match has a space after a visible character, and none looks behind, so
+text can be cut there. Most words recur, and a look-up costs a twentieth of tokenizing one.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from tokenizers import Tokenizer, normalizers
+
+_MAX_WORDS = 32768
+_MAX_WORD_CHARACTERS = 32
+_BEFORE_SPACE = re.compile(r"(?= )(?<=\S)")
+_PATTERNS = [  # of Llama 3, Granite and SmolLM3, and with single digits, of Qwen
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+    + digits
+    + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    for digits in (r"\p{N}{1,3}", r"\p{N}")
+]
+
+Tokenize = Callable[[list[str]], dict[str, bytes]]
+
+
+class Words:
+    def __init__(self, tokenize: Tokenize) -> None:
+        self._tokenize = tokenize
+        self._ids: dict[str, bytes] = {}
+
+    def tokenize(self, texts: list[str]) -> dict[str, bytes]:
+        return {text: self._join(_BEFORE_SPACE.split(text)) for text in texts}
+
+    def _join(self, words: list[str]) -> bytes:
+        known = self._ids
+        new = self._tokenize(list(missing)) if (missing := set(words).difference(known)) else {}
+        ids = b"".join([new[word] if word in new else known[word] for word in words])
+        if len(known) + len(new) > _MAX_WORDS:
+            known.clear()  # the common words are back within a few prompts
+        known.update({word: new[word] for word in new if len(word) <= _MAX_WORD_CHARACTERS})
+        return ids
+
+
+def splits_before_spaces(tokenizer: Tokenizer) -> bool:
+    """Whether text cut between a visible character and a space keeps its ids."""
+    added = tokenizer.get_added_tokens_decoder().values()
+    if any(token.rstrip or " " in token.content for token in added):
+        return False
+    normalizer, splitter = tokenizer.normalizer, tokenizer.pre_tokenizer
+    if splitter is None or not (normalizer is None or isinstance(normalizer, normalizers.NFC)):
+        return False
+    spec = json.loads(splitter.__getstate__())
+    match spec.get("pretokenizers", [spec]):
+        case [last] | [{"type": "Digits"}, last]:
+            return _is_byte_level(last) and last["use_regex"] is True  # GPT-2's pattern
+        case [{"type": "Split", "pattern": {"Regex": pattern}} as split, last]:
+            keeps_matches = (split["behavior"], split["invert"]) in (
+                ("Isolated", False),
+                ("Removed", True),
+            )
+            return pattern in _PATTERNS and keeps_matches and _is_byte_level(last)
+    return False
+
+
+def _is_byte_level(step: dict[str, Any]) -> bool:
+    return step["type"] == "ByteLevel" and not step["add_prefix_space"]
