@@ -57,9 +57,12 @@ SHAPES: dict[str, Json] = {
         "num_experts_per_tok": 8,
         "norm_topk_prob": True,
     },
-    # For the chaos run on a CPU.
+    # For the chaos run on a CPU, where sampling from the whole vocabulary would take all the time.
     "tiny": {
         **COMMON,
+        "vocab_size": 2256,
+        "bos_token_id": 2000,
+        "eos_token_id": 2012,
         "model_type": "llama",
         "hidden_size": 32,
         "intermediate_size": 64,
@@ -80,6 +83,23 @@ def as_published(name: str, shape: Sequence[int]) -> list[tuple[str, tuple[int, 
     parts = ["gate_proj", "up_proj"] if last == "gate_up_proj" else [last]
     size = (shape[1] // len(parts), shape[2])
     return [(f"{prefix}.{e}.{part}.weight", size) for e in range(shape[0]) for part in parts]
+
+
+def shrink_tokenizer(folder: Path, size: int) -> None:
+    """Keep a byte-level BPE's commonest tokens, and all its added tokens after them."""
+    path, config_path = folder / "tokenizer.json", folder / "tokenizer_config.json"
+    tokenizer, config = json.loads(path.read_bytes()), json.loads(config_path.read_bytes())
+    model, added = tokenizer["model"], tokenizer["added_tokens"]
+    vocabulary = {
+        text: index for text, index in model["vocab"].items() if index < size - len(added)
+    }
+    model["vocab"] = vocabulary
+    model["merges"] = [m for m in model["merges"] if {*m, "".join(m)} <= vocabulary.keys()]
+    for index, token in enumerate(added, len(vocabulary)):
+        token["id"] = index
+    config.pop("added_tokens_decoder", None)  # a second copy of the old ids
+    path.write_text(json.dumps(tokenizer))
+    config_path.write_text(json.dumps(config))
 
 
 def write_checkpoint(shape: Json, tokenizer_folder: str, out: Path) -> None:
@@ -105,6 +125,8 @@ def write_checkpoint(shape: Json, tokenizer_folder: str, out: Path) -> None:
     for pattern in TOKENIZER_FILES:
         for file in Path(tokenizer_folder).glob(pattern):
             shutil.copyfile(file, out / file.name)
+    if shape["vocab_size"] < COMMON["vocab_size"]:
+        shrink_tokenizer(out, shape["vocab_size"])
     (out / "generation_config.json").write_text(json.dumps({"eos_token_id": config.eos_token_id}))
     save_file(weights, out / "model.safetensors", metadata={"format": "pt"})
 

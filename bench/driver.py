@@ -33,7 +33,7 @@ class Target:
     address: Address
     model: str = "default"
     processes: int = 4
-    patience: float = 45.0  # the most seconds for a run's ramp-up and tail, or a counted run
+    patience: float = 60.0  # the most seconds for a run's ramp-up and tail, or a counted run
 
 
 class Clock:
