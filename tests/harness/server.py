@@ -46,9 +46,9 @@ def is_running(pid):
 class Server:
     """`with Server(model, "--dp-size", 2) as server:` enters once it serves.
 
-    It takes a free port and a temporary data folder unless the flags name others. `url` is the
-    HTTP address, or for `command="worker"` the first worker's endpoint. To start several at once,
-    call `launch()` on each before entering them.
+    It takes a free port, a temporary data folder and one thread a rank, unless the flags say
+    otherwise. `url` is the HTTP address, or for `command="worker"` the first worker's endpoint. To
+    start several at once, call `launch()` on each before entering them.
     """
 
     def __init__(self, model, *flags, command="serve", env=None, cwd=ROOT, program=None):
@@ -83,6 +83,7 @@ class Server:
         """Start the command without waiting for it."""
         if self.process is None:
             defaults = ["--port", "0", "--data-dir", f"{self._folder.name}/data"]
+            defaults += ["--cpu-threads", "1"]  # tests run several servers on few cores
             with self._log.open("wb") as log:
                 self.process = subprocess.Popen(
                     [*self._command, *defaults, *self._flags],  # of two flags the later wins
