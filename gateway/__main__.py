@@ -1,6 +1,8 @@
 """A gateway process, as the supervisor starts it."""
 
 import asyncio
+import logging
+import signal
 from contextlib import ExitStack
 
 import uvloop
@@ -12,9 +14,11 @@ from gateway.http.edge import Edge, with_cors
 from gateway.http.scrape import Scrape
 from gateway.http.server import HttpServer
 from gateway.pool.pool import Pool
-from shared.child import StartupError, report_ready, run_child
+from shared.child import BEAT_INTERVAL, Pulse, StartupError, report_leaving, report_ready, run_child
 from shared.launch import GatewayLaunch
 from shared.metrics import GatewayMetrics
+
+log = logging.getLogger(__name__)
 
 
 async def serve(launch: GatewayLaunch) -> None:
@@ -24,15 +28,32 @@ async def serve(launch: GatewayLaunch) -> None:
     app.router.routes.append(Route("/metrics", Scrape(metrics).respond))
     with ExitStack() as cleanup:
         edge = Edge(_traced(app, launch, metrics, cleanup), settings, metrics)
-        server = HttpServer(with_cors(edge, settings.allowed_origins), settings)
-        # Run here rather than by uvicorn, which would swallow a StartupError.
+        server = HttpServer(with_cors(edge, settings.allowed_origins), settings, launch.listener)
         async with app.router.lifespan_context(app):
-            readiness = asyncio.create_task(_report_when_ready(launch, app.state.pool))
-            await server.serve_on(launch.listener)
-            readiness.cancel()
+            terminated = asyncio.Event()
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+            server.start()
+            cleanup.callback(asyncio.create_task(_beat()).cancel)
+            cleanup.callback(asyncio.create_task(_report_ready(launch, app.state.pool)).cancel)
+            await terminated.wait()
+            report_leaving()
+            try:
+                async with asyncio.timeout(settings.drain_timeout):
+                    await server.drain()
+                    await app.state.background.drain()
+            except TimeoutError:
+                log.warning("Ending the requests that outlasted --drain-timeout")
+        await server.flush()
 
 
-async def _report_when_ready(launch: GatewayLaunch, pool: Pool) -> None:
+async def _beat() -> None:
+    pulse = Pulse()
+    while True:
+        pulse.beat()
+        await asyncio.sleep(BEAT_INTERVAL)
+
+
+async def _report_ready(launch: GatewayLaunch, pool: Pool) -> None:
     if launch.worker_endpoints:  # a gateway that runs alone may get its first worker much later
         await pool.wait_ready()
     report_ready()

@@ -18,7 +18,8 @@ class Port:
                 host or None, number, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
             )
             # For a name such as localhost, clients are surest to try its IPv4 address.
-            self._family, *_, address = min(found, key=lambda one: one[0] != socket.AF_INET)
+            family, _, _, _, address = min(found, key=lambda one: one[0] != socket.AF_INET)
+            self._family: socket.AddressFamily = family
             with self._socket() as probe:
                 probe.bind(address)
                 self._address: tuple[Any, ...] = probe.getsockname()

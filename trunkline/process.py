@@ -97,7 +97,7 @@ class Process:
         watchdog = self._watchdog
         if self._stopped > min(watchdog, _STOPPED_LIMIT):
             return f"stopped by a signal for {self._stopped:.0f} s"
-        if Report.ALIVE in self.reports and self._silent > watchdog:
+        if self.reports and self._silent > watchdog:  # it is silent while it loads
             return f"its loop stood still for {watchdog:g} s (--watchdog-timeout)"
         return None
 
@@ -129,6 +129,9 @@ def _environment(threads: int) -> dict[str, str]:
     ours = {item.variable for item in declared(Settings)}  # the launch has them, secrets included
     environment = {name: value for name, value in os.environ.items() if name not in ours}
     environment["OMP_NUM_THREADS"] = str(threads)
+    if "OMP_WAIT_POLICY" not in environment:
+        # By default OpenMP's threads spin for milliseconds, and crawl once anything shares a core.
+        environment.setdefault("GOMP_SPINCOUNT", "2000")
     environment["SPT_NOENV"] = "1"  # a process title must not overwrite /proc/PID/environ
     if ROOT.name not in ("site-packages", "dist-packages"):  # a checkout, perhaps not installed
         paths = filter(None, [str(ROOT), environment.get("PYTHONPATH")])

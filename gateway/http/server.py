@@ -1,74 +1,100 @@
-"""Serves an application on the supervisor's socket until SIGTERM, and then drains."""
+"""Accepts connections on the supervisor's socket and hands them to uvicorn's HTTP protocol."""
 
 import asyncio
 import contextlib
-import math
+import logging
 import resource
-import signal
 import socket
 import ssl
-from collections.abc import Iterator
 
-import uvicorn
 from starlette.types import ASGIApp
+from uvicorn import Config
+from uvicorn.server import ServerState
 
 from gateway.http.connection import Connection
-from shared.child import BEAT_INTERVAL, Pulse, StartupError, report_leaving
-from shared.launch import LISTEN_BACKLOG
+from shared.child import StartupError
 from shared.settings.server import ServerSettings
 
+_ACCEPTS_PER_TURN = 256
+_ACCEPT_PAUSE = 0.5  # seconds, after running out of files
 _UNACKNOWLEDGED_MS = 90_000
 
+log = logging.getLogger(__name__)
 
-class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
-        config = uvicorn.Config(
+
+class HttpServer:
+    """uvicorn's own server leaves accepting to libuv, which takes one connection per turn of the
+    loop. On a busy gateway the last of 512 new clients then waits for seconds.
+    """
+
+    def __init__(self, app: ASGIApp, settings: ServerSettings, descriptor: int) -> None:
+        self._config = Config(
             app,
             http=Connection,
             ws="none",
             interface="asgi3",
-            lifespan="off",
             log_config=None,
             log_level="warning",
             access_log=False,
             proxy_headers=False,
-            server_header=False,
-            date_header=False,
-            backlog=LISTEN_BACKLOG,
             timeout_keep_alive=settings.keep_alive_timeout,
-            timeout_graceful_shutdown=math.ceil(settings.drain_timeout),
         )
-        config.load()
-        config.ssl = _tls(settings)
-        super().__init__(config)
-
-    async def serve_on(self, descriptor: int) -> None:
+        self._config.load()
+        self._tls = _tls(settings)
+        self._state = ServerState()
+        self._loop = asyncio.get_running_loop()
+        self._opening: set[asyncio.Task[None]] = set()
+        self._listener = socket.socket(fileno=descriptor)
+        self._listener.set_inheritable(False)
+        self._listener.setblocking(False)
+        # Connections inherit these. Closing alone never frees one whose client stopped reading.
+        self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
+        self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         _raise_open_file_limit()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._drain)
-        beating = asyncio.create_task(_beat())
-        listener = socket.socket(fileno=descriptor)
-        listener.set_inheritable(False)
-        # Connections inherit this. Closing alone never frees one whose client has stopped reading.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
+
+    def start(self) -> None:
+        if self._listener.fileno() >= 0:
+            self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    async def drain(self) -> None:
+        """Take no more connections, and wait until each has had its last answer."""
+        self._loop.remove_reader(self._listener.fileno())
+        self._listener.close()
+        told: set[object] = set()
+        while self._opening or self._state.connections or self._state.tasks:
+            for connection in [one for one in self._state.connections if one not in told]:
+                told.add(connection)
+                connection.shutdown()
+            await asyncio.sleep(0.05)
+
+    async def flush(self) -> None:
+        """Give requests that were ended by force a moment to tell their clients."""
+        if self._state.tasks:
+            await asyncio.wait(self._state.tasks, timeout=0.5)
+
+    def _accept(self) -> None:
+        for _ in range(_ACCEPTS_PER_TURN):
+            try:
+                client, _address = self._listener.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError as error:
+                log.warning("Cannot accept connections for now: %s", error)
+                self._loop.remove_reader(self._listener.fileno())
+                self._loop.call_later(_ACCEPT_PAUSE, self.start)
+                return
+            task = self._loop.create_task(self._open(client))
+            self._opening.add(task)
+            task.add_done_callback(self._opening.discard)
+
+    async def _open(self, client: socket.socket) -> None:
         try:
-            await self.serve([listener])
-        finally:
-            beating.cancel()
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # uvicorn would raise the signal again after draining, and end with a failure
-
-    def _drain(self) -> None:
-        self.should_exit = True
-        report_leaving()
-
-
-async def _beat() -> None:
-    pulse = Pulse()
-    while True:
-        pulse.beat()
-        await asyncio.sleep(BEAT_INTERVAL)
+            await self._loop.connect_accepted_socket(
+                lambda: Connection(self._config, self._state, {}, self._loop), client, ssl=self._tls
+            )
+        except OSError as error:  # the client left, or failed the TLS handshake
+            log.debug("Lost a new connection: %s", error)
+            client.close()
 
 
 def _tls(settings: ServerSettings) -> ssl.SSLContext | None:

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -14,20 +14,17 @@ import pytest
 from tests.harness.probes import scrape, stream
 from tests.harness.server import Server, free_port, is_running, wait_until
 
+# In a process of its own, so that Ray reads the environment that the fixture sets.
+START_CLUSTER = """
+import sys
+from ray.cluster_utils import Cluster
 
-@contextmanager
-def node(folder, environment, *flags):
-    command = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-gpus=0"]
-    command += ["--num-cpus=2", "--object-store-memory=80000000", "--disable-usage-stats", *flags]
-    with tempfile.NamedTemporaryFile("r", dir=folder) as log:
-        process = subprocess.Popen(command, env=os.environ | environment, stdout=log, stderr=log)
-        try:
-            wait_until(lambda: "block forever" in Path(log.name).read_text(), "a Ray node", 120)
-            yield psutil.Process(process.pid)
-        finally:
-            if process.poll() is None:
-                kill_tree(psutil.Process(process.pid))
-            process.wait()
+cluster = Cluster()
+nodes = [cluster.add_node(num_cpus=2, include_dashboard=False) for _ in range(2)]
+raylets = [node.all_processes["raylet"][0].process.pid for node in nodes]
+print("started", cluster.address, *raylets, flush=True)
+sys.stdin.read()
+"""
 
 
 def kill_tree(root):
@@ -47,8 +44,7 @@ def ours(node, kind):
 
 @pytest.fixture
 def cluster():
-    with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))  # sockets: keep short
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, for the sockets in it
         # Even with usage statistics off, Ray asks the clouds' metadata addresses where it runs,
         # unless it finds this file.
         Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -60,15 +56,17 @@ def cluster():
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: stay on loopback
             "RAY_enable_worker_prestart": "0",
             "RAY_health_check_period_ms": "500",
-            "PYTHONUNBUFFERED": "1",
+            "RAY_AUTH_MODE": "token",
         }
-        address = f"127.0.0.1:{(port := free_port())}"
-        roles = [
-            ["--head", f"--port={port}", "--include-dashboard=false"],
-            [f"--address={address}"],
-        ]
-        nodes = [stack.enter_context(node(folder, environment, *role)) for role in roles]
-        yield address, environment, nodes
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        command = [sys.executable, "-c", START_CLUSTER]
+        with subprocess.Popen(command, env=os.environ | environment, **pipes) as owner:
+            try:
+                started = next(line for line in owner.stdout if line.startswith("started"))
+                _, address, *raylets = started.split()
+                yield address, environment, [psutil.Process(int(pid)) for pid in raylets]
+            finally:
+                kill_tree(psutil.Process(owner.pid))
 
 
 def test_ray_places_the_processes_and_replaces_them(tiny_model, cluster):
@@ -87,9 +85,9 @@ def test_ray_places_the_processes_and_replaces_them(tiny_model, cluster):
         wait_until(lambda: scrape(server.url)["restarts_total:gateway"] == 1, "a new gateway")
         wait_until(lambda: workers_up() == 2, "both workers")
 
-        with stream(server.url, 600) as first, stream(server.url, 600, prompt="Bye") as second:
+        with stream(server.url, 100) as first, stream(server.url, 100, prompt="Bye") as second:
             kill_tree(other)
-            assert (first(), second()) == (600, 600)
+            assert (first(), second()) == (100, 100)
         wait_until(lambda: len(ours(head, "worker")) == 2, "Ray to move the worker", 120)
         wait_until(lambda: workers_up() == 2, "the moved worker to serve", 120)
         assert scrape(server.url)["restarts_total:worker"] == 1

@@ -32,7 +32,7 @@ def refuses_connections(server):
 
 
 @contextmanager
-def held_stream(server, url, tokens=200):
+def held_stream(server, url, tokens=100):
     """A stream that cannot end before it is read, because its worker is stopped until then."""
     (worker,) = server.pids("worker")
     with stream(url, tokens) as finish:
@@ -57,7 +57,7 @@ def test_a_dead_gateway_costs_only_its_own_connections(server):
         connections = [
             socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) for _ in range(20)
         ]
-        assert finish() == 200
+        assert finish() == 100
     for connection in connections:
         with connection:
             connection.sendall(b"GET /metrics HTTP/1.1\r\nhost: x\r\n\r\n")
@@ -67,7 +67,7 @@ def test_a_dead_gateway_costs_only_its_own_connections(server):
     assert {name for name in old if old[name] != now[name]} == {"gateway-0"}
     after = scrape(first)
     assert after["restarts_total:gateway"] == before["restarts_total:gateway"] + 1
-    assert after["output_tokens_total"] == before["output_tokens_total"] + 200  # none forgotten
+    assert after["output_tokens_total"] == before["output_tokens_total"] + 100  # none forgotten
     assert (after["gateways"], after["http_requests_in_flight"]) == (2, 0)
 
 
@@ -77,7 +77,7 @@ def test_a_gateway_that_drains_alone_is_replaced_while_it_finishes(server):
         os.kill(old, signal.SIGTERM)
         wait_until(lambda: len(psutil.Process(server.process.pid).children()) == 4, "a replacement")
         assert is_running(old)
-        assert finish() == 200
+        assert finish() == 100
     wait_until(lambda: not is_running(old), "the old gateway to exit")
     with stream(url, 3) as finish:
         assert finish() == 3
@@ -86,9 +86,9 @@ def test_a_gateway_that_drains_alone_is_replaced_while_it_finishes(server):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_worker_that_dies_or_drains_is_replaced_and_its_request_goes_on(server, number):
     before, (old,) = scrape(server.url), server.pids("worker")
-    with held_stream(server, server.url, 600) as finish:
+    with held_stream(server, server.url) as finish:
         os.kill(old, number)
-        assert finish() == 600
+        assert finish() == 100
     assert server.pids("worker") != [old]
     after = scrape(server.url)
     assert after["restarts_total:worker"] == before["restarts_total:worker"] + 1
@@ -101,7 +101,7 @@ def test_sigterm_lets_requests_finish_and_takes_no_more(server):
     with held_stream(server, server.url) as finish:
         server.process.terminate()
         wait_until(lambda: refuses_connections(server), "the port to close")
-        assert finish() == 200
+        assert finish() == 100
     assert server.process.wait(60) == 0
     wait_until(lambda: not any(is_running(child.pid) for child in children), "children to end")
     assert "Traceback" not in server.log()

@@ -156,7 +156,7 @@ class Server:
         address = ("127.0.0.1", int(self.url.rpartition(":")[2]))
 
         def attempt():
-            connection = socket.create_connection(address)
+            connection = socket.create_connection(address, timeout=120)
             port = connection.getsockname()[1]
             if wait_until(lambda: self._gateway_serving(port), "a gateway to accept") == name:
                 return connection
