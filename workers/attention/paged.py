@@ -23,6 +23,7 @@ from workers.scheduler.scheduler import Limits
 
 NARROW_ONLY = 8  # steps of up to this many tokens skip the wide kernel's launch
 MERGE_PROGRAMS = 256
+COPY_BLOCK = 4096
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,11 @@ class Tiling:
     stages: int
     shortest: int
     programs_per_sm: int  # what splitting aims for
+    carry: bool = False
 
 
-NARROW = Tiling(rows=16, block=64, warps=4, stages=3, shortest=64, programs_per_sm=8)
-WIDE = Tiling(rows=64, block=64, warps=4, stages=3, shortest=512, programs_per_sm=6)
+NARROW = Tiling(16, 64, 4, 3, 64, 8, True)
+WIDE = Tiling(64, 64, 4, 2, 512, 6, True)
 
 
 class LongPrefill(Protocol):
@@ -70,14 +72,15 @@ class PagedAttention:
         self._planner = WorkPlanner(*(self._tile(tiling, sms, kv_heads) for tiling in tilings))
 
         shape = len(layers), limits.pages, 2, kv_heads, PAGE_SIZE, dim
-        self._cache = torch.zeros(shape, dtype=dtype, device=device)
-        self._layer_caches = self._cache.unbind()
+        self.cache = torch.zeros(shape, dtype=dtype, device=device)
+        self._layer_caches = self.cache.unbind()
         shape_of_table = limits.rows, pages_for(limits.context_length)
         self._page_table = torch.zeros(shape_of_table, dtype=torch.int32, device=device)
         self._work = self._page_table.new_zeros(self._planner.most_words(limits.step_tokens))
         partials = self._planner.most_partials(limits.step_tokens)
-        self._partials = self._cache.new_empty((partials, heads, dim))
+        self._partials = self.cache.new_empty((partials, heads, dim))
         self._log_totals = torch.empty((partials, heads), dtype=torch.float32, device=device)
+        self._copy(np.zeros((2, 1), np.int32))  # compiles the kernel
 
     @property
     def graphable(self) -> bool:
@@ -90,10 +93,7 @@ class PagedAttention:
             edits = upload(np.array((rows * page_table.shape[1] + indices, pages)), self._device)
             self._page_table.view(-1)[edits[0]] = edits[1]
         if plan.page_copies.size:
-            layers, pages_in_all = self._cache.shape[:2]
-            size, copies = self._cache.stride(1), upload(plan.page_copies, self._device)
-            grid = copies.shape[1], layers, triton.cdiv(size, 4096)
-            copy_pages[grid](self._cache, copies, pages_in_all, SIZE=size, BLOCK=4096)
+            self._copy(plan.page_copies)
         if self._long_prefill:
             self._long_spans = self._long_prefill.prepare(plan, page_table)
         use_wide = len(plan.tokens) > NARROW_ONLY
@@ -147,6 +147,11 @@ class PagedAttention:
             self._long_prefill(q, cache, out.view(tokens, heads, dim))
         return out
 
+    def _copy(self, copies: Ints) -> None:
+        (layers, pages), size = self.cache.shape[:2], self.cache.stride(1)
+        grid = copies.shape[1], layers, -(-size // COPY_BLOCK)
+        copy_pages[grid](self.cache, upload(copies, self._device), pages, size, COPY_BLOCK)
+
     def _attend(
         self,
         which: Header,
@@ -177,6 +182,7 @@ class PagedAttention:
             BLOCK_N=tiling.block,
             BLOCK_D=max(triton.next_power_of_2(layer.head_dim), 16),
             CHAIN=self._chain,
+            CARRY=tiling.carry,
             ALONGSIDE=alongside,
             num_warps=tiling.warps,
             num_stages=tiling.stages,

@@ -24,7 +24,7 @@ NO_SCORE = tl.constexpr(-1e30)  # finite, so that an empty range subtracts to ze
 
 @triton.jit
 def _fold(
-    state: tuple[tl.tensor, tl.tensor, tl.tensor],
+    state: tl.tuple,
     q: tl.tensor,  # [BLOCK_M, BLOCK_D]
     position: tl.tensor,  # [BLOCK_M]
     keys: tl.tensor,  # this head's K in page 0
@@ -38,16 +38,20 @@ def _fold(
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
     MASKED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    CARRY: tl.constexpr,
+) -> tl.tuple:
     """Online softmax, in base 2, over KV tokens `start` to `end`."""
     weighted, peak, total = state
     VALUES: tl.constexpr = KV_HEADS * PAGE * DIM
     n, d = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)
     within = (n % PAGE * DIM)[:, None] + d[None, :]
+    if CARRY:
+        page = tl.load(pages + start // PAGE + n // PAGE, mask=start + n < end, other=0)
     for block in range(start, end, BLOCK_N):
         if MASKED:
             inside = block + n < end
-            page = tl.load(pages + block // PAGE + n // PAGE, mask=inside, other=0)
+            if not CARRY:
+                page = tl.load(pages + block // PAGE + n // PAGE, mask=inside, other=0)
             cells = keys + page.to(tl.int64)[:, None] * (2 * VALUES) + within
             present = inside[:, None] & (d[None, :] < DIM)
             scores = tl.dot(q, tl.load(cells, mask=present, other=0.0).T)
@@ -57,10 +61,14 @@ def _fold(
             scores = tl.where(seen, scores, -float("inf"))
             v = tl.load(cells + VALUES, mask=present, other=0.0)
         else:
-            page = tl.load(pages + block // PAGE + n // PAGE)
+            if not CARRY:
+                page = tl.load(pages + block // PAGE + n // PAGE)
             cells = keys + page.to(tl.int64)[:, None] * (2 * VALUES) + within
             scores = tl.dot(q, tl.load(cells).T)
             v = tl.load(cells + VALUES)
+        if CARRY:
+            ahead = block + BLOCK_N
+            page = tl.load(pages + ahead // PAGE + n // PAGE, mask=ahead + n < end, other=0)
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -90,6 +98,7 @@ def attend(
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
     CHAIN: tl.constexpr,
+    CARRY: tl.constexpr,
     ALONGSIDE: tl.constexpr,  # the previous kernel is the other list's, which began after Q and KV
 ) -> None:
     """A program takes an item and a KV head. A tile's rows are (query, head of the group)."""
@@ -131,12 +140,12 @@ def attend(
             clear = start + tl.maximum(seen_by_all - start, 0) // BLOCK_N * BLOCK_N
             state = _fold(
                 state, q, position, keys, pages, start, clear, scale,
-                KV_HEADS, DIM, WINDOW, BLOCK_N, BLOCK_D, MASKED=False,
+                KV_HEADS, DIM, WINDOW, BLOCK_N, BLOCK_D, MASKED=False, CARRY=CARRY,
             )  # fmt: skip
             start = clear
         weighted, peak, total = _fold(
             state, q, position, keys, pages, start, end, scale,
-            KV_HEADS, DIM, WINDOW, BLOCK_N, BLOCK_D, MASKED=True,
+            KV_HEADS, DIM, WINDOW, BLOCK_N, BLOCK_D, MASKED=True, CARRY=CARRY,
         )  # fmt: skip
 
         total = tl.maximum(total, 1e-30)

@@ -17,7 +17,7 @@ def _norm_and_rotate(
     sin: tl.tensor,
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tl.tuple:
     low, high = low.to(tl.float32), high.to(tl.float32)
     if norm is not None:
         d = tl.arange(0, BLOCK)[None, :]
@@ -48,9 +48,11 @@ def rotate_and_store(
     HALF: tl.constexpr = DIM // 2
     let_next_start(CHAIN)
     token = tl.program_id(0)
-    real = token < tl.load(work + TOKENS)  # the rest pad a graph
-    position = tl.load(work + HEADER_SIZE + token * TOKEN_SIZE, mask=real, other=0)
-    slot = tl.load(work + HEADER_SIZE + token * TOKEN_SIZE + 1, mask=real, other=0)
+    if token >= tl.load(work + TOKENS):  # it pads a graph
+        wait(CHAIN)
+        return
+    position = tl.load(work + HEADER_SIZE + token * TOKEN_SIZE)
+    slot = tl.load(work + HEADER_SIZE + token * TOKEN_SIZE + 1)
     d = tl.arange(0, BLOCK_HALF)[None, :]
     if rope is not None:
         cos = tl.load(rope + position * DIM + d, mask=d < HALF)
@@ -61,7 +63,7 @@ def rotate_and_store(
     wait(CHAIN)
 
     head, kv_head = tl.arange(0, BLOCK_Q)[:, None], tl.arange(0, BLOCK_KV)[:, None]
-    in_q, in_kv = real & (head < HEADS) & (d < HALF), real & (kv_head < KV_HEADS) & (d < HALF)
+    in_q, in_kv = (head < HEADS) & (d < HALF), (kv_head < KV_HEADS) & (d < HALF)
     qkv += token * (HEADS + 2 * KV_HEADS) * DIM
     q, k = qkv + head * DIM + d, qkv + (HEADS + kv_head) * DIM + d
     q_low, q_high = tl.load(q, mask=in_q, other=0.0), tl.load(q + HALF, mask=in_q, other=0.0)

@@ -32,9 +32,7 @@ def _float(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _allowed(
-    row: tuple[tl.tensor, tl.tensor, tl.tensor], tokens: tl.tensor, VOCAB: tl.constexpr
-) -> tl.tensor:
+def _allowed(row: tl.tuple, tokens: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
     """The row's logits at `tokens`, with NEVER where masked or not a number."""
     logits, masks, mask = row
     values = tl.load(logits + tokens, mask=tokens < VOCAB, other=NEVER).to(tl.float32)
@@ -91,7 +89,7 @@ def _scan(
 
 @triton.jit
 def _kth_largest(
-    row: tuple[tl.tensor, tl.tensor, tl.tensor],
+    row: tl.tuple,
     k: tl.tensor,
     peak: tl.tensor,
     VOCAB: tl.constexpr,
@@ -119,7 +117,7 @@ def _kth_largest(
 
 @triton.jit
 def _mass(
-    row: tuple[tl.tensor, tl.tensor, tl.tensor],
+    row: tl.tuple,
     bound: tl.tensor,
     peak: tl.tensor,
     scale: tl.tensor,
@@ -138,7 +136,7 @@ def _mass(
 
 @triton.jit
 def _winner(
-    row: tuple[tl.tensor, tl.tensor, tl.tensor],
+    row: tl.tuple,
     draw: tl.tensor,
     floor: tl.tensor,
     rejected: tl.tensor,

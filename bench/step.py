@@ -1,0 +1,128 @@
+"""A worker's engine alone, with no gateway or socket: `python -m bench.step FOLDER WORKLOAD...`.
+
+Reports the tokens per second that the engine allows, and the host's time per step, which is
+measured with the device already idle so that none of it is waiting.
+"""
+
+import argparse
+import gc
+import json
+import statistics
+import time
+from collections import defaultdict
+
+import numpy as np
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from bench.workloads import WORKLOADS, Workload
+from protocol.sampling import Sampling
+from protocol.wire import Job
+from shared.launch import WorkerLaunch
+from shared.settings import EngineSettings, Settings
+from shared.transport.frames import encode
+from workers.build import build_engine, build_grammars, build_rank
+from workers.engine import Engine
+from workers.parallel.group import Group
+
+GATEWAYS, TEMPLATE_BEFORE, TEMPLATE_AFTER = 6, 46, 8
+
+
+class ClosedLoop:
+    def __init__(self, engine: Engine, load: Workload, vocab_size: int) -> None:
+        self._engine, self._load, self._vocab_size = engine, load, vocab_size
+        self._rng = np.random.default_rng()
+        own = [self._text(load.shared_words) for _ in range(load.system_prompts)]
+        template = self._text(TEMPLATE_BEFORE)
+        self._systems = [template + system for system in own]
+        self._sent, self._due = 0, load.clients
+        self.tokens = 0
+
+    def step(self) -> float:
+        """Seconds in the worker's own code: taking the new jobs, a step, and encoding outputs."""
+        jobs = [self._job() for _ in range(self._due)]
+        start = time.perf_counter()
+        for job in jobs:
+            self._sent += 1
+            self._engine.submit(str(self._sent % GATEWAYS), self._sent, job)
+        self._due = 0
+        for output in self._engine.step().values():
+            encode(output)
+            self._due += len(output.finished)
+            self.tokens += len(output.tokens) // 4
+        return time.perf_counter() - start
+
+    def run(self, seconds: float) -> tuple[float, float]:
+        """Tokens per second, and milliseconds per step."""
+        start, before, steps = time.perf_counter(), self.tokens, 0
+        while (elapsed := time.perf_counter() - start) < seconds:
+            self.step()
+            steps += 1
+        return (self.tokens - before) / elapsed, 1e3 * elapsed / steps
+
+    def close(self) -> None:
+        for gateway in range(GATEWAYS):
+            self._engine.abort_all(str(gateway))
+
+    def _text(self, tokens: int) -> bytes:
+        return self._rng.integers(self._vocab_size, size=tokens, dtype=np.int32).tobytes()
+
+    def _job(self) -> Job:
+        load, (first, second, third) = self._load, self._rng.random(3).tolist()
+        question = self._text(round(load.prompt_words * (0.5 + first)) + TEMPLATE_AFTER)
+        tokens = self._systems[int(second * len(self._systems))] + question
+        options = {"temperature": 0.7} | load.sampling
+        sampling = Sampling(round(load.max_tokens * (0.5 + third)), self._sent, **options)
+        return Job(tokens, len(tokens) // 4, sampling)
+
+
+def kernel_times(loop: ClosedLoop, steps: int = 20) -> dict[str, int]:
+    """The costliest kernels, in microseconds per step. Chained kernels count their waits too."""
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(steps):
+            loop.step()
+        torch.cuda.synchronize()
+    times: dict[str, float] = defaultdict(float)
+    for event in profiler.key_averages():
+        name = "cuBLAS" if event.key.startswith(("nvjet", "sm90_")) else event.key[:48]
+        times[name] += event.device_time_total / steps
+    return {name: round(times[name]) for name in sorted(times, key=lambda n: -times[n])[:12]}
+
+
+def measure(loop: ClosedLoop, seconds: float) -> dict[str, float]:
+    loop.run(seconds)  # past the first burst of prompts
+    rate, step_ms = loop.run(seconds)
+    host = []
+    for _ in range(40):
+        torch.cuda.synchronize()
+        host.append(loop.step())
+    host_ms = round(1e3 * statistics.median(host), 2)
+    return {"tokens_per_s": round(rate), "step_ms": round(step_ms, 2), "host_ms": host_ms}
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--seconds", type=float, default=2)
+    parser.add_argument("--chunked-prefill-size", type=int)
+    parser.add_argument("--profile", action="store_true", help="also list the costliest kernels")
+    args = parser.parse_args()
+    settings = Settings(engine=EngineSettings(chunked_prefill_size=args.chunked_prefill_size))
+    launch = WorkerLaunch(settings, args.folder, 0, "", device="cuda:0")
+    rank = build_rank(launch, Group.single())
+    grammars = build_grammars(launch, rank)
+    engine = build_engine(rank, grammars)
+    gc.freeze()
+    for name in args.workloads:
+        loop = ClosedLoop(engine, WORKLOADS[name], rank.vocab_size)
+        print(json.dumps({"workload": name} | measure(loop, args.seconds)), flush=True)
+        if args.profile:
+            print(json.dumps(kernel_times(loop)), flush=True)
+        loop.close()
+    grammars.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""The whole GPU path, eager and in graphs, against transformers in float32."""
+
+import json
+
+import pytest
+
+from protocol.constraints import Constraint, Grammar
+from protocol.wire import Finish
+from tests.harness.checkpoints import FAMILIES, tiny_checkpoint
+from tests.harness.engine import generate, job, open_engine
+from tests.harness.engine_cases import CASES, Reference, mixed_batch
+from tests.harness.tokenizer import write_byte_tokenizer
+
+SHAPE = dict(head_dim=128, dtype="bfloat16", max_position_embeddings=1024)
+SETTINGS = dict(max_total_tokens=8192, max_running_requests=32, chunked_prefill_size=100)
+ROUNDING = 0.2  # of a bfloat16 logit, after a few layers
+
+
+@pytest.fixture(scope="module")
+def folder(device, tmp_path_factory):
+    tokenizer = write_byte_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+    return tiny_checkpoint(tmp_path_factory.mktemp("model"), "qwen3", tokenizer=tokenizer, **SHAPE)
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return Reference(folder, ROUNDING)
+
+
+@pytest.fixture(scope="module", params=["eager", "graphs"])
+def engine(request, folder, device):
+    eager = request.param == "eager"
+    with open_engine(folder, str(device), disable_cuda_graph=eager, **SETTINGS) as engine:
+        yield engine
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_matches_transformers(engine, reference, case):
+    case(engine, reference)
+
+
+def test_graphs_give_the_eager_logprobs(folder, reference, device):
+    jobs = [job(reference.prompt(n, n), 1, prompt_logprobs=True) for n in (3, 40, 230)]
+    values = []
+    for eager in (True, False):
+        with open_engine(folder, str(device), disable_cuda_graph=eager, **SETTINGS) as engine:
+            answers = generate(engine, jobs)
+        values.append([score.value for answer in answers for score in answer.prompt_logprobs])
+    assert values[1] == pytest.approx(values[0], abs=0.05)
+
+
+def test_preempted_requests_go_on_rightly(folder, reference, device):
+    prompts = [reference.prompt(20, n) for n in range(4)]
+    with open_engine(folder, str(device), **SETTINGS | dict(max_total_tokens=192)) as engine:
+        answers = generate(engine, [job(prompt, 100, logprobs=1) for prompt in prompts])
+        assert engine.scheduler.preemptions > 0
+    for prompt, answer in zip(prompts, answers, strict=True):
+        reference.assert_greedy(prompt, answer)
+
+
+def test_grammars_hold_beside_free_requests(engine, folder, reference):
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    stop = dict(stop_token_ids=(tokenizer.token_to_id("<|end|>"),))
+    fields = {"n": {"type": "integer", "minimum": 10, "maximum": 99}, "ok": {"type": "boolean"}}
+    schema = dict(type="object", properties=fields, required=[*fields], additionalProperties=False)
+    constraint = Constraint(Grammar("json_schema", json.dumps(schema)))
+    options = dict(
+        constraint=constraint, temperature=1.0, top_p=0.95, frequency_penalty=0.2, **stop
+    )
+    prompt = reference.prompt(10, 0)
+    jobs = [job(prompt, 300, seed=n, **options) for n in range(40)]
+    *answers, free = generate(engine, [*jobs, job(prompt, 40)])
+    assert all(answer.end.reason is Finish.STOP for answer in answers)
+    values = [json.loads(tokenizer.decode(answer.tokens[:-1])) for answer in answers]
+    assert all([*v] == ["n", "ok"] and 10 <= v["n"] <= 99 and type(v["ok"]) is bool for v in values)
+    assert len({value["n"] for value in values}) > 5
+    reference.assert_greedy(prompt, free)
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"qwen3"}))
+def test_every_family(family, device, tmp_path):
+    folder = tiny_checkpoint(tmp_path, family, tokenizer=None, **SHAPE)
+    with open_engine(folder, str(device), **SETTINGS) as engine:
+        mixed_batch(engine, Reference(folder, ROUNDING))

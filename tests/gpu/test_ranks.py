@@ -1,0 +1,28 @@
+"""Two ranks of one worker. On a single card they use gloo, and so run without graphs."""
+
+import httpx
+
+from tests.harness.checkpoints import tiny_checkpoint
+from tests.harness.engine import Answer
+from tests.harness.engine_cases import Reference
+from tests.harness.server import Server
+from tests.harness.tokenizer import write_byte_tokenizer
+
+
+def test_two_ranks_give_the_references_greedy_tokens(device, tmp_path):
+    tokenizer = write_byte_tokenizer(tmp_path)
+    folder = tiny_checkpoint(
+        tmp_path / "model", tokenizer=tokenizer, head_dim=128, dtype="bfloat16"
+    )
+    reference = Reference(folder, tolerance=0.2)
+    prompts = [reference.prompt(length, length) for length in (3, 50, 170)]
+    sampling = {"temperature": 0, "max_new_tokens": 24, "ignore_eos": True}
+    flags = "--device", device.type, "--tp-size", 2, "--max-total-tokens", 4096
+    with Server(
+        folder, *flags, "--chunked-prefill-size", 64, "--tokenizer-worker-num", 1
+    ) as server:
+        body = {"input_ids": prompts, "sampling_params": sampling}
+        replies = httpx.post(f"{server.url}/generate", json=body, timeout=120).json()
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert len(reply["output_ids"]) == 24
+        reference.assert_greedy(prompt, Answer(reply["output_ids"]))
