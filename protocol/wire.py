@@ -60,7 +60,7 @@ class TrialGranted(Struct, tag=True):
 
 
 class EndTrial(Struct, tag=True):
-    """Give up the place, or the wait for it."""
+    """Give the place back."""
 
 
 class Finish(IntEnum):

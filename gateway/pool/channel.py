@@ -4,9 +4,9 @@ It is never reused. Whatever it has queued dies with it, and cannot reach a repl
 """
 
 import asyncio
+import secrets
 import sys
 from collections.abc import Callable
-from enum import Enum, auto
 
 import msgspec
 import zmq
@@ -28,12 +28,6 @@ _EVENTS = int(zmq.EVENTS)
 _READABLE = int(zmq.POLLIN)
 
 
-class Break(Enum):
-    CLOSED = auto()  # by the worker or its host
-    KEYS = auto()
-    GARBLED = auto()  # a message was lost or could not be read, or the outbox is full
-
-
 class Channel:
     def __init__(
         self,
@@ -41,8 +35,9 @@ class Channel:
         address: Address,
         keys: GatewayKeys,
         on_message: Callable[[ToGateway], None],
-        on_break: Callable[[Break, str], None],
+        on_break: Callable[[str, bool], None],
     ) -> None:
+        """`on_break` gets the cause, and whether it lies in the keys."""
         self._on_message = on_message
         self._on_break = on_break
         self._loop = asyncio.get_running_loop()
@@ -55,7 +50,7 @@ class Channel:
             self._socket.set(zmq.CONNECT_TIMEOUT, CONNECT_TIMEOUT_MS)
             keys.secure(self._socket, address)
             self._monitor = self._socket.get_monitor_socket(
-                zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED, f"inproc://monitor-{id(self)}-{address}"
+                zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED, f"inproc://{secrets.token_hex(8)}"
             )
         except BaseException:
             self._socket.close()
@@ -84,7 +79,7 @@ class Channel:
         try:
             self._socket.send(frames.encode((self._sent, batch)), frames.NOW)
         except zmq.Again:
-            self._break(Break.GARBLED, "it does not read what it is sent")
+            self._break("it does not read what it is sent")
             return
         self._sent += 1
         self._read()  # the descriptor is edge-triggered, and a send can swallow the edge
@@ -105,10 +100,10 @@ class Channel:
             try:
                 sequence, message = frames.decode_report(self._socket.recv(frames.NOW))
             except msgspec.DecodeError as error:
-                self._break(Break.GARBLED, f"its message cannot be read: {error}")
+                self._break(f"its message cannot be read: {error}")
                 return
             if sequence != self._received and not isinstance(message, Goodbye):
-                self._break(Break.GARBLED, f"its message {self._received} is missing")
+                self._break(f"its message {self._received} is missing")
                 return
             self._received += 1
             self._on_message(message)
@@ -120,17 +115,17 @@ class Channel:
         event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
         if event == zmq.EVENT_DISCONNECTED:
             self._read(sys.maxsize)  # its last tokens need not be computed again
-            self._break(Break.CLOSED, "it closed the connection")
+            self._break("it closed the connection")
         elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
-            self._break(Break.KEYS, "this gateway's key is not in its --gateway-public-keys")
+            self._break("this gateway's key is not in its --gateway-public-keys", keys_failed=True)
         else:
             self._break(
-                Break.KEYS,
                 "the handshake failed; either both ends have keys or neither, and "
                 "--worker-public-key must belong to its --worker-secret-key",
+                keys_failed=True,
             )
 
-    def _break(self, kind: Break, cause: str) -> None:
+    def _break(self, cause: str, *, keys_failed: bool = False) -> None:
         if self._open:
             self.close()
-            self._on_break(kind, cause)
+            self._on_break(cause, keys_failed)

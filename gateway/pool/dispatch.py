@@ -1,7 +1,7 @@
 """Getting every ticket to a worker: at first, after a refusal, and after a crash or a drain."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from gateway.errors import ApiError
 from gateway.pool.member import Member, State
@@ -18,6 +18,9 @@ MAX_WAITING_TOKENS = 16_000_000
 
 # Seconds for which a trial is put off, if it would risk the only worker up while others restart.
 LAST_WORKER_GRACE = 30.0
+# Seconds without a crash or a new worker before a suspect's second trial. By then the requests
+# that shared the first crash, any gateway's, have done what harm they can.
+RETRIAL_CALM = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +39,15 @@ class Dispatcher:
         self._trial = Trial()
         self._outage = 0.0  # seconds since a worker was last ready
         self._since_crash = LAST_WORKER_GRACE
+        self._calm = 0.0
         self._room = 0  # for replay, as `resume` last left it
 
     def set_members(self, members: Sequence[Member]) -> None:
         """Call whenever one has changed its state."""
         self._members = sorted(members, key=lambda member: member.url)
-        self._ready = [member for member in self._members if member.ready]
+        ready = [member for member in self._members if member.ready]
+        if ready != self._ready:
+            self._ready, self._calm = ready, 0.0
         self._prompt = [member for member in self._ready if not member.lagging] or self._ready
         self._departing = [m for m in self._members if m.connected and not m.ready]
         if self._ready:
@@ -85,11 +91,15 @@ class Dispatcher:
             if (outcome := ticket.outcome()) is not None:
                 ticket.end(outcome)
             elif ticket is tried and ticket.crashes >= self._settings.max_request_crashes:
-                log.error("Gave up a request: %d workers died running it", ticket.crashes)
-                message = f"This request was given up after {ticket.crashes} workers died on it."
+                message = (
+                    f"The request was given up: {ticket.crashes} workers in a row failed while "
+                    f"running it, the last because {member.reason}."
+                )
+                log.error("%s", message)
                 ticket.end(ApiError(message, status=422, code="request_crashes_workers"))
             else:
                 self._metrics.failover()
+                # A verdict on one choice of a request spares its siblings their own trials.
                 self._wait(ticket, first=ticket is tried)
         self.resume()
 
@@ -101,12 +111,16 @@ class Dispatcher:
             self.resume()
 
     def trial_granted(self, member: Member) -> None:
-        suspect = next((t for t in self._suspects() if member in self._able(t)), None)
-        if self._trial.begin(member, suspect) and suspect:
+        suspect = self._next_suspect()
+        if suspect and member in self._able(suspect):
+            self._trial.begin(suspect)
             self._move(suspect, [member])
+        else:
+            self._trial.end()
 
     def tick(self) -> None:
         self._since_crash += HEARTBEAT_INTERVAL
+        self._calm += HEARTBEAT_INTERVAL
         self._outage = 0.0 if self._ready else self._outage + HEARTBEAT_INTERVAL
         self._router.refresh(self._ready)
         for ticket in list(self._waiting):
@@ -132,8 +146,9 @@ class Dispatcher:
                     self._metrics.failover()
                 self._move(ticket, targets)
         self._room = self._replay_room()
-        if self._trial.idle:
-            self._ask_for_trial()
+        if self._trial.idle and (suspect := self._next_suspect()):
+            # Every gateway asks the first, so that one worker at most is at risk.
+            self._trial.ask(self._able(suspect)[0])
 
     def close(self, error: ApiError) -> None:
         for ticket in list(self._waiting):
@@ -175,17 +190,16 @@ class Dispatcher:
         ticket.withdraw = None
         ticket.stranded = 0.0
 
-    def _suspects(self) -> Iterator[Ticket]:
-        return (t for t in self._waiting if t.crashes >= SUSPECT_CRASHES and not t.refused_by)
-
-    def _ask_for_trial(self) -> None:
+    def _next_suspect(self) -> Ticket | None:
+        """The ticket to try now, if there is one and the time is right."""
         restarting = any(m.state in (State.CONNECTING, State.DRAINING) for m in self._members)
         if len(self._ready) == 1 and restarting and self._since_crash < LAST_WORKER_GRACE:
-            return
-        for suspect in self._suspects():
-            if able := self._able(suspect):
-                self._trial.ask(able[0])  # as every gateway does, so one worker at most is at risk
-                return
+            return None
+        for ticket in self._waiting:
+            if ticket.crashes >= SUSPECT_CRASHES and not ticket.refused_by and self._able(ticket):
+                retrial = ticket.crashes > SUSPECT_CRASHES
+                return None if retrial and self._calm < RETRIAL_CALM else ticket
+        return None
 
 
 def _send(member: Member, ticket: Ticket, job: Job, *, moved: bool) -> ApiError | None:

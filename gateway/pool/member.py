@@ -10,7 +10,7 @@ from typing import Protocol
 import zmq
 
 from gateway.pool.cargo import Cargo
-from gateway.pool.channel import Break, Channel
+from gateway.pool.channel import Channel
 from gateway.pool.ticket import Ticket
 from protocol.rid import new_gateway_id
 from protocol.wire import (
@@ -226,9 +226,9 @@ class Member:
         self._enter(State.READY, "")
         self._observer.changed()
 
-    def _broke(self, kind: Break, cause: str) -> None:
-        state = State.REFUSED if kind is Break.KEYS else State.CONNECTING
-        self._lose(state, cause, crashed=kind is Break.CLOSED)
+    def _broke(self, cause: str, keys_failed: bool) -> None:
+        # An unreadable message counts as a crash, or the request behind it would loop for ever.
+        self._lose(State.REFUSED if keys_failed else State.CONNECTING, cause, crashed=True)
 
     def _lose(self, state: State, cause: str, *, crashed: bool = False) -> None:
         crashed = crashed and self.state is State.READY  # a drain ends in an exit too

@@ -24,23 +24,22 @@ class Trial:
         self._member = member
         member.send(AskTrial())
 
-    def begin(self, member: Member, suspect: Ticket | None) -> bool:
-        """Take the place that `member` has granted, or give it back if nobody needs it now."""
-        if suspect is None:
-            member.send(EndTrial())
-            self._member = None
+    def begin(self, suspect: Ticket) -> None:
         self._suspect = suspect
-        return suspect is not None
+
+    def end(self) -> None:
+        if self._member:
+            self._member.send(EndTrial())
+        self._member = self._suspect = None
 
     def review(self) -> bool:
-        """Give the place back if the suspect has advanced or left, and say whether it has."""
+        """End it if the suspect has advanced or left, and say whether it has."""
         member, suspect = self._member, self._suspect
         if member is None or suspect is None:
             return False
         if suspect.crashes and member.cargo.tickets.get(suspect.number) is suspect:
             return False
-        member.send(EndTrial())
-        self._member = self._suspect = None
+        self.end()
         return True
 
     def interrupted(self, member: Member) -> Ticket | None:

@@ -180,6 +180,22 @@ async def test_a_poisonous_request_fails_alone(mesh, size):
 
 
 @with_mesh
+async def test_a_suspect_is_not_blamed_for_another_gateways_poison(mesh):
+    worker = mesh.worker(step_seconds=0.1, context_length=32768)
+    pool, other = await mesh.pool(worker), await mesh.pool(worker)
+    innocent = Answer(pool, tokens=8)
+    innocent.ticket.crashes = 2  # so that after this crash, one more on trial would end it
+    worker.kill()
+    await until(lambda: not other.healthy)
+    poison = Answer(other, [1] * 25000 + [CRASH])  # strikes in its fourth step
+    worker.start()
+    await until(lambda: poison.ticket.crashes)
+    poison.ticket.abort()
+    worker.start(step_seconds=0)
+    await innocent.whole()
+
+
+@with_mesh
 async def test_nothing_is_lost_while_workers_die_and_drain_at_random(mesh):
     chance = random.Random(0)
     workers = [mesh.worker(rows=16) for _ in range(3)]

@@ -6,7 +6,17 @@ import msgspec
 import pytest
 import zmq
 
-from protocol.wire import Finish, Hello, Load, Output, Submit, Welcome, WorkerInfo
+from protocol.wire import (
+    AskTrial,
+    Finish,
+    Hello,
+    Load,
+    Output,
+    Submit,
+    TrialGranted,
+    Welcome,
+    WorkerInfo,
+)
 from shared.transport import frames
 from tests.harness.mesh import Answer, states, until, with_mesh
 
@@ -62,6 +72,21 @@ async def test_a_lost_message_ends_the_connection_and_the_request_resumes(mesh, 
         script.say(2, token(second, 11))
         await until(lambda: len(answer.tokens) == 2)
         assert (answer.tokens, answer.calls) == ([10, 11], ["accepted"])
+
+
+@with_mesh
+async def test_a_request_whose_output_can_never_be_read_ends_with_the_cause(mesh):
+    script = Script(mesh.folder)
+    with script.socket:
+        answer = Answer(await mesh.pool(script, wait=False, max_request_crashes=3))
+        for attempt in range(3):
+            await script.welcome()
+            if on_trial := attempt == 2:
+                await script.batch_of(AskTrial)
+                script.say(1, TrialGranted())
+            await script.batch_of(Submit)
+            script.say(1 + on_trial, "nonsense")
+        assert "cannot be read" in (await answer.end()).error.message
 
 
 @with_mesh

@@ -1,0 +1,167 @@
+"""`trunkline gateway` and `trunkline worker` in separate network namespaces, joined by cables."""
+
+import contextlib
+import ctypes
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from shared.transport.keys import make_key_pair
+from tests.harness.checkpoints import tiny_checkpoint
+from tests.harness.server import Server, wait_until
+
+CLONE_NEWNET = 0x40000000
+PORT = 7000
+WORKERS = [f"tcp://10.0.{n}.2:{PORT}" for n in range(2)]
+WORKER_KEYS, GATEWAY_KEYS = make_key_pair(), make_key_pair()
+
+
+class Host:
+    """A network namespace without a name or a way out. It ends with this process at the latest."""
+
+    def __init__(self, stack):
+        command = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
+        holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        stack.enter_context(holder)
+        if not holder.stdout.readline():
+            pytest.skip("making a network namespace needs root")
+        self.pid = holder.pid
+        self.enter = ["nsenter", "--net", f"--target={holder.pid}"]
+        self.ip("link set lo up")
+        self._thread = stack.enter_context(ThreadPoolExecutor(1, initializer=self._join))
+
+    def ip(self, words):
+        subprocess.run([*self.enter, "ip", *words.split()], check=True)
+
+    def call(self, function, *arguments, **options):
+        """Sockets that `function` opens belong to this host."""
+        return self._thread.submit(function, *arguments, **options).result()
+
+    def _join(self):
+        with open(f"/proc/{self.pid}/ns/net") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
+
+
+class Site:
+    def __init__(self, stack, model, folder):
+        self.front, self.backs = Host(stack), [Host(stack), Host(stack)]
+        self.hosts_file = folder / "hosts"
+        self.name_workers(0, 1)
+        self.workers = []
+        for n, back in enumerate(self.backs):
+            self.front.ip(f"link add cable{n} type veth peer name cable netns {back.pid}")
+            for host, device, end in ((self.front, f"cable{n}", 1), (back, "cable", 2)):
+                host.ip(f"address add 10.0.{n}.{end}/24 dev {device}")
+                host.ip(f"link set {device} up")
+            keys = {
+                "TRUNKLINE_WORKER_SECRET_KEY": WORKER_KEYS.secret,
+                "TRUNKLINE_GATEWAY_PUBLIC_KEYS": GATEWAY_KEYS.public,
+            }
+            flags = ("--host", "0.0.0.0", "--port", PORT, "--device", "cpu")
+            program = [*back.enter, sys.executable, "-m", "trunkline"]
+            worker = Server(model, *flags, command="worker", env=keys, program=program)
+            stack.callback(worker.launch().close)
+            self.workers.append(worker)
+        self.server = stack.enter_context(self.gateway(model, GATEWAY_KEYS))
+
+    def gateway(self, model, keys):
+        """It finds the workers by a name in a hosts file that only it sees."""
+        mount = 'mount --bind "$0" /etc/hosts && exec "$@"'
+        program = [*self.front.enter, "unshare", "--mount", "sh", "-c", mount, self.hosts_file]
+        return Server(
+            model,
+            *("--worker-urls", f"dns://workers:{PORT}", "--tokenizer-worker-num", 1),
+            *("--heartbeat-timeout", 2, "--load-balance-method", "round_robin"),
+            command="gateway",
+            env={
+                "TRUNKLINE_GATEWAY_SECRET_KEY": keys.secret,
+                "TRUNKLINE_WORKER_PUBLIC_KEY": WORKER_KEYS.public,
+            },
+            program=[*program, sys.executable, "-m", "trunkline"],
+        )
+
+    def name_workers(self, *numbers):
+        self.hosts_file.write_text("".join(f"10.0.{n}.2 workers\n" for n in numbers))
+
+    def get(self, path, gateway=None):
+        url = (gateway or self.server).url + path
+        return self.front.call(httpx.get, url, timeout=60, trust_env=False)
+
+    def ready(self):
+        workers = self.get("/admin/workers").json()["workers"]
+        return [worker["url"] for worker in workers if worker["state"] == "ready"]
+
+    def begin(self, seed):
+        """The first piece of a stream, and an iterator over the rest."""
+        stream = self.front.call(
+            self.server.client.chat.completions.create,
+            model="default",
+            messages=[{"role": "user", "content": "Once"}],
+            max_tokens=200,
+            seed=seed,
+            stream=True,
+            extra_body={"ignore_eos": True},
+        )
+        pieces = (chunk.choices[0].delta.content or "" for chunk in stream)
+        return next(pieces), pieces
+
+
+def texts(begun):
+    return [first + "".join(rest) for first, rest in begun]
+
+
+@pytest.fixture(scope="module")
+def site(tiny_model, tmp_path_factory):
+    if not all(map(shutil.which, ("ip", "unshare", "nsenter"))):
+        pytest.skip("needs iproute2 and util-linux")
+    with contextlib.ExitStack() as stack:
+        site = Site(stack, tiny_model, tmp_path_factory.mktemp("site"))
+        wait_until(lambda: site.ready() == WORKERS, "both workers", timeout=240)
+        yield site
+
+
+def test_streams_survive_a_partition_from_one_worker_and_then_from_both(site):
+    expected = texts([site.begin(seed) for seed in range(2)])
+
+    begun = [site.begin(seed) for seed in range(2)]  # one on each worker
+    site.backs[0].ip("link set cable down")
+    wait_until(lambda: site.ready() == WORKERS[1:])
+    assert texts(begun) == expected
+
+    begun = [site.begin(seed) for seed in range(2)]
+    site.backs[1].ip("link set cable down")
+    wait_until(lambda: site.get("/health").status_code == 503)
+    site.backs[0].ip("link set cable up")
+    assert texts(begun) == expected
+    assert "with 1 requests to move" in site.server.log()
+    assert "with 2 requests to move" in site.server.log()
+
+    site.backs[1].ip("link set cable up")
+    wait_until(lambda: site.ready() == WORKERS)
+
+
+def test_workers_leave_and_join_with_their_name(site):
+    site.name_workers(1)
+    wait_until(lambda: site.ready() == WORKERS[1:])
+    site.name_workers(0, 1)
+    wait_until(lambda: site.ready() == WORKERS)
+
+
+def test_a_gateway_without_the_key_or_with_another_model_is_refused(site, tiny_model, tmp_path):
+    other_model = tiny_checkpoint(tmp_path, tokenizer="smollm2")
+    refused = {
+        "not in its --gateway-public-keys": site.gateway(tiny_model, make_key_pair()),
+        "different models": site.gateway(other_model, GATEWAY_KEYS),
+    }
+    with contextlib.ExitStack() as stack:
+        for gateway in refused.values():
+            stack.callback(gateway.launch().close)
+        for words, gateway in refused.items():
+            wait_until(lambda words=words, gateway=gateway: words in gateway.log(), words)
+            with gateway:
+                assert site.get("/health", gateway).status_code == 503
+    assert site.ready() == WORKERS
