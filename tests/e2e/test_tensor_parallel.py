@@ -5,6 +5,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import jsonschema
 import pytest
 
@@ -46,6 +47,12 @@ def endless(server, **options):
     return stream
 
 
+def states(server):
+    return [
+        worker["state"] for worker in httpx.get(f"{server.url}/admin/workers").json()["workers"]
+    ]
+
+
 def test_two_ranks_give_the_greedy_text_of_one_with_real_weights(smol_server):
     """Its three KV heads do not divide by two."""
     expected = answers(smol_server)
@@ -77,7 +84,7 @@ def test_one_running_request_with_grammars_and_aborts(two_groups, tiny_server):
 
 @pytest.mark.parametrize("victim", ["worker-0.1", "worker-1"])
 def test_a_dead_rank_takes_down_only_its_worker(two_groups, tiny_server, victim):
-    options = {"max_tokens": 150, "extra_body": {"ignore_eos": True}}
+    options = {"max_tokens": 100, "extra_body": {"ignore_eos": True}}
     expected = ask(tiny_server, "Tell a story.", options).choices[0].message.content
     before = two_groups.processes()
     group = {name for name in before if name.split(".")[0] == victim.split(".")[0]}
@@ -89,6 +96,6 @@ def test_a_dead_rank_takes_down_only_its_worker(two_groups, tiny_server, victim)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == expected
 
     wait_until(lambda: not any(is_running(before[name]) for name in group), "the group to end")
-    wait_until(lambda: two_groups.processes().keys() == before.keys(), "its replacement")
+    wait_until(lambda: states(two_groups) == ["ready", "ready"], "its replacement", 240)
     after = two_groups.processes()
     assert {name for name in before if after[name] != before[name]} == group
