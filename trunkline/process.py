@@ -95,8 +95,9 @@ class Process:
 
     def _hang(self) -> str | None:
         watchdog = self._watchdog
-        if self._stopped > min(watchdog, _STOPPED_LIMIT):
-            return f"stopped by a signal for {self._stopped:.0f} s"
+        if self._stopped:
+            too_long = self._stopped > min(watchdog, _STOPPED_LIMIT)
+            return f"stopped by a signal for {self._stopped:.0f} s" if too_long else None
         if self.reports and self._silent > watchdog:  # it is silent while it loads
             return f"its loop stood still for {watchdog:g} s (--watchdog-timeout)"
         return None

@@ -89,10 +89,13 @@ def test_a_worker_that_dies_or_drains_is_replaced_and_its_request_goes_on(server
     with held_stream(server, server.url) as finish:
         os.kill(old, number)
         assert finish() == 100
-    assert server.pids("worker") != [old]
+    replaced(server, "worker-0", old)
+    with stream(server.url, 3) as finish:
+        assert finish() == 3
     after = scrape(server.url)
     assert after["restarts_total:worker"] == before["restarts_total:worker"] + 1
-    assert after["failovers_total"] == before["failovers_total"] + 1
+    moved = number == signal.SIGKILL  # the last worker finishes its requests before it drains
+    assert after["failovers_total"] == before["failovers_total"] + moved
 
 
 def test_sigterm_lets_requests_finish_and_takes_no_more(server):
