@@ -2,6 +2,8 @@
 
 from typing import Protocol
 
+FOR_GOOD = 1000 * 365 * 86400  # seconds; such a value is not dropped to make room
+
 
 class StoreDownError(Exception):
     """The store cannot be used now, but may be later. The message holds no secret."""

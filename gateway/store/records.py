@@ -11,15 +11,13 @@ from urllib.parse import quote
 import msgspec
 
 from gateway.errors import ApiError
-from gateway.store.interface import Store, StoreDownError, StoreFormatError
+from gateway.store.interface import FOR_GOOD, Store, StoreDownError, StoreFormatError
 from gateway.store.sqlite import SqliteStore
 from shared.child import StartupError
 from shared.settings.store import StoreSettings
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
-
-_FOR_GOOD = 1000 * 365 * 86400  # past any retention, so that a full store drops it last
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ class Records:
     async def create(self, kind: Kind[T], tenant: str, name: str, record: T) -> bool:
         """Keep a record for good, whatever the retention, unless there is one already."""
         key = _key(kind, tenant, name)
-        return await self._ask(self._store.create(key, _encode(kind, record), _FOR_GOOD))
+        return await self._ask(self._store.create(key, _encode(kind, record), FOR_GOOD))
 
     async def update(
         self, kind: Kind[T], tenant: str, name: str, change: Callable[[T], T | None]

@@ -11,14 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from gateway.store.interface import StoreDownError, StoreFormatError
+from gateway.store.interface import FOR_GOOD, StoreDownError, StoreFormatError
 
 T = TypeVar("T")
 
 FILE_NAME = "store.sqlite3"
 FILE_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"Trnk")
-PATIENCE = 5.0  # seconds, for a turn on the thread and again for another process's lock
+PATIENCE = 5.0  # seconds to wait for another process's lock
 SWEEP_INTERVAL = 60.0
 SWEEP_ROWS = 64  # in one transaction, so that other gateways never wait long
 
@@ -85,9 +85,8 @@ class SqliteStore:
         )
         while await self._change(soonest, time.time()):
             pass
-        while await self._run(_size) > self._max_bytes and await self._change(
-            soonest, float("inf")
-        ):
+        horizon = time.time() + FOR_GOOD / 2
+        while await self._run(_size) > self._max_bytes and await self._change(soonest, horizon):
             pass
 
     async def _keep_sweeping(self) -> None:
@@ -100,12 +99,7 @@ class SqliteStore:
         return await self._run(lambda db: db.execute(query, values).rowcount > 0)
 
     async def _run(self, action: Callable[[sqlite3.Connection], T]) -> T:
-        deadline = time.monotonic() + PATIENCE
-
         def run() -> T:
-            # Otherwise the calls queued behind a locked file would each wait for it in turn.
-            if time.monotonic() > deadline:
-                raise StoreDownError(f"{self._path} is busy")
             try:
                 if self._connection is None:
                     self._connection = _connect(self._path)
@@ -114,7 +108,12 @@ class SqliteStore:
                 self._disconnect()
                 raise StoreDownError(f"{self._path}: {error}") from error
 
-        return await asyncio.wrap_future(self._thread.submit(run))
+        try:
+            # Without this, the calls queued behind a locked file would each wait for it in turn.
+            async with asyncio.timeout(2 * PATIENCE):
+                return await asyncio.wrap_future(self._thread.submit(run))
+        except TimeoutError:
+            raise StoreDownError(f"{self._path} is busy") from None
 
     def _disconnect(self) -> None:
         if self._connection is not None:

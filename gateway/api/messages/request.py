@@ -139,4 +139,4 @@ def _reasoning(body: MessagesBody) -> Reasoning:
         return Reasoning("none")
     check_range("thinking.budget_tokens", thinking.budget_tokens, 0, 2**31 - 1)
     effort = body.output_config.effort if body.output_config else None
-    return Reasoning(effort or "medium", thinking.budget_tokens)
+    return Reasoning(effort or "high", thinking.budget_tokens)

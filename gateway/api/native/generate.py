@@ -1,8 +1,10 @@
 """POST /generate. Each prompt of a batch has its own settings and name, so it runs on its own."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+import time
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -28,15 +30,16 @@ _DONE = b"data: [DONE]\n\n"
 
 async def serve(core: Core, exchange: Exchange) -> None:
     prompts, is_batch = await exchange.read(read_prompts)
+    started = time.monotonic()
     numbered = is_batch or prompts[0][1].options.n > 1
     with ExitStack() as cleanup:
 
         async def start(body: GenerateBody, request: Request) -> Outputs:
             field = "input_ids" if body.text is None else "text"
             with renaming({"prompt": field, **_FIELD_NAMES}):
-                return Outputs(body, cleanup.enter_context(await core.start(request)))
+                return Outputs(body, cleanup.enter_context(await core.start(request)), started)
 
-        parts = await _together(start(*prompt) for prompt in prompts)
+        parts = await _together([partial(start, *prompt) for prompt in prompts])
         if prompts[0][0].stream:
             await _stream(exchange, parts, numbered)
             return
@@ -61,20 +64,23 @@ async def _stream(exchange: Exchange, parts: list[Outputs], numbered: bool) -> N
     await exchange.open_stream()
     ending = _DONE
     try:
-        await _together(map(send, parts, accumulate(map(len, parts), initial=0)))
+        firsts = accumulate(map(len, parts), initial=0)
+        await _together([partial(send, *pair) for pair in zip(parts, firsts, strict=False)])
     except ApiError as error:
         ending = frame(openai_error(error)) + _DONE
     await exchange.write(ending, last=True)
 
 
-async def _together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+async def _together(jobs: Sequence[Callable[[], Coroutine[Any, Any, T]]]) -> list[T]:
     """The first failure cancels the rest and is raised as itself."""
-    coroutines = list(work)
-    if len(coroutines) == 1:
-        return [await coroutines[0]]
+    if len(jobs) == 1:
+        return [await jobs[0]()]
+    tasks = []
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+            for job in jobs:
+                tasks.append(group.create_task(job()))
+                await asyncio.sleep(0)  # a long batch takes turns with other streams
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
     return [task.result() for task in tasks]

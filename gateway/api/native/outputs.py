@@ -26,11 +26,11 @@ class _Output:
 
 
 class Outputs:
-    def __init__(self, body: GenerateBody, generation: Generation) -> None:
+    def __init__(self, body: GenerateBody, generation: Generation, started: float) -> None:
         self.generation = generation
         self._body = body
         self._outputs = [_Output(choice.ids) for choice in generation.choices]
-        self._started = time.monotonic()
+        self._started = started
 
     def __len__(self) -> int:
         return len(self._outputs)

@@ -8,11 +8,14 @@ import asyncio
 import time
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from gateway.api.responses.archive import Archive
 from gateway.api.responses.draft import Draft
 from gateway.errors import ApiError
 from gateway.generation import Generation
 from protocol.responses import Item
+from protocol.stored import Response
 
 SAVE_INTERVAL = 0.5  # seconds
 _LAST_SAVE_SECONDS = 1.0
@@ -25,8 +28,8 @@ class Background:
 
     async def start(
         self, archive: Archive, generation: Generation, draft: Draft, items: list[Item]
-    ) -> None:
-        """Returns once any gateway can find the response. Closes the generation in the end."""
+    ) -> Response:
+        """Returns the response as any gateway can now find it. Closes the generation in the end."""
         draft.response.alive_until = time.time() + self._lease
         try:
             await archive.add(draft.response, items)
@@ -36,6 +39,7 @@ class Background:
         task = asyncio.create_task(self._run(archive, generation, draft))
         self._running[task] = generation
         task.add_done_callback(self._running.pop)
+        return replace(draft.response, blocks=[])  # the draft will run ahead of the store
 
     async def drain(self) -> None:
         if self._running:
@@ -53,30 +57,37 @@ class Background:
 
     async def _run(self, archive: Archive, generation: Generation, draft: Draft) -> None:
         response = draft.response
-        deadline = response.alive_until
+        deadline, unsaved = response.alive_until, False
         with generation:
             while True:
-                await _gather(generation, draft)
-                response.alive_until = time.time() + self._lease
+                unsaved |= await _gather(generation, draft)
                 try:
-                    if (await archive.advance(response)).status != "in_progress":
+                    if unsaved or deadline - time.time() < self._lease * 0.75:
+                        response.alive_until = time.time() + self._lease
+                        stored = await archive.advance(response)
+                        deadline, unsaved = response.alive_until, False
+                    else:
+                        stored = await archive.get(response.id)
+                    if stored.status != "in_progress":
                         return
-                    deadline = response.alive_until
                 except ApiError as error:
                     if error.status != 503 or time.time() > deadline:
                         return  # deleted, or out of reach for so long that it counts as failed
 
 
-async def _gather(generation: Generation, draft: Draft) -> None:
-    """Add events to the draft until it is time to save it."""
+async def _gather(generation: Generation, draft: Draft) -> bool:
+    """Add events to the draft until it is time to save it. Returns whether it has changed."""
     if draft.response.status != "in_progress":  # only the last save is left, and it failed
         await asyncio.sleep(SAVE_INTERVAL)
-        return
+        return False
+    changed = False
     try:
-        async with asyncio.timeout(SAVE_INTERVAL):
-            async for events in generation:
-                draft.add(events)
-    except TimeoutError:
-        pass
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SAVE_INTERVAL):
+                async for events in generation:
+                    draft.add(events)
+                    changed = True
     except ApiError as error:
         draft.fail(error)
+        return True
+    return changed

@@ -66,19 +66,11 @@ class _Api:
             generation = await self._core.start(question.request(items))
         draft = Draft(question.echo(self._core.model_name), generation.usage)
         if body.background:
-            await self._background.start(archive, generation, draft, items)
-            if body.stream:
-                await _follow(exchange, archive, draft.response, Narrator())
-                return
-        elif body.stream:
-            await _stream(exchange, generation, draft, archive if question.stored else None, items)
-            return
+            response = await self._background.start(archive, generation, draft, items)
+            await _show(exchange, archive, response, _Retrieval(bool(body.stream)))
         else:
-            with generation:
-                draft.add(await generation.rest())
-            if question.stored:
-                await archive.add(draft.response, items)
-        await exchange.reply(response_object(draft.response))
+            answer = _stream if body.stream else _reply
+            await answer(exchange, generation, draft, archive if question.stored else None, items)
 
     async def count_tokens(self, exchange: Exchange) -> None:
         question = await exchange.read(Question)
@@ -90,11 +82,7 @@ class _Api:
 
     async def retrieve(self, exchange: Exchange) -> None:
         archive, query = self._archive(exchange), _query(exchange, _Retrieval)
-        response = await archive.get(_id(exchange))
-        if query.stream:
-            await _follow(exchange, archive, response, Narrator(query.starting_after))
-        else:
-            await exchange.reply(response_object(response))
+        await _show(exchange, archive, await archive.get(_id(exchange)), query)
 
     async def delete(self, exchange: Exchange) -> None:
         await self._archive(exchange).delete(_id(exchange))
@@ -128,6 +116,20 @@ class _Api:
         return Archive(self._records, exchange.caller.tenant)
 
 
+async def _reply(
+    exchange: Exchange,
+    generation: Generation,
+    draft: Draft,
+    archive: Archive | None,
+    items: list[Item],
+) -> None:
+    with generation:
+        draft.add(await generation.rest())
+    if archive is not None:
+        await archive.add(draft.response, items)
+    await exchange.reply(response_object(draft.response))
+
+
 async def _stream(
     exchange: Exchange,
     generation: Generation,
@@ -155,10 +157,12 @@ async def _stream(
     await exchange.write(narrator.tell(response), last=True)
 
 
-async def _follow(
-    exchange: Exchange, archive: Archive, response: Response, narrator: Narrator
-) -> None:
-    """Stream a response from the store, so that the client hears only what every gateway knows."""
+async def _show(exchange: Exchange, archive: Archive, response: Response, how: _Retrieval) -> None:
+    """A stream of it follows the store, so that the client hears only what every gateway knows."""
+    if not how.stream:
+        await exchange.reply(response_object(response))
+        return
+    narrator = Narrator(how.starting_after)
     await exchange.open_stream()
     data = narrator.tell(response)
     try:

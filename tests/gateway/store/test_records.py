@@ -12,6 +12,7 @@ import pytest
 import redis
 
 from gateway.errors import ApiError
+from gateway.store.interface import FOR_GOOD
 from gateway.store.records import Kind, open_records
 from gateway.store.sqlite import SqliteStore
 from shared.child import StartupError
@@ -115,6 +116,7 @@ async def test_a_newer_record_is_refused_by_name_and_left_alone(settings):
 
 async def test_sweeping_gives_the_disk_back(tmp_path):
     store = SqliteStore(tmp_path, max_bytes=2 << 20)
+    await store.put("lasting", b"x", FOR_GOOD)
     for n in range(100):
         await store.put(f"expired {n}", b"x", -1)
     for n in range(300):
@@ -123,6 +125,7 @@ async def test_sweeping_gives_the_disk_back(tmp_path):
     await store.close()
     with contextlib.closing(sqlite3.connect(tmp_path / "store.sqlite3")) as db:
         keys = {key for (key,) in db.execute("SELECT key FROM records")}
+    keys.remove("lasting")
     assert len(keys) > 100
     assert keys == {f"live {n}" for n in range(300 - len(keys), 300)}
     assert (tmp_path / "store.sqlite3").stat().st_size <= 2 << 20

@@ -1,0 +1,82 @@
+"""A tiny random model that calls tools and thinks when asked, behind two gateways and two keys."""
+
+import anthropic
+import httpx
+import pytest
+
+from tests.harness.server import Server
+
+TEMPLATE = r"""
+{%- if tools %}<|start_of_role|>system<|end_of_role|><tools>
+{%- for tool in tools %}{{ tool | tojson }}{% endfor %}</tools>
+Call one as <tool_call>
+{"name": <function-name>, "arguments": <args-json-object>}
+</tool_call><|end_of_text|>
+{%- endif %}
+{%- for message in messages %}<|start_of_role|>{{ message.role }}<|end_of_role|>
+{%- if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}
+{{- message.content }}
+{%- for call in message.tool_calls or [] %}<tool_call>
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
+</tool_call>
+{%- endfor %}<|end_of_text|>
+{%- endfor %}
+{%- if add_generation_prompt %}<|start_of_role|>assistant<|end_of_role|>
+{%- if enable_thinking %}<think>{% endif %}
+{%- endif %}"""
+
+
+class Door:
+    """Clients that reach one gateway alone, with one key."""
+
+    def __init__(self, server, url, key):
+        self.openai = server.openai(url, key)
+        self.responses = self.openai.responses
+        self.messages = anthropic.Anthropic(base_url=url, api_key=key, max_retries=0).messages
+        self.http = httpx.Client(base_url=url, headers={"x-api-key": key}, timeout=120)
+
+    def post(self, path, **body):
+        reply = self.http.post(path, json=body)
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    def chat(self, messages, **fields):
+        """The same conversation in the dialect that is checked against transformers."""
+        fields = {"max_tokens": 6, "temperature": 0} | fields
+        return self.openai.chat.completions.create(model="default", messages=messages, **fields)
+
+
+@pytest.fixture(scope="session")
+def server(tiny_model, tmp_path_factory):
+    template = tmp_path_factory.mktemp("dialects") / "template.jinja"
+    template.write_text(TEMPLATE)
+    flags = ["--device", "cpu", "--tokenizer-worker-num", 2, "--chat-template", template]
+    flags += ["--api-key", "ann-key", "bob-key", "--admin-api-key", "admin-key"]
+    with Server(tiny_model, *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def doors():
+    """`doors(server, key)` gives a door to each of the server's gateways."""
+    return lambda server, key="-": [Door(server, url, key) for url in server.gateway_urls()]
+
+
+@pytest.fixture(scope="session")
+def one(server, doors):
+    return doors(server, "ann-key")[0]
+
+
+@pytest.fixture(scope="session")
+def other(server, doors):
+    return doors(server, "ann-key")[1]
+
+
+@pytest.fixture(scope="session")
+def stranger(server, doors):
+    return doors(server, "bob-key")[1]
+
+
+@pytest.fixture(scope="session")
+def admin(server, doors):
+    return doors(server, "admin-key")[1]
