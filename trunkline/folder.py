@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_PREFIX = "trunkline-run-"
-_LOCK = "supervisor.lock"
+_PREFIX = "trunkline-site-"
 _LONGEST_PARENT = 56  # a socket's whole path must fit in 107 bytes
 
 
@@ -21,10 +20,10 @@ def private_folder() -> Iterator[Path]:
         parent = Path("/tmp")
     for folder in parent.glob(f"{_PREFIX}*"):
         _remove_if_abandoned(folder)
-    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-    with (folder / "new").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        (folder / "new").rename(folder / _LOCK)  # nobody may see it unlocked
+    # It takes its name only once it is locked. The lock also keeps systemd from cleaning it.
+    draft = Path(tempfile.mkdtemp(prefix="trunkline-new-", dir=parent))
+    with _locked(draft):
+        folder = draft.rename(parent / draft.name.replace("trunkline-new-", _PREFIX))
         try:
             yield folder
         finally:
@@ -32,8 +31,16 @@ def private_folder() -> Iterator[Path]:
 
 
 def _remove_if_abandoned(folder: Path) -> None:
-    with suppress(OSError):  # it is in use, just being made, or already gone
+    with suppress(OSError), _locked(folder):  # unless it is in use, or already gone
         if folder.lstat().st_uid == os.getuid():
-            with (folder / _LOCK).open() as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(folder)
+            shutil.rmtree(folder)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)

@@ -48,9 +48,9 @@ class Port:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             listener.bind(self._address)
             listener.listen(LISTEN_BACKLOG)
-        except OSError as error:
+        except OSError:
             listener.close()
-            raise StartupError(f"Cannot listen on port {self.number}: {error}") from None
+            raise
         return listener
 
     def _socket(self) -> socket.socket:

@@ -34,17 +34,17 @@ class Process:
         else:
             threads, inherited = launch.threads, []
         self._channel, their_channel = socket.socketpair()
-        their_lifeline, self._lifeline = os.pipe()
-        self._popen = subprocess.Popen(
-            [sys.executable, "-P", "-m", module],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[their_channel.fileno(), their_lifeline, *inherited],
-            env=_environment(threads) | {CHANNEL_VARIABLE: str(their_channel.fileno())},
-            start_new_session=True,
-        )
-        _kill_group_on_close(their_lifeline, self._popen.pid)
-        os.close(their_lifeline)
-        their_channel.close()
+        their_lifeline, write_end = os.pipe()
+        self._lifeline = os.fdopen(write_end, "wb")
+        with their_channel, os.fdopen(their_lifeline, "rb"):
+            self._popen = subprocess.Popen(
+                [sys.executable, "-P", "-m", module],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[their_channel.fileno(), their_lifeline, *inherited],
+                env=_environment(threads) | {CHANNEL_VARIABLE: str(their_channel.fileno())},
+                start_new_session=True,
+            )
+            _kill_group_on_close(their_lifeline, self._popen.pid)
         with suppress(ConnectionError):  # it is dead already, which `check` will find
             self._channel.sendall(msgspec.msgpack.encode(launch))
             self._channel.shutdown(socket.SHUT_WR)
@@ -77,7 +77,7 @@ class Process:
             self.kill()  # what it left behind; until it is reaped, its id cannot be reused
             self._popen.wait()
             self._channel.close()
-            os.close(self._lifeline)
+            self._lifeline.close()
             return
         self._stopped = self._stopped + elapsed if change else 0.0
         if hang := self._hang():

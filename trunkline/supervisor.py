@@ -64,13 +64,11 @@ class Service:
             if self._loading > (limit := self._settings.startup_timeout):
                 self._processes[0].kill(f"not ready after {limit:g} s (--startup-timeout)")
         if ended := [process for process in self._processes if process.status is not None]:
-            self._on_end(ended[0])
+            self._on_end(ended[0].name, ended[0].cause, drained=ended[0].status == 0)
         if not self._processes and not self._stopping:
             self._wait -= elapsed
             if self._wait <= 0 and self._may_start():
-                self._processes = [Process(self.module, launch) for launch in self._launches()]
-                self._loading = self._serving = 0.0
-                self.starts += 1
+                self._start()
 
     def stop(self) -> None:
         """Let it drain, and do not start it again."""
@@ -95,7 +93,16 @@ class Service:
     def _may_start(self) -> bool:
         return not self._dying  # they still hold their memory and their address
 
-    def _on_end(self, first: Process) -> None:
+    def _start(self) -> None:
+        self._loading = self._serving = 0.0
+        try:
+            for launch in self._launches():
+                self._processes.append(Process(self.module, launch))
+        except OSError as error:  # out of memory or files, which must not end the other services
+            self._on_end(self.name, str(error))
+        self.starts += 1
+
+    def _on_end(self, name: str, cause: str, *, drained: bool = False) -> None:
         for process in self._processes:
             process.kill()
         self._dying += self._processes
@@ -103,15 +110,15 @@ class Service:
         if self._stopping:
             return
         if not self.has_served:
-            raise StartupError(f"{first.name} did not start: {first.cause}")
-        if first.status == 0:
+            raise StartupError(f"{name} did not start: {cause}")
+        if drained:
             self._failures, self._wait = 0, 0.0
             log.info("%s has drained; replacing it", self.name)
             return
         self._failures = 1 if self._serving >= _STEADY else self._failures + 1
         self._wait = back_off(self._failures)
         when = f"in {self._wait:g} s" if self._wait else "now"
-        log.warning("%s: %s; restarting %s %s", first.name, first.cause, self.name, when)
+        log.warning("%s: %s; restarting %s %s", name, cause, self.name, when)
 
 
 class WorkerService(Service):
@@ -141,7 +148,7 @@ class GatewayService(Service):
         super().__init__(launch.name, launch.settings.server)
         self._launch = launch
         self._port = port
-        self._listener: socket.socket | None = port.listen()
+        self._listener: socket.socket | None = None
         self._down = 0.0  # seconds
 
     def check(self, elapsed: float) -> None:

@@ -16,6 +16,10 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self._close_when_idle()
 
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._unset_keepalive_if_required()  # after a reset, the timer would keep this in memory
+
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
         try:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -44,15 +45,18 @@ def ours(node, kind):
 
 @pytest.fixture
 def cluster():
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, for the sockets in it
-        # Even with usage statistics off, Ray asks the clouds' metadata addresses where it runs,
-        # unless it finds this file.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, socket.socket() as dead_end:
+        # Even with usage statistics off, Ray reports that they are off, and asks the clouds'
+        # metadata addresses where it runs unless it finds this file.
+        dead_end.bind(("127.0.0.1", 0))
         Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         environment = {
             "HOME": folder,
             "TMPDIR": folder,
             "RAY_TMPDIR": folder,
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{dead_end.getsockname()[1]}",
+            "no_proxy": "127.0.0.1",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: stay on loopback
             "RAY_enable_worker_prestart": "0",
             "RAY_health_check_period_ms": "500",
@@ -95,6 +99,13 @@ def test_ray_places_the_processes_and_replaces_them(tiny_model, cluster):
         processes = ours(head, "worker") + ours(head, "gateway")
         server.process.send_signal(signal.SIGKILL)
         wait_until(lambda: not any(is_running(one.pid) for one in processes), "all to die")
+
+    with Server(tiny_model, "--ray-address", address, env=environment) as server:
+        with stream(server.url, 100) as finish:
+            server.process.terminate()
+            assert finish() == 100
+        assert server.process.wait(60) == 0
+        wait_until(lambda: not ours(head, "worker") + ours(head, "gateway"), "all to end")
 
 
 def test_an_absent_cluster_is_named_at_once(tiny_model):

@@ -163,7 +163,7 @@ def test_ranks_restart_together_and_nothing_outlives_a_killed_supervisor(tiny_mo
         wait_until(lambda: not any(is_running(member.pid) for member in family), "all to die", 20)
         assert refuses_connections(server)
 
-        (abandoned,) = Path(temporary).glob("trunkline-run-*")
+        (abandoned,) = Path(temporary).glob("trunkline-site-*")
         with Server(tiny_model, command="gateway", env={"TMPDIR": temporary}):
             assert not abandoned.exists()
-        assert list(Path(temporary).glob("trunkline-run-*")) == []
+        assert list(Path(temporary).glob("trunkline-site-*")) == []
