@@ -32,14 +32,14 @@ class Dispatcher:
         self._router = make_router(settings.load_balance_method, gateway_index)
         self._members: list[Member] = []
         self._ready: list[Member] = []
-        self._prompt: list[Member] = []  # the ready ones that do not lag, if there are any
+        self._responsive: list[Member] = []  # the ready ones that do not lag, or else all of them
         self._departing: list[Member] = []
         self._waiting: dict[Ticket, None] = {}  # in order
         self._waiting_tokens = 0
         self._trial = Trial()
         self._outage = 0.0  # seconds since a worker was last ready
         self._since_crash = LAST_WORKER_GRACE
-        self._calm = 0.0
+        self._calm = 0.0  # seconds since the ready ones last changed
         self._room = 0  # for replay, as `resume` last left it
 
     def set_members(self, members: Sequence[Member]) -> None:
@@ -48,15 +48,15 @@ class Dispatcher:
         ready = [member for member in self._members if member.ready]
         if ready != self._ready:
             self._ready, self._calm = ready, 0.0
-        self._prompt = [member for member in self._ready if not member.lagging] or self._ready
+        self._responsive = [member for member in self._ready if not member.lagging] or self._ready
         self._departing = [m for m in self._members if m.connected and not m.ready]
         if self._ready:
             self._outage = 0.0
 
     def submit(self, ticket: Ticket) -> ApiError | None:
         """Returns the error that ends it, for the caller to report on a later turn."""
-        if self._prompt:
-            return _send(self._choose(self._prompt, ticket), ticket, ticket.job, moved=False)
+        if self._responsive:
+            return _send(self._choose(self._responsive, ticket), ticket, ticket.job, moved=False)
         if self._outage >= self._settings.failover_timeout:
             return _no_worker()
         if len(self._waiting) >= MAX_WAITING_REQUESTS or self._waiting_tokens >= MAX_WAITING_TOKENS:
@@ -127,7 +127,7 @@ class Dispatcher:
             ticket.refused_by = ()
             ticket.stranded = 0.0 if self._able(ticket) else ticket.stranded + HEARTBEAT_INTERVAL
             if ticket.stranded > self._settings.failover_timeout:
-                ticket.end(_no_worker(same_weights=bool(self._ready)))
+                ticket.end(_no_worker(others_up=bool(self._ready)))
         self._trial.review()
         self.resume()
 
@@ -161,7 +161,7 @@ class Dispatcher:
     def _able(self, ticket: Ticket) -> list[Member]:
         """The ready workers that could carry it on."""
         able = [member for member in self._ready if member.info and ticket.fits(member.info)]
-        return [member for member in able if member in self._prompt] or able
+        return [member for member in able if member in self._responsive] or able
 
     def _choose(self, members: Sequence[Member], ticket: Ticket) -> Member:
         if len(members) == 1:
@@ -214,9 +214,7 @@ def _overloaded(message: str) -> ApiError:
     return ApiError(message, status=429, code="overloaded")
 
 
-def _no_worker(*, same_weights: bool = False) -> ApiError:
-    which = (
-        "worker with the weights and context that this answer needs" if same_weights else "worker"
-    )
-    message = f"No {which} came up within --failover-timeout."
+def _no_worker(*, others_up: bool = False) -> ApiError:
+    which = " with the weights and context that this answer needs" if others_up else ""
+    message = f"No worker{which} came up within --failover-timeout."
     return ApiError(message, status=503, code="no_worker")

@@ -117,18 +117,12 @@ class Pool:
 
     def drain(self, address: Address) -> bool:
         """Make a worker hand on every gateway's requests and exit. False if it is not connected."""
-        members = [
-            member
-            for endpoint, member in self._members.items()
-            if member.connected
-            and (
-                address == endpoint
-                or (address.scheme == "tcp" and address == self._sources[endpoint])
-            )
-        ]
-        for member in members:
-            member.send(Drain())
-        return bool(members)
+        for endpoint, member in self._members.items():
+            by_host_name = address.scheme == "tcp" and address == self._sources[endpoint]
+            if member.connected and (address == endpoint or by_host_name):
+                member.send(Drain())
+                return True
+        return False
 
     def workers(self) -> list[WorkerStatus]:
         return [
@@ -151,7 +145,7 @@ class Pool:
         self._keys.check(address)
         return address
 
-    # What members report.
+    # The rest of the public methods are the `Observer` that members report to.
 
     def objection(self, welcome: Welcome) -> str | None:
         if welcome.info.role != "whole":
