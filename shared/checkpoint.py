@@ -140,7 +140,8 @@ def _convert_tokenizer(folder: Path, target: Path) -> None:
     command = [sys.executable, "-P", "-c", _CONVERT_TOKENIZER, str(folder), str(target)]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if result.returncode:
-        cause = "\n".join(result.stderr.strip().splitlines()[-4:])
+        cause = result.stderr.strip().rpartition("\n")[2]
         raise StartupError(
-            f"{folder} has no tokenizer.json, and transformers could not make one:\n{cause}"
+            f"{folder} has no tokenizer.json, and transformers could not make one. A "
+            f"SentencePiece tokenizer needs `pip install sentencepiece protobuf`. It said: {cause}"
         )
