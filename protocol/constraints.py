@@ -1,16 +1,10 @@
-"""What an answer's tokens must obey: a grammar, and the reasoning that may precede it."""
-
-from typing import Literal
+"""What an answer's tokens must obey."""
 
 from msgspec import Struct
 
 
-class Grammar(Struct, frozen=True, omit_defaults=True):
-    kind: Literal["json_schema", "regex", "ebnf", "structural_tag"]
-    source: str
-
-
 class Constraint(Struct, frozen=True, omit_defaults=True):
-    """Opaque to everything between `gateway.prompt` and `workers.grammar`."""
+    """Opaque to everything between `gateway.structure` and `workers.grammar`."""
 
-    grammar: Grammar | None = None
+    grammar: str  # an xgrammar structural tag, as JSON; it covers any reasoning too
+    special_ids: tuple[int, ...] = ()  # special tokens that count as their text; no other may come

@@ -1,35 +1,161 @@
 """Decides, for one request, what its answer must obey and how it is parsed."""
 
+import re
+import threading
+from collections import OrderedDict
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import msgspec
 from tokenizers import Tokenizer
 
-from gateway.request import Conversation, Reasoning, Request
-from gateway.structure.parser import Parser
+from gateway.errors import ApiError
+from gateway.request import Conversation, Reasoning, Request, ToolChoice
+from gateway.structure.answers import Answer, AnswerWriter, Wish, after_thinking
+from gateway.structure.calls.formats import HERMES, call_format
+from gateway.structure.calls.prompting import with_calls_as_text, with_tools_described
+from gateway.structure.parser import Layout, Parser
+from gateway.structure.schema.values import Style
+from gateway.structure.thinking import Reasoner, Thinking
 from protocol.constraints import Constraint
 from shared.settings.structure import StructureSettings
+
+MAX_SOURCE_BYTES = 2**20  # of a request's format and tools together
+_CACHE_BYTES = 16 * 2**20  # of text; the objects around it take a few times as much
+_PLANS_PER_ANSWER = 8
+_NO_TOOLS = ToolChoice()
+_MARKUP = re.compile(r"{[{%].*?[%}]}", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class AnswerPlan:
     constraint: Constraint | None = None
-    keep_special: frozenset[int] = frozenset()
-    stops_apply: bool = True
+    keep_special: frozenset[int] = frozenset()  # special tokens that the detokenizer must render
+    stops_apply: bool = True  # False where a stop string could cut JSON
+    thinking: Thinking | None = None
+    layout: Layout = Layout()  # noqa: RUF009
 
     def parser(self, choice: int) -> Parser | None:
-        return None
+        """None where the answer is nothing but text."""
+        if self.thinking is None and self.layout.calls is None and self.layout.unheld is None:
+            return None
+        return Parser(choice, self.thinking, self.layout)
+
+
+class _Entry(NamedTuple):
+    answer: Answer
+    size: int
+    plans: dict[Thinking | None, AnswerPlan]
 
 
 class Structure:
+    """Safe to call from several threads."""
+
     def __init__(
         self, settings: StructureSettings, template_source: str | None, tokenizer: Tokenizer
     ) -> None:
+        template = template_source or ""
+        self._reasoner = Reasoner(settings.reasoning_parser, template)
+        own_format = call_format(settings.tool_call_parser, template)
+        self._form = own_format or HERMES
+        code = " ".join(_MARKUP.findall(template))
+        self._renders_tools = bool(re.search(r"\btools\b", code))
+        self._renders_calls = self._renders_tools or "tool_calls" in code
+        self._unknown_format = own_format is None and self._renders_calls
+        one_line = settings.constrained_json_disable_any_whitespace
+        tags = self._reasoner.tags
+        # Free text that could open the reasoning itself would slip past the reasoning's rules.
+        excludes = (tags.opening,) if tags else ()
+        style = Style.ONE_LINE if one_line else Style.INDENTED
+        self._writer = AnswerWriter(self._form, style, excludes)
+
+        added = tokenizer.get_added_tokens_decoder()
+        self._special = {token.content: id_ for id_, token in added.items() if token.special}
+        self._tag_ids = self._special_in(tags.opening + tags.closing if tags else "")
         self._plain = AnswerPlan()
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
+        self._size = 0
 
     def adapt(self, conversation: Conversation, reasoning: Reasoning) -> Conversation:
+        """The conversation that the template is to render."""
+        conversation = self._reasoner.adapt(conversation, reasoning)
+        if not self._renders_calls and any(m.calls or m.call_id for m in conversation.messages):
+            conversation = with_calls_as_text(conversation, self._form)
+        if conversation.tools and not self._renders_tools:
+            conversation = with_tools_described(conversation, self._form)
         return conversation
+
+    def is_new(self, request: Request, conversation: Conversation | None) -> bool:
+        """Whether `plan` must write a grammar, which may take a second, not microseconds."""
+        wish = _wish(request, conversation)
+        return _shapes_answer(wish) and msgspec.json.encode(wish) not in self._entries
 
     def plan(
         self, request: Request, conversation: Conversation | None, prompt_tail: str
     ) -> AnswerPlan:
-        return self._plain
+        """`conversation` is the client's own, not the adapted one."""
+        thinking = None
+        if conversation is not None:
+            thinking = self._reasoner.thinking(conversation, request.reasoning, prompt_tail)
+        wish = _wish(request, conversation)
+        if not _shapes_answer(wish) and (thinking is None or thinking.budget is None):
+            return AnswerPlan(None, self._tag_ids, thinking=thinking) if thinking else self._plain
+        entry = self._entry(wish)
+        plan = entry.plans.get(thinking)
+        if plan is None:
+            if len(entry.plans) >= _PLANS_PER_ANSWER:
+                entry.plans.clear()
+            plan = entry.plans[thinking] = self._new_plan(wish, entry.answer, thinking)
+        return plan
+
+    def _entry(self, wish: Wish) -> _Entry:
+        key = msgspec.json.encode(wish)
+        with self._lock:
+            if entry := self._entries.get(key):
+                self._entries.move_to_end(key)
+                return entry
+        field = wish.format.field if wish.format else "tools"
+        if len(key) > MAX_SOURCE_BYTES:
+            raise ApiError(
+                f"A request's format and tools may take {MAX_SOURCE_BYTES:,} bytes at most.",
+                param=field,
+            )
+        if self._unknown_format and wish.tools and wish.tool_choice.mode != "none":
+            raise ApiError(
+                "This model's chat template writes tool calls in a format that is not known. "
+                "If it is one of the known ones, start the server with --tool-call-parser.",
+                param="tools",
+            )
+        answer = self._writer.answer(wish)
+        entry = _Entry(answer, len(key) + len(msgspec.json.encode(answer.element)), {})
+        with self._lock:
+            if key not in self._entries:
+                self._entries[key] = entry
+                self._size += entry.size
+            while self._size > _CACHE_BYTES:
+                self._size -= self._entries.popitem(last=False)[1].size
+        return entry
+
+    def _new_plan(self, wish: Wish, answer: Answer, thinking: Thinking | None) -> AnswerPlan:
+        if thinking and not thinking.expected and (thinking.budget == 0 or answer.ambiguous):
+            thinking = None
+        element = after_thinking(answer, thinking) if thinking else answer.element
+        grammar = msgspec.json.encode({"type": "structural_tag", "format": element}).decode()
+        special = self._special_in(grammar)
+        stops_apply = wish.format is None or wish.format.kind in ("regex", "ebnf")
+        constraint = Constraint(grammar, tuple(sorted(special)))
+        return AnswerPlan(constraint, special, stops_apply, thinking, answer.layout)
+
+    def _special_in(self, text: str) -> frozenset[int]:
+        return frozenset(id_ for content, id_ in self._special.items() if content in text)
+
+
+def _wish(request: Request, conversation: Conversation | None) -> Wish:
+    if conversation is None:
+        return Wish(request.format, (), _NO_TOOLS)
+    return Wish(request.format, conversation.tools, conversation.tool_choice)
+
+
+def _shapes_answer(wish: Wish) -> bool:
+    return wish.format is not None or bool(wish.tools) or wish.tool_choice.mode == "required"

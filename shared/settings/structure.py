@@ -7,5 +7,18 @@ from shared.settings.declare import setting
 
 @dataclass(frozen=True)
 class StructureSettings:
-    tool_call_parser: str | None = setting(None, "The tool format. Default: from the template.")
-    reasoning_parser: str | None = setting(None, "The reasoning format. Default: from the template.")
+    tool_call_parser: str | None = setting(
+        None,
+        "The model's format for tool calls: hermes, llama3, mistral, pythonic, qwen3_coder, "
+        "deepseekv3 or deepseekv31. Default: from the chat template.",
+    )
+    reasoning_parser: str | None = setting(
+        None,
+        "The tags around the model's reasoning: think, mistral, kimi, seed_oss or none. "
+        "Default: from the chat template.",
+    )
+    constrained_json_disable_any_whitespace: bool = setting(False, "Keep JSON answers on one line.")
+    grammar_timeout: float = setting(
+        10.0, "Seconds that a grammar may take to compile.", minimum=0.1, maximum=600
+    )
+    grammar_cache_mb: int = setting(256, "Memory for a worker's compiled grammars.", minimum=0)

@@ -1,12 +1,34 @@
-"""The step loop's view of grammars."""
+"""The step loop's view of grammars. No call blocks, and nothing is loaded until it is needed."""
+
+import logging
+from concurrent.futures import Future
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from protocol.constraints import Constraint
 from protocol.wire import Job
 from shared.settings.structure import StructureSettings
+from workers.grammar.batch import Batch
+from workers.grammar.library import Library
+from workers.grammar.trials import CompileError
+from workers.scheduler.plan import Ints
 
-Ints = NDArray[np.integer]
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _State:
+    constraint: Constraint
+    stop_ids: tuple[int, ...]
+    generated: list[int]  # before a resume
+    awaited: Future[Any] | None  # the compiled grammar, and then the replay
+    matcher: Any = None
+    last: int = 0
+    row: int | None = None
 
 
 class Grammars:
@@ -18,26 +40,106 @@ class Grammars:
         rows: int,
         threads: int,
     ) -> None:
-        self._refused: list[tuple[int, str | None]] = []
+        self._library = Library(model_folder, vocab_size, settings, threads)
+        self._rows, self._threads = rows, threads
+        self._states: dict[int, _State] = {}
+        self._waiting = 0
+        self._arrived: SimpleQueue[int] = SimpleQueue()
+        self._holders: dict[int, _State] = {}  # by row
+        self._batch: Batch | None = None
 
     @property
     def pending(self) -> bool:
-        return bool(self._refused)
+        return self._waiting > 0
+
+    def warm_up(self) -> None:
+        """Load in the background what the first grammar would otherwise wait seconds for."""
+        self._library.warm_up()
 
     def request(self, key: int, job: Job) -> None:
-        self._refused.append((key, "grammars are not available yet"))
+        assert job.constraint is not None
+        generated = np.frombuffer(job.tokens, np.int32)[job.prompt_length :].tolist()
+        state = _State(job.constraint, job.sampling.stop_token_ids, generated, None)
+        self._states[key] = state
+        self._waiting += 1
+        self._await(key, self._library.acquire(job.constraint.grammar))
 
     def poll(self) -> list[tuple[int, str | None]]:
-        refused, self._refused = self._refused, []
-        return refused
+        """The keys that have become ready (None), or are refused (the reason)."""
+        settled: list[tuple[int, str | None]] = []
+        while not self._arrived.empty():
+            key = self._arrived.get()
+            if key not in self._states:
+                continue
+            try:
+                if self._proceed(key):
+                    settled.append((key, None))
+            except Exception as error:
+                if not isinstance(error, CompileError):
+                    log.exception("A grammar could not be loaded")
+                settled.append((key, str(error)))
+                self.drop(key)
+        return settled
 
-    def drop(self, key: int) -> None: ...
+    def drop(self, key: int) -> None:
+        state = self._states.pop(key, None)
+        if state is None:
+            return
+        if state.awaited is not None:
+            self._waiting -= 1
+            if state.matcher is None:
+                self._library.release(state.constraint.grammar)
+        self._unbind(state, keep=False)
 
-    def bind(self, key: int, row: int) -> None: ...
+    def bind(self, key: int, row: int) -> None:
+        state, matchers = self._states[key], self._library.matchers
+        if self._batch is None:
+            self._batch = Batch(matchers, self._rows, self._threads)
+        self._unbind(state, keep=True)
+        if preempted := self._holders.get(row):
+            self._unbind(preempted, keep=True)
+        state.row, self._holders[row] = row, state
+        spared = matchers.sparing(state.constraint.special_ids + state.stop_ids)
+        self._batch.place(row, state.matcher, spared, state.last)
 
     def advance(self, rows: Ints, tokens: Ints) -> list[int]:
+        """At most once between a row's masks. A token that does not fit empties the next mask."""
+        assert self._batch is not None
+        self._batch.unread[rows] = tokens
         return []
 
-    def fill(self, rows: Ints, out: NDArray[np.int32]) -> None: ...
+    def fill(self, rows: Ints, out: NDArray[np.int32]) -> None:
+        """`out` is [len(rows), ceil(vocab / 32)]; a set bit allows its token."""
+        assert self._batch is not None
+        self._batch.fill(rows, out)
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self._library.close()
+        if self._batch is not None:
+            self._batch.close()
+
+    def _await(self, key: int, future: Future[Any]) -> None:
+        self._states[key].awaited = future
+        future.add_done_callback(lambda _: self._arrived.put(key))
+
+    def _proceed(self, key: int) -> bool:
+        """Take what the request was waiting for. Returns whether it is now ready."""
+        state = self._states[key]
+        assert state.awaited is not None
+        result = state.awaited.result()
+        if state.matcher is None:
+            state.matcher = self._library.matchers.new(result, state.stop_ids)
+            self._library.release(state.constraint.grammar)
+            if state.generated:
+                state.last = state.generated[-1]
+                self._await(key, self._library.replay(state.matcher, state.generated))
+                return False
+        state.awaited = None
+        self._waiting -= 1
+        return True
+
+    def _unbind(self, state: _State, *, keep: bool) -> None:
+        if state.row is not None and self._batch is not None:
+            state.last = self._batch.vacate(state.row, keep=keep)
+            del self._holders[state.row]
+            state.row = None

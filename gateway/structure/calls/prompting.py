@@ -1,0 +1,73 @@
+"""Tells a model of its tools, and of past calls, where the chat template does not."""
+
+import json
+from typing import Any
+
+from msgspec.structs import replace
+
+from gateway.request import Conversation, Message, Tool
+from gateway.structure.calls.formats import XML_END, XML_KEY, Arguments, CallFormat
+
+
+def with_tools_described(conversation: Conversation, form: CallFormat) -> Conversation:
+    example = _section(form, "TOOL_NAME", '{"parameter": "value"}')
+    text = "\n".join(
+        [
+            "You can call these tools:",
+            *map(_describe, conversation.tools),
+            "",
+            "To call one, write exactly this, with its name and arguments:",
+            example,
+        ]
+    )
+    messages = conversation.messages
+    if messages and messages[0].role in ("system", "developer"):
+        first = replace(messages[0], content=f"{messages[0].content}\n\n{text}")
+        return replace(conversation, messages=(first, *messages[1:]), tools=())
+    return replace(conversation, messages=(Message("system", text), *messages), tools=())
+
+
+def with_calls_as_text(conversation: Conversation, form: CallFormat) -> Conversation:
+    """Results become the user's turn, several in one, since templates want turns to alternate."""
+    messages: list[Message] = []
+    after_result = False
+    for message in conversation.messages:
+        if message.calls:
+            calls = (_section(form, call.name, call.arguments) for call in message.calls)
+            text = f"{message.content}\n{form.joiner.join(calls)}".lstrip("\n")
+            messages.append(replace(message, content=text, calls=()))
+        elif message.role == "tool":
+            earlier = messages.pop().content + "\n" if after_result else ""
+            text = f"{earlier}<tool_response>\n{message.content}\n</tool_response>"
+            messages.append(Message("user", text))
+        else:
+            messages.append(message)
+        after_result = message.role == "tool"
+    return replace(conversation, messages=tuple(messages))
+
+
+def _describe(tool: Tool) -> str:
+    fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return _json({key: value for key, value in fields.items() if value is not None})
+
+
+def _section(form: CallFormat, name: str, arguments: str) -> str:
+    call = form.head(name) + _arguments(form.arguments, arguments or "{}") + form.after_arguments
+    return form.marker + form.opening + call + form.closing
+
+
+def _arguments(notation: Arguments, text: str) -> str:
+    if notation is Arguments.JSON:
+        return text
+    try:
+        members = json.loads(text).items()
+    except (ValueError, AttributeError, RecursionError):  # a past call may have been cut off
+        return text
+    if notation is Arguments.KEYWORDS:
+        return ", ".join(f"{k}={_json(v) if isinstance(v, str) else repr(v)}" for k, v in members)
+    values = ((key, value if isinstance(value, str) else _json(value)) for key, value in members)
+    return "".join(key.join(XML_KEY) + value + XML_END for key, value in values)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

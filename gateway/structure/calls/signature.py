@@ -1,0 +1,21 @@
+"""What a parser must know of a tool's parameters."""
+
+from dataclasses import dataclass, field
+
+from gateway.structure.schema.model import Schema
+from gateway.structure.schema.shapes import Schemas
+
+
+@dataclass
+class Parameter:
+    """In XML a string is written bare and any other value as JSON, so the schema tells which."""
+
+    bare: bool = False
+    coded: list[Schemas] = field(default_factory=list)
+
+
+@dataclass
+class Signature:
+    unheld: Schema | None = None  # the tool's schema, if its grammar does not hold all of it
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    extra: Parameter = field(default_factory=Parameter)

@@ -1,0 +1,1 @@
+"""The means to write a grammar: rules, automata and regular expressions."""

@@ -1,0 +1,104 @@
+"""The border between reasoning and answer."""
+
+import json
+
+import numpy as np
+import pytest
+
+from gateway.errors import ApiError
+from gateway.request import Conversation, Format, Message, Reasoning, Tool
+from shared.child import StartupError
+from tests.harness.structure import Parsed, parse, plan
+
+TEMPLATE = "{% if enable_thinking is false %}<think>\n\n</think>{% endif %}"
+OPENED, OFF = "assistant\n<think>\n", "assistant\n<think>\n\n</think>\n\n"
+PAIR = Format("json_schema", {"items": {"type": "boolean"}, "minItems": 2, "maxItems": 2})
+
+
+@pytest.fixture(scope="module")
+def structure(writer):
+    return writer.structure(TEMPLATE)
+
+
+@pytest.mark.parametrize(
+    ("tail", "text", "thought", "answer"),
+    [
+        ("", "\n<think>\nHm,\n\nso.\n</think>\n\nYes </think>\n", "Hm,\n\nso.", "Yes </think>\n"),
+        (OPENED, "Hm </thin k>.</think>Yes", "Hm </thin k>.", "Yes"),
+        ("", " Yes <think>", "", " Yes <think>"),
+        ("", "<thin", "", "<thin"),
+        ("", "<think>Cut </thi", "Cut </thi", ""),
+        (OFF, "<think>Yes", "", "<think>Yes"),
+    ],
+)
+def test_any_split_parts_reasoning_from_answer_alike(structure, tail, text, thought, answer):
+    answer_plan = plan(structure, tail=tail)
+    for pieces in (text, *([text[:cut], text[cut:]] for cut in range(len(text)))):
+        assert parse(answer_plan, pieces) == Parsed(answer, thought)
+
+
+def test_plain_requests_take_the_fast_path(writer, structure):
+    for answer_plan in (plan(structure, tail=OFF), plan(writer.structure("{{ messages }}"))):
+        assert answer_plan.constraint is None and answer_plan.parser(0) is None
+    assert plan(structure).constraint is None
+    assert plan(structure, PAIR, tail=OFF).parser(0) is None
+
+
+def test_the_grammar_holds_the_answer_only(writer, structure):
+    def admits(text, tail=""):
+        return writer.admits(plan(structure, PAIR, tail=tail), text)
+
+    assert admits("<think>{ any</think>\n\n[true, true]") and admits("[true, true]")
+    assert admits("{ any</think>\n\n[true, true]", OPENED)
+    assert not admits("[true, true]", OPENED)  # that would end while thinking
+    assert not admits("<think>a</think>\n\n[true, true]", OFF)
+    assert not admits("<think>a</think>\n\nYes")
+    assert not writer.admits(plan(structure, tools=[Tool("f")]), "<think>unclosed")
+
+
+def test_a_pattern_cannot_take_the_reasoning_for_its_answer(writer, structure):
+    anything = Format("regex", r"\s[^!]*|<[^!]*")
+    assert not writer.admits(plan(structure, anything), "<think>a")
+    assert parse(plan(structure, anything), "<think>a</think>\n\n\n b").text == "\n b"
+
+
+@pytest.mark.parametrize("budget", [0, 5])
+def test_a_budget_ends_the_reasoning(writer, structure, budget):
+    answer_plan = plan(structure, PAIR, tail=OPENED, reasoning=Reasoning(budget=budget))
+    texts = writer.write(answer_plan)
+    assert len(texts) == 12 and all(len(json.loads(parse(answer_plan, t).text)) == 2 for t in texts)
+
+    free = plan(structure, tail=OPENED, reasoning=Reasoning(budget=budget))
+    writer.start([writer.job(free.constraint, writer.tokens("a" * budget))])  # as after a failover
+    tokens = [writer.text([token]) for token in np.flatnonzero(writer.allowed([0])[0])]
+    assert "</think>" in tokens and all("</think>".startswith(token) for token in tokens)
+
+
+def test_effort_sets_the_templates_switch_and_a_budget(writer, structure):
+    def kwargs(effort, structure=structure, **given):
+        conversation = Conversation((Message("user", "Hi"),), template_kwargs=given)
+        return structure.adapt(conversation, Reasoning(effort)).template_kwargs
+
+    assert kwargs(None) == {}
+    assert kwargs("none") == {"enable_thinking": False}
+    assert kwargs("low") == {"enable_thinking": True}
+    assert kwargs("low", enable_thinking=False) == {"enable_thinking": False}
+    assert kwargs("low", writer.structure("{% if thinking %}")) == {"thinking": True}
+    assert kwargs("low", writer.structure("{{ message.thinking }}")) == {}
+    assert kwargs("low", writer.structure("{{ reasoning_effort }}")) == {"reasoning_effort": "low"}
+    assert plan(structure, reasoning=Reasoning("low")).thinking.budget == 2048
+    assert plan(structure, reasoning=Reasoning("high")).constraint is None
+    with pytest.raises(ApiError, match="`reasoning_effort` must be"):
+        kwargs("enormous")
+
+
+def test_the_flag_overrides_the_template(writer):
+    answer_plan = plan(writer.structure(TEMPLATE, reasoning_parser="mistral"))
+    assert parse(answer_plan, "[THINK]Hm[/THINK]Yes") == Parsed("Yes", "Hm")
+    assert set(map(writer.tokenizer.id_to_token, answer_plan.keep_special)) == {
+        "[THINK]",
+        "[/THINK]",
+    }
+    assert plan(writer.structure(TEMPLATE, reasoning_parser="none")).parser(0) is None
+    with pytest.raises(StartupError, match="--reasoning-parser other is unknown"):
+        writer.structure(reasoning_parser="other")

@@ -1,0 +1,133 @@
+"""The process that tries new grammars, away from the worker that a bad one could stall or crash.
+
+It loads the vocabulary once, and forks for each grammar. A child takes a socket from the worker,
+reads a grammar from it, answers, and exits; the kernel ends it at its deadline.
+
+The answer is only a verdict, and the worker compiles what has passed once more. xgrammar's
+serialized form grows with the square of the rules: for 20 tools it takes 20 times as long to write
+as they take to compile.
+"""
+
+import contextlib
+import os
+import re
+import resource
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+import numpy as np
+import psutil
+import xgrammar
+from setproctitle import setproctitle
+from tokenizers import Tokenizer, decoders
+
+from workers.grammar.trials import (
+    PASSED,
+    REFUSED,
+    WANT_VOCABULARY,
+    Vocabulary,
+    kill_children,
+)
+
+_MEMORY_BYTES = 2 * 2**30  # for one grammar
+_MAX_COMPILED_BYTES = 128 * 2**20
+_PROBE_TOKENS = 24
+_PROBE_SECONDS = 0.3
+_LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*?: )?")
+
+
+def main() -> None:
+    descriptor, folder, vocab_size, threads, deadline = sys.argv[1:]
+    setproctitle("trunkline::grammar")
+    control = socket.socket(fileno=int(descriptor))
+    for number in (signal.SIGINT, signal.SIGTERM):  # a draining worker still needs this process
+        signal.signal(number, signal.SIG_IGN)
+    vocabulary, described = _read_vocabulary(Path(folder), int(vocab_size))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for the children
+    while True:
+        kind, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+        if not descriptors:  # the worker is gone
+            kill_children(os.getpid())
+            os._exit(0)
+        with socket.socket(fileno=descriptors[0]) as channel:
+            if kind == WANT_VOCABULARY:
+                with contextlib.suppress(OSError):
+                    channel.sendall(msgspec.msgpack.encode(described))
+            elif os.fork() == 0:
+                control.close()
+                _serve(channel, vocabulary, int(threads), float(deadline))
+
+
+def _read_vocabulary(folder: Path, size: int) -> tuple[xgrammar.TokenizerInfo, Vocabulary]:
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokens = [tokenizer.id_to_token(id_) or "" for id_ in range(size)]
+    byte_level = isinstance(tokenizer.decoder, decoders.ByteLevel)
+    kind = xgrammar.VocabType.BYTE_LEVEL if byte_level else xgrammar.VocabType.BYTE_FALLBACK
+    # Each request brings its own stop ids.
+    info = xgrammar.TokenizerInfo(tokens, kind, vocab_size=size, stop_token_ids=[])
+    added, spelled = tokenizer.get_added_tokens_decoder(), info.decoded_vocab
+    return info, Vocabulary(
+        info.serialize_json(),
+        special=[id_ for id_, token in added.items() if token.special and id_ < size],
+        surrogate_leads=[id_ for id_, data in enumerate(spelled) if data.endswith(b"\xed")],
+        surrogate_rests=[id_ for id_, data in enumerate(spelled) if b"\xa0" <= data < b"\xc0"],
+    )
+
+
+def _serve(
+    channel: socket.socket, vocabulary: xgrammar.TokenizerInfo, threads: int, deadline: float
+) -> NoReturn:
+    try:
+        signal.setitimer(signal.ITIMER_REAL, deadline)
+        os.nice(5)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(ValueError):  # a lower limit is in force
+            memory = psutil.Process().memory_info().vms + _MEMORY_BYTES
+            resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
+        with channel.makefile("rb") as stream:
+            source = stream.read().decode()
+        try:
+            _try(source, vocabulary, threads)
+            answer = PASSED
+        except Exception as error:  # xgrammar raises many kinds
+            reason = " ".join(_LOG_PREFIX.sub("", str(error)).split())[:400]
+            answer = REFUSED + (reason or type(error).__name__).encode(errors="replace")
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        channel.sendall(answer)
+    finally:
+        os._exit(0)
+
+
+def _try(source: str, vocabulary: xgrammar.TokenizerInfo, threads: int) -> None:
+    compiler = xgrammar.GrammarCompiler(vocabulary, max_threads=threads)
+    compiled = compiler.compile_structural_tag(source)
+    if compiled.memory_size_bytes > _MAX_COMPILED_BYTES:
+        raise ValueError("it is too large; use smaller counts")
+    _probe(compiled, vocabulary.vocab_size)
+
+
+def _probe(compiled: xgrammar.CompiledGrammar, vocab_size: int) -> None:
+    """Take a few random steps here, where a crash or a stall costs nobody else anything."""
+    matcher = xgrammar.GrammarMatcher(compiled)
+    mask = np.empty((1, -(-vocab_size // 32)), np.int32)
+    generator = np.random.default_rng(0)
+    spent = 0.0
+    for _ in range(_PROBE_TOKENS):
+        started = time.process_time()
+        matcher.fill_next_token_bitmask(mask)
+        spent += time.process_time() - started
+        if spent > _PROBE_SECONDS:
+            raise ValueError("its masks take too long; avoid counted repeats of whole rules")
+        bits = np.unpackbits(mask.view(np.uint8), count=vocab_size, bitorder="little")
+        if not len(allowed := np.flatnonzero(bits.view(np.bool_))):
+            return
+        matcher.accept_token(int(generator.choice(allowed)))
+
+
+if __name__ == "__main__":
+    main()
