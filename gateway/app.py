@@ -31,6 +31,7 @@ from shared.metrics import GatewayMetrics
 # Nearly all that a request allocates dies by reference count, so frequent collections would only
 # walk the requests in flight.
 _YOUNG_OBJECTS = 50_000
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 class _App(Starlette):
@@ -92,4 +93,8 @@ def _settle_memory() -> None:
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
     with suppress(AttributeError):  # only glibc has it
-        ctypes.CDLL(None).malloc_trim(0)  # parsing a large tokenizer leaves 100 MB of freed heap
+        libc = ctypes.CDLL(None)
+        # Left to adapt, these grow with the largest request seen, and its memory is kept for good.
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**22)
+        libc.malloc_trim(0)  # parsing a large tokenizer leaves 100 MB of freed heap

@@ -33,6 +33,11 @@ def check_ids(name: str, ids: Collection[int], vocab_size: int) -> None:
         )
 
 
+def check_bias_count(biases: object) -> None:
+    if isinstance(biases, dict) and len(biases) > MAX_LOGIT_BIASES:
+        raise ApiError(f"`logit_bias` may hold at most {MAX_LOGIT_BIASES} ids.", param="logit_bias")
+
+
 def context_exceeded(context_length: int, problem: str, param: str) -> ApiError:
     """Client libraries recognize this error by its code and by "maximum context length"."""
     message = f"This model's maximum context length is {context_length} tokens. {problem}"
@@ -51,8 +56,7 @@ def check_options(options: Options, vocab_size: int) -> None:
     check_range("frequency_penalty", options.frequency_penalty, -2, 2)
     check_range("repetition_penalty", options.repetition_penalty, 0.01, 10)
     check_range("logprobs", options.logprobs, 0, MAX_TOP_LOGPROBS)
-    if len(options.logit_bias) > MAX_LOGIT_BIASES:
-        raise ApiError(f"`logit_bias` may hold at most {MAX_LOGIT_BIASES} ids.", param="logit_bias")
+    check_bias_count(options.logit_bias)
     check_ids("logit_bias", options.logit_bias, vocab_size)
     for bias in options.logit_bias.values():
         check_range("logit_bias", bias, -100, 100)
@@ -82,9 +86,8 @@ class SamplingDefaults:
     ) -> Iterator[Sampling]:
         """The sampling of each of a prompt's choices. `field` names the prompt in an error."""
         max_tokens = self._answer_length(options, len(prompt), info.context_length, field)
-        constraint = prompt.plan.constraint
         # A finished grammar allows nothing but an end, so the end is put off, not removed.
-        puts_off_end = options.ignore_eos and constraint is not None and bool(constraint.grammar)
+        puts_off_end = options.ignore_eos and prompt.plan.constraint is not None
         eos = () if options.ignore_eos and not puts_off_end else self._eos_ids
         stop_ids = {*options.stop_token_ids, *(id_ for id_ in eos if 0 <= id_ < info.vocab_size)}
         if len(stop_ids) > MAX_STOP_TOKEN_IDS:

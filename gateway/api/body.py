@@ -17,8 +17,9 @@ T = TypeVar("T")
 MAX_BODY_BYTES = 16 * 2**20
 MAX_DEPTH = 128
 MAX_ITEMS = 1_100_000  # a prompt of 2**20 token ids fits
+MAX_KEYS = 250_000  # a key costs the parser far more than a number
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _ESCAPES = re.compile(
     rb"\\(?:u[dD][89abAB]..\\u[dD][c-fC-F]..|(?P<lone>u[dD][89a-fA-F][0-9a-fA-F]{2})|\\)"
@@ -30,7 +31,7 @@ _FIELD = re.compile(r"missing required field `(\w+)`")
 def parse_json(body: bytes) -> dict[str, Any]:
     """The JSON object in `body`, whatever its content type says. An empty body is `{}`."""
     body = body.removeprefix(codecs.BOM_UTF8) or b"{}"
-    if len(body) > MAX_ITEMS or body.count(b"[") + body.count(b"{") > MAX_DEPTH:
+    if len(body) > MAX_KEYS or body.count(b"[") + body.count(b"{") > MAX_DEPTH:
         _check_structure(body)
     try:
         value = _loads(body)
@@ -76,12 +77,13 @@ def _loads(body: bytes) -> Any:
 
 
 def _check_structure(body: bytes) -> None:
-    """Measure the brackets and commas outside strings, with no Python per byte."""
+    """Measure the brackets, commas and colons outside strings, with no Python per byte."""
     marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     pieces = marks.replace(b'""', b"").split(b'"', 2 * MAX_ITEMS)
     outside = b"".join(pieces[::2])
-    if len(outside) > MAX_ITEMS:
-        raise ApiError(f"The request body has more than {MAX_ITEMS:,} JSON values.", status=413)
-    steps = array("b", outside.translate(_DEPTH_STEPS, b',"'))
+    if len(outside) > MAX_ITEMS or outside.count(b":") > MAX_KEYS:
+        message = f"The request body has more than {MAX_ITEMS:,} JSON values or {MAX_KEYS:,} keys."
+        raise ApiError(message, status=413)
+    steps = array("b", outside.translate(_DEPTH_STEPS, b',:"'))
     if max(accumulate(steps), default=0) > MAX_DEPTH:
         raise ApiError(f"The request body is nested more than {MAX_DEPTH} levels deep.")

@@ -102,7 +102,10 @@ class Exchange:
             data = encoder.opening()  # leaves with the first token, as the closing with the last
             try:
                 async for events in generation:
-                    data += encoder.encode(events)
+                    if generation.request.options.prompt_logprobs:  # a batch may be huge
+                        data += await asyncio.to_thread(encoder.encode, events)
+                    else:
+                        data += encoder.encode(events)
                     if data and not generation.done:
                         await self.write(data)
                         data = b""

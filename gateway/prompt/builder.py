@@ -57,7 +57,8 @@ class PromptBuilder:
         self, request: Request, source: Conversation | str | list[int], limit: int, salt: bytes
     ) -> Prompt:
         """Raises `TooManyTokens` for text far over `limit`. The caller checks the exact length."""
-        if _is_heavy(request, source):
+        conversation = source if isinstance(source, Conversation) else None
+        if _is_large(request, conversation) or self._structure.is_new(request, conversation):
             loop = asyncio.get_running_loop()
             text, plan = await loop.run_in_executor(self._threads, self._render, request, source)
         else:
@@ -96,10 +97,10 @@ class PromptBuilder:
         return text, self._structure.plan(request, source, tail)
 
 
-def _is_heavy(request: Request, source: Conversation | str | list[int]) -> bool:
+def _is_large(request: Request, source: Conversation | None) -> bool:
     """Whether rendering and planning might take long enough to pause other streams."""
     parts: list[object] = [request.format]
-    if isinstance(source, Conversation):
+    if source is not None:
         if len(source.messages) > _INLINE_MESSAGES:
             return True
         parts += source.tools, source.template_kwargs, [m.calls for m in source.messages]

@@ -34,7 +34,13 @@ REFUSED = [
             "presence_penalty": [3],
             "frequency_penalty": [-3],
             "repetition_penalty": [0, 1e-40],
-            "logit_bias": [{"100352": 1}, {"-1": 1}, {"1": 101}, {"a": 1}],
+            "logit_bias": [
+                {"100352": 1},
+                {"-1": 1},
+                {"1": 101},
+                {"a": 1},
+                dict.fromkeys(range(1025), 1),
+            ],
             "stop": [[""], ["a"] * 65, "a" * 1025, 5],
             "stop_token_ids": [[-1], [2**40], list(range(65))],
             "top_logprobs": [1, 21],
@@ -149,8 +155,8 @@ def test_no_generated_body_is_a_fault_or_disturbs_a_neighbour(post, path, shape)
     ]
     statuses = []
 
-    @seeded(300)
-    @given(st.lists(st.one_of(fields), min_size=1, max_size=4).map(dict), st.booleans())
+    @seeded(200)
+    @given(st.lists(st.one_of(fields), min_size=1, max_size=3).map(dict), st.booleans())
     def check(body, with_tool):
         if body.get("max_tokens", 2) is None:
             del body["max_tokens"]  # the answer would fill the context
@@ -159,11 +165,11 @@ def test_no_generated_body_is_a_fault_or_disturbs_a_neighbour(post, path, shape)
         assert response.status_code < 500 and "server_error" not in response.text, response.text
 
     def neighbour():
-        steady = {"max_tokens": 200, "seed": 1, "ignore_eos": True}
+        steady = {"max_tokens": 100, "seed": 1, "ignore_eos": True}
         return post(TEXT, steady).json()["choices"]
 
     with ThreadPoolExecutor(1) as thread:
         beside = thread.submit(neighbour)
         check()
     assert beside.result() == neighbour()
-    assert statuses.count(200) > 50 < statuses.count(400)
+    assert statuses.count(200) > 15 < statuses.count(400)

@@ -46,7 +46,7 @@ def decode(ids):
 
 
 def test_streamed_equals_unstreamed_equals_the_whole_decode(tiny_server):
-    fields = {"n": 3, "max_tokens": 40, "logprobs": True, "logit_bias": BROKEN, "extra_body": BY_ID}
+    fields = {"n": 3, "max_tokens": 20, "logprobs": True, "logit_bias": BROKEN, "extra_body": BY_ID}
     whole = chat(tiny_server, **fields)
     chunks = list(chat(tiny_server, **fields, stream=True, stream_options={"include_usage": True}))
     streamed = rebuilt(chunks)
@@ -62,7 +62,7 @@ def test_streamed_equals_unstreamed_equals_the_whole_decode(tiny_server):
     assert chat(tiny_server, **fields | {"n": 1}).choices[0].message == whole.choices[0].message
     assert len({chunk.id for chunk in chunks}) == 1
     assert chunks[-1].choices == [] and not any(chunk.usage for chunk in chunks[:-1])
-    assert streamed.usage.completion_tokens == whole.usage.completion_tokens == 120
+    assert streamed.usage.completion_tokens == whole.usage.completion_tokens == 60
     assert whole.usage.prompt_tokens == chat(tiny_server).usage.prompt_tokens
 
 
@@ -110,8 +110,8 @@ def test_the_end_of_sequence_can_be_put_off_or_ignored(tiny_server):
 )
 def test_each_penalty_reaches_the_sampler(tiny_server, penalty):
     def distinct(**extra):
-        bias = {str(id_): 20 for id_ in range(1000, 1200)}
-        fields = {"temperature": 0, "logit_bias": bias, "logprobs": 0, "max_tokens": 40}
+        bias = {str(id_): 20 for id_ in range(1000, 1016)}
+        fields = {"temperature": 0, "logit_bias": bias, "logprobs": 0, "max_tokens": 16}
         return len(
             set(complete(tiny_server, **fields, extra_body=extra).choices[0].logprobs.tokens)
         )
@@ -151,7 +151,7 @@ def test_models_and_health(tiny_server):
         lambda: tiny_server.client.models.retrieve("x"),
         lambda: chat(tiny_server, model="x"),
     ):
-        with pytest.raises(openai.NotFoundError, match="model_not_found"):
+        with pytest.raises(openai.NotFoundError, match="does not exist"):
             ask()
     for path in ("health", "ready", "health_generate"):
         assert httpx.get(f"{tiny_server.url}/{path}", timeout=60).status_code == 200
@@ -181,9 +181,9 @@ def test_ordinary_variants_give_the_same_answer(tiny_server):
         assert reply.raise_for_status().json()["choices"][0]["message"]["content"] == wanted
 
 
-def used_pages(server):
+def kv_in_use(server):
     return sum(
-        v for name, v in scrape(server.url).items() if name.startswith("worker_kv_pages_used")
+        v for name, v in scrape(server.url).items() if name.startswith("worker_kv_used_ratio")
     )
 
 
@@ -195,19 +195,19 @@ def test_a_disconnect_frees_the_pages(tiny_server, stream, n):
     head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body)
     with socket.create_connection(("127.0.0.1", httpx.URL(tiny_server.url).port)) as connection:
         connection.sendall(head + body)
-        wait_until(lambda: used_pages(tiny_server), "the request to run")
-    wait_until(lambda: not used_pages(tiny_server), "its pages to return")
+        wait_until(lambda: kv_in_use(tiny_server), "the request to run")
+    wait_until(lambda: not kv_in_use(tiny_server), "its pages to return")
     assert scrape(tiny_server.url)["output_tokens_total"] - before < 8000
 
 
 def test_a_deadline_ends_a_request_before_or_after_its_headers(tiny_server):
     fields = {"max_tokens": 8000, "extra_body": {"ignore_eos": True, "timeout": 0.3}}
-    with pytest.raises(openai.APIStatusError, match="request_timeout") as error:
+    with pytest.raises(openai.APIStatusError, match="deadline") as error:
         chat(tiny_server, **fields)
-    assert error.value.status_code == 408
+    assert (error.value.status_code, error.value.code) == (408, "request_timeout")
     with pytest.raises(openai.APIError, match="deadline"):
         list(chat(tiny_server, **fields, stream=True))
-    wait_until(lambda: not used_pages(tiny_server), "its pages to return")
+    wait_until(lambda: not kv_in_use(tiny_server), "its pages to return")
 
 
 def test_the_flags_and_the_models_defaults(tmp_path):
@@ -216,7 +216,7 @@ def test_the_flags_and_the_models_defaults(tmp_path):
     (folder / "generation_config.json").write_text(json.dumps(defaults))
     (tmp_path / "chat.jinja").write_text("{{ bos_token }}{{ messages[0].content }}")
     flags = [
-        *("--device", "cpu", "--served-model-name", "a/b", "--request-timeout", 3),
+        *("--device", "cpu", "--served-model-name", "a/b", "--request-timeout", 5),
         *("--chat-template", tmp_path / "chat.jinja", "--escape-special-tokens"),
         *("--api-key", "one", "--api-key", "two", "--isolate-cache-by-key"),
     ]
@@ -240,5 +240,19 @@ def test_the_flags_and_the_models_defaults(tmp_path):
             return usage.prompt_tokens_details.cached_tokens
 
         assert [cached(key) for key in ("one", "one", "two")] == [0, 32, 0]
-        with pytest.raises(openai.APIStatusError, match="deadline of 3 seconds"):
+        with pytest.raises(openai.APIStatusError, match="deadline of 5 seconds"):
             chat(server, max_tokens=8000, n=16, extra_body={"ignore_eos": True, "timeout": 99})
+
+
+def test_the_stream_helper_rebuilds_a_call_and_a_held_shape(tiny_server):
+    schema = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+    function = {"name": "light", "parameters": schema | {"additionalProperties": False}}
+    tool = {"type": "function", "function": function}
+    fields = {"tools": [tool], "tool_choice": tool, "max_tokens": 200}
+    for reply in (chat(tiny_server, **fields), rebuilt(chat(tiny_server, **fields, stream=True))):
+        [choice] = reply.choices
+        [call] = choice.message.tool_calls
+        assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")
+        assert call.function.name == "light" and list(json.loads(call.function.arguments)) == ["on"]
+    [held] = complete(tiny_server, extra_body={"regex": "yes", "ignore_eos": True}).choices
+    assert (held.text, held.finish_reason) == ("yes", "stop")

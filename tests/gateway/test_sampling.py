@@ -5,7 +5,7 @@ from gateway.prompt.builder import Prompt
 from gateway.request import Options
 from gateway.sampling import SamplingDefaults
 from gateway.structure.structure import AnswerPlan
-from protocol.constraints import Constraint, Grammar
+from protocol.constraints import Constraint
 from protocol.wire import WorkerInfo
 
 INFO = WorkerInfo(
@@ -46,7 +46,7 @@ def test_every_choice_has_a_seed_of_its_own():
 def test_every_end_of_sequence_id_stops_unless_ignored():
     assert sorted(resolve(stop_token_ids=(5, 7))[0].stop_token_ids) == [2, 5, 7]
     assert resolve(stop_token_ids=(5,), ignore_eos=True)[0].stop_token_ids == (5,)
-    [held] = resolve(ignore_eos=True, constraint=Constraint(Grammar("regex", "a+")))
+    [held] = resolve(ignore_eos=True, constraint=Constraint("{}"))
     assert sorted(held.stop_token_ids) == [2, 7] and held.min_tokens == held.max_tokens
 
 

@@ -4,12 +4,11 @@ from typing import Any
 
 import orjson
 
-from gateway.api.body import convert, refuse_unsupported
 from gateway.api.exchange import Exchange
 from gateway.api.fold import Answer, fold
 from gateway.api.openai.conversation import to_conversation, to_reasoning
 from gateway.api.openai.envelope import Envelope, ending, token_name
-from gateway.api.openai.fields import UNSUPPORTED, to_options, to_request
+from gateway.api.openai.fields import UNSUPPORTED, read_body, to_options, to_request
 from gateway.core import Core
 from gateway.errors import ApiError
 from gateway.events import (
@@ -59,8 +58,7 @@ async def serve(core: Core, exchange: Exchange) -> None:
 
 
 def read_request(fields: dict[str, Any], caller: Caller) -> tuple[ChatBody, Request]:
-    refuse_unsupported(fields, _UNSUPPORTED)
-    body = convert(fields, ChatBody)
+    body = read_body(fields, ChatBody, _UNSUPPORTED)
     check_range("max_tokens", body.max_tokens, 1, 2**63)
     check_range("max_completion_tokens", body.max_completion_tokens, 1, 2**63)
     check_range("top_logprobs", body.top_logprobs, 0, MAX_TOP_LOGPROBS)

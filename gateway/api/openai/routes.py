@@ -24,7 +24,9 @@ async def _list_models(core: Core, exchange: Exchange) -> None:
 
 
 async def _get_model(core: Core, exchange: Exchange) -> None:
-    core.check_model(exchange.scope["path_params"]["model"])
+    name = exchange.scope["path_params"]["model"]
+    if name != core.model_name.strip("/"):  # a folder's name loses those slashes in a URL
+        core.check_model(name)
     await exchange.reply(await _card(core))
 
 

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.api.body import MAX_DEPTH, MAX_ITEMS, parse_json
+from gateway.api.body import MAX_DEPTH, MAX_ITEMS, MAX_KEYS, parse_json
 from gateway.errors import ApiError
 from tests.harness.texts import seeded
 
 
 @seeded(100)
-@given(st.text('[]{}",\\a', max_size=12), st.integers(MAX_DEPTH - 2, MAX_DEPTH + 2))
+@given(st.text('[]{}":,\\a', max_size=12), st.integers(MAX_DEPTH - 2, MAX_DEPTH + 2))
 def test_depth_counts_only_what_is_outside_strings(text, depth):
     value = {text: text * 200}
     for _ in range(depth - 1):
@@ -28,6 +28,8 @@ def test_values_are_counted_before_they_are_built():
         with pytest.raises(ApiError, match="values") as error:
             parse_json(b'{"a":[%b0]}' % (item * MAX_ITEMS))
         assert error.value.status == 413
+    with pytest.raises(ApiError, match="keys"):
+        parse_json(b'{%b"":0}' % (b'"a":0,' * MAX_KEYS))
 
 
 @pytest.mark.parametrize(
