@@ -71,8 +71,8 @@ class Traffic:
             self.failures[index] = f"request {index} ({probe.kind}): {error!r}"[:500]
             return
         self.answers[index] = answer
-        if probe.body["stream"] and "ignore_eos" in probe.body:  # no parser holds text back
-            self.streams.append(reply.times[reply.first_token() :])
+        if probe.body["stream"]:
+            self.streams.append(reply.times[1:])  # the first piece may be only the role
 
     async def send_all(self, indices: Iterable[int], clients: int) -> None:
         pending = iter(indices)
@@ -204,7 +204,11 @@ async def run(server: Server, args: argparse.Namespace) -> Json:
     await saboteur.wait_ready()
     if args.equal_text:
         await calm.send_all((k for k, p in enumerate(probes) if p.repeatable), args.clients)
-        await client.request("/flush_cache", {}, limit=30)
+    else:  # or the first fault could strike while every client awaits the first grammar
+        await calm.send_all(range(min(args.clients, len(probes))), args.clients)
+        calm.answers.clear()
+    with contextlib.suppress(*FAILURES):
+        await client.request("/flush_cache", {}, limit=10)
     await saboteur.run()
 
     failures = [f"undisturbed {failure}" for failure in calm.failures.values()]
