@@ -16,9 +16,8 @@ from torch.nn import functional
 
 from shared.pages import PAGE_SIZE
 from workers.attention.interface import AttentionLayer
-from workers.attention.paged import NARROW, WIDE, PagedAttention, Tiling
-from workers.kernels.chain import can_chain
-from workers.kernels.skinny import SkinnyKernels, SkinnyTiling
+from workers.attention.paged import PagedAttention
+from workers.kernels import skinny
 from workers.scheduler.plan import Ints, Plan
 from workers.scheduler.rows import pages_for
 from workers.scheduler.scheduler import Limits
@@ -84,14 +83,12 @@ def lay_out(batch: Batch) -> tuple[Plan, Ints, Limits]:
     return plan, table, Limits(512, int(table.max()) + 1, width * PAGE_SIZE, len(slots), 0, 0)
 
 
-def time_attention(
-    batch: Batch, heads: int, device: torch.device, tilings: tuple[Tiling, Tiling] = (NARROW, WIDE)
-) -> tuple[float, float]:
+def time_attention(batch: Batch, heads: int, device: torch.device) -> tuple[float, float]:
     """Ours, with RoPE and the cache's write: microseconds per layer, and on the host per step."""
     plan, table, limits = lay_out(batch)
     rope = torch.rand((limits.context_length, HEAD_DIM), device=device)
     layers = [AttentionLayer(n, heads, KV_HEADS, HEAD_DIM, 0.088, rope=rope) for n in range(LAYERS)]
-    attention = PagedAttention(layers, limits, DTYPE, device, tilings=tilings)
+    attention = PagedAttention(layers, limits, DTYPE, device)
     attention.cache.normal_()
     attention.prepare(plan, table)
     again = replace(plan, page_edits=plan.page_edits[:, :0])
@@ -147,9 +144,8 @@ def time_linear(outputs: int, inputs: int, device: torch.device) -> tuple[float,
     layers = max(LAYERS, (400 << 20) // (2 * outputs * inputs))
     weights = torch.randn((layers, outputs, inputs), dtype=DTYPE, device=device)
     x = torch.randn((1, inputs), dtype=DTYPE, device=device)
-    ours = SkinnyKernels(SkinnyTiling(), can_chain(device))
     return (
-        microseconds(lambda: [ours.linear(x, w, None, gated=False) for w in weights], layers),
+        microseconds(lambda: [skinny.linear(x, w, None, gated=False) for w in weights], layers),
         microseconds(lambda: [functional.linear(x, w) for w in weights], layers),
     )
 

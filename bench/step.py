@@ -10,22 +10,26 @@ import json
 import statistics
 import time
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from bench.client import Json
 from bench.workloads import WORKLOADS, Workload
 from protocol.sampling import Sampling
 from protocol.wire import Job
 from shared.launch import WorkerLaunch
-from shared.settings import EngineSettings, Settings
+from shared.settings import Settings
+from shared.settings.engine import EngineSettings
 from shared.transport.frames import encode
 from workers.build import build_engine, build_grammars, build_rank
 from workers.engine import Engine
 from workers.parallel.group import Group
 
 GATEWAYS, TEMPLATE_BEFORE, TEMPLATE_AFTER = 6, 46, 8
+LOADS = WORKLOADS | {"full": replace(WORKLOADS["batch"], clients=512)}  # every row in use
 
 
 class ClosedLoop:
@@ -71,7 +75,7 @@ class ClosedLoop:
         load, (first, second, third) = self._load, self._rng.random(3).tolist()
         question = self._text(round(load.prompt_words * (0.5 + first)) + TEMPLATE_AFTER)
         tokens = self._systems[int(second * len(self._systems))] + question
-        options = {"temperature": 0.7} | load.sampling
+        options: Json = {"temperature": 0.7} | load.sampling
         sampling = Sampling(round(load.max_tokens * (0.5 + third)), self._sent, **options)
         return Job(tokens, len(tokens) // 4, sampling)
 
@@ -104,7 +108,7 @@ def measure(loop: ClosedLoop, seconds: float) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
-    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("workloads", nargs="+", choices=LOADS)
     parser.add_argument("--seconds", type=float, default=2)
     parser.add_argument("--chunked-prefill-size", type=int)
     parser.add_argument("--profile", action="store_true", help="also list the costliest kernels")
@@ -116,7 +120,7 @@ def main() -> None:
     engine = build_engine(rank, grammars)
     gc.freeze()
     for name in args.workloads:
-        loop = ClosedLoop(engine, WORKLOADS[name], rank.vocab_size)
+        loop = ClosedLoop(engine, LOADS[name], rank.vocab_size)
         print(json.dumps({"workload": name} | measure(loop, args.seconds)), flush=True)
         if args.profile:
             print(json.dumps(kernel_times(loop)), flush=True)

@@ -53,6 +53,8 @@ def _serve(launch: WorkerLaunch, rank: Rank) -> None:
             loop = StepLoop(engine, link, launch.settings.server.drain_timeout)
             signal.signal(signal.SIGTERM, lambda *_: loop.drain())
             report_ready()
+            if rank.runner.last_tokens.is_cuda:  # a CPU worker has no core to spare for it
+                grammars.warm_up()
             loop.run()
 
 

@@ -91,7 +91,7 @@ class Engine:
         self._outputs.forget(gateway)
 
     def flush_cache(self) -> None:
-        self.scheduler.pool.evict(self.scheduler.pool.capacity)
+        self.scheduler.pool.evict(self.scheduler.pool.idle)
 
     def load(self) -> Load:
         scheduler, pool = self.scheduler, self.scheduler.pool
@@ -100,7 +100,7 @@ class Engine:
             waiting=scheduler.waiting.requests + len(self._compiling),
             waiting_tokens=scheduler.waiting.tokens,
             used_pages=pool.capacity - pool.available,
-            cached_pages=pool.idle_cached,
+            cached_pages=pool.idle,
             preemptions=scheduler.preemptions,
         )
 

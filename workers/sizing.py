@@ -10,6 +10,7 @@ from shared.launch import WorkerLaunch
 from shared.pages import PAGE_SIZE
 from workers.models.loader import Model
 from workers.parallel.group import Group
+from workers.runner.graphs import TILE_TOKENS
 from workers.scheduler.rows import pages_for
 from workers.scheduler.scheduler import Limits
 
@@ -68,6 +69,7 @@ def choose_limits(launch: WorkerLaunch, model: Model, group: Group) -> Limits:
         queued_requests=settings.max_queued_requests,
         queued_tokens=settings.max_queued_tokens,
         prefix_cache=not settings.disable_radix_cache,
+        tile_tokens=TILE_TOKENS if device.type == "cuda" else 1,
     )
 
 

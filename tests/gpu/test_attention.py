@@ -81,14 +81,13 @@ def test_mixed_split_and_cascaded_steps(device, dtype, shape):
         [text(5000, "long")],
         [text(n, n) for n in (1, 2, 7, 15, 16, 17, 63, 64, 65, 300)],
         questions[:12],
-        [*questions[12:], questions[0], text(900, "other") + [1], text(900, "other") + [2]],
+        [*questions[12:], questions[0], [*text(900, "other"), 1], [*text(900, "other"), 2]],
     ]
     layer = make_layer(device, dtype=dtype, **shape)
     assert compare(layer, device, dtype, arrivals, 2048) >= 2
 
 
-@pytest.mark.interpretable
-@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize("window", [pytest.param(None, marks=pytest.mark.interpretable), 100])
 def test_small_steps(device, dtype, window):
     first, second = text(260, 0), text(270, 1)
     arrivals = [[first + second + [1]], [first + second + [2, 3], first + text(25, 2)], [[4], [5]]]

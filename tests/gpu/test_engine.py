@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from protocol.constraints import Constraint, Grammar
+from protocol.constraints import Constraint
 from protocol.wire import Finish
 from tests.harness.checkpoints import FAMILIES, tiny_checkpoint
 from tests.harness.engine import generate, job, open_engine
@@ -65,7 +65,8 @@ def test_grammars_hold_beside_free_requests(engine, folder, reference):
     stop = dict(stop_token_ids=(tokenizer.token_to_id("<|end|>"),))
     fields = {"n": {"type": "integer", "minimum": 10, "maximum": 99}, "ok": {"type": "boolean"}}
     schema = dict(type="object", properties=fields, required=[*fields], additionalProperties=False)
-    constraint = Constraint(Grammar("json_schema", json.dumps(schema)))
+    answer = {"type": "json_schema", "json_schema": schema}
+    constraint = Constraint(json.dumps({"type": "structural_tag", "format": answer}))
     options = dict(
         constraint=constraint, temperature=1.0, top_p=0.95, frequency_penalty=0.2, **stop
     )

@@ -21,8 +21,8 @@ def assert_close(got, expected):
     assert ((got.float() - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.01
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 16, 17, 300])
-@pytest.mark.parametrize(("outputs", "inputs", "biased"), [(4096, 1024, False), (960, 576, True)])
+@pytest.mark.parametrize("tokens", [1, 5, 16, 17, 64, 300])
+@pytest.mark.parametrize(("outputs", "inputs", "biased"), [(4096, 1024, False), (1152, 576, True)])
 def test_linear_layers(kernels, device, dtype, tokens, outputs, inputs, biased):
     x, weight, bias = random(device, dtype, (tokens, inputs), (outputs, inputs), (outputs,))
     weight, bias = weight * inputs**-0.5, bias if biased else None
@@ -32,7 +32,7 @@ def test_linear_layers(kernels, device, dtype, tokens, outputs, inputs, biased):
     assert_close(kernels.gated_linear(x, kernels.pack(weight), bias), functional.silu(gate) * up)
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 17])
+@pytest.mark.parametrize("tokens", [1, 128, 129])
 @pytest.mark.parametrize("size", [576, 4096])
 def test_norms(kernels, device, dtype, tokens, size):
     x, residual, weight = random(device, dtype, (tokens, size), (tokens, size), (size,))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -22,7 +22,7 @@ from workers.scheduler.rows import pages_for
 from workers.scheduler.scheduler import Limits
 
 NARROW_ONLY = 8  # steps of up to this many tokens skip the wide kernel's launch
-MERGE_PROGRAMS = 256
+MERGE_TOKENS, MERGE_BLOCK = 128, 512
 COPY_BLOCK = 4096
 
 
@@ -34,11 +34,17 @@ class Tiling:
     stages: int
     shortest: int
     programs_per_sm: int  # what splitting aims for
-    carry: bool = False
 
 
-NARROW = Tiling(16, 64, 4, 3, 64, 8, True)
-WIDE = Tiling(64, 64, 4, 2, 512, 6, True)
+# Chosen on an H100, for heads of 128.
+NARROW = Tiling(rows=16, block=64, warps=4, stages=3, shortest=64, programs_per_sm=3)
+WIDE = Tiling(rows=64, block=64, warps=4, stages=3, shortest=512, programs_per_sm=2)
+
+
+def _fitted(tiling: Tiling, head_dim: int, device: torch.device) -> Tiling:
+    """Made to fit shared memory, where heads are larger or the GPU is older."""
+    block = tiling.block if head_dim <= 128 else tiling.block // 2
+    return replace(tiling, block=block, stages=tiling.stages if can_chain(device) else 2)
 
 
 class LongPrefill(Protocol):
@@ -58,18 +64,19 @@ class PagedAttention:
         dtype: torch.dtype,
         device: torch.device,
         long_prefill: LongPrefill | None = None,
-        tilings: tuple[Tiling, Tiling] = (NARROW, WIDE),
     ) -> None:
         heads, kv_heads, dim = layers[0].heads, layers[0].kv_heads, layers[0].head_dim
         self._group = heads // kv_heads
         self._device = device
         self._chain = can_chain(device)
-        self._tilings = tilings
+        self._tilings = [_fitted(tiling, dim, device) for tiling in (NARROW, WIDE)]
         self._long_prefill = long_prefill
         self._long_spans: slice | None = None
         cuda = device.type == "cuda"  # else Triton's interpreter, in tests
         sms = torch.cuda.get_device_properties(device).multi_processor_count if cuda else 4
-        self._planner = WorkPlanner(*(self._tile(tiling, sms, kv_heads) for tiling in tilings))
+        self._planner = WorkPlanner(
+            *(self._tile(tiling, sms, kv_heads) for tiling in self._tilings)
+        )
 
         shape = len(layers), limits.pages, 2, kv_heads, PAGE_SIZE, dim
         self.cache = torch.zeros(shape, dtype=dtype, device=device)
@@ -91,7 +98,7 @@ class PagedAttention:
         if plan.page_edits.size:
             rows, indices, pages = plan.page_edits
             edits = upload(np.array((rows * page_table.shape[1] + indices, pages)), self._device)
-            self._page_table.view(-1)[edits[0]] = edits[1]
+            self._page_table.view(-1).index_put_((edits[0],), edits[1])
         if plan.page_copies.size:
             self._copy(plan.page_copies)
         if self._long_prefill:
@@ -127,18 +134,16 @@ class PagedAttention:
         if use_wide:
             items = 2 * triton.cdiv(tokens, wide.queries) + wide.items
             self._attend(Header.WIDE, items, layer, qkv, out, alongside=False)
-        items = min(16 * tokens, min(tokens, len(self._page_table)) + narrow.items)
+        items = min(tokens, len(self._page_table)) + narrow.items
         self._attend(Header.NARROW, items, layer, qkv, out, alongside=use_wide)
-        merge[(min(tokens, MERGE_PROGRAMS), triton.cdiv(heads, 4))](
+        merge[(min(tokens, MERGE_TOKENS), triton.cdiv(heads * dim, MERGE_BLOCK))](
             out,
             self._work,
             self._partials,
             self._log_totals,
             HEADS=heads,
             DIM=dim,
-            BLOCK_P=8,
-            BLOCK_H=4,
-            BLOCK_D=triton.next_power_of_2(dim),
+            BLOCK=MERGE_BLOCK,
             CHAIN=self._chain,
             launch_pdl=self._chain,
         )
@@ -182,7 +187,6 @@ class PagedAttention:
             BLOCK_N=tiling.block,
             BLOCK_D=max(triton.next_power_of_2(layer.head_dim), 16),
             CHAIN=self._chain,
-            CARRY=tiling.carry,
             ALONGSIDE=alongside,
             num_warps=tiling.warps,
             num_stages=tiling.stages,

@@ -1,11 +1,15 @@
 """Finds the long prefixes that a step's spans share, from their page tables."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shared.pages import PAGE_SIZE
 from workers.scheduler.plan import Ints
+
+Indices: TypeAlias = NDArray[np.signedinteger]
 
 MAX_LEVELS = 3  # as with a system prompt, then a document, then several samples of one question
 MIN_PAGES = 16  # below this, the extra partial result costs more than the reads that it saves
@@ -15,9 +19,9 @@ MIN_PAGES = 16  # below this, the extra partial result costs more than the reads
 class Level:
     """Groups of spans, each group with one range of KV in common."""
 
-    spans: Ints  # [members] group by group
-    group: Ints  # [members]
-    firsts: Ints  # [groups] where each begins in `spans`
+    spans: Indices  # [members] group by group
+    group: Indices  # [members]
+    firsts: Indices  # [groups] where each begins in `spans`
     start: Ints  # [groups] in tokens
     end: Ints  # [groups]
 

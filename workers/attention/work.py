@@ -21,7 +21,8 @@ from enum import IntEnum
 
 import numpy as np
 
-from workers.attention.sharing import MAX_LEVELS, find_shared
+from shared.pages import PAGE_SIZE
+from workers.attention.sharing import MAX_LEVELS, Indices, find_shared
 from workers.scheduler.plan import Ints, Plan
 
 DIRECT = -1  # the token's only item writes its output
@@ -46,7 +47,7 @@ class Tile:
     items: int  # enough items to keep the GPU busy to the end
 
 
-def _runs(lengths: Ints) -> tuple[Ints, Ints]:
+def _runs(lengths: Indices) -> tuple[Indices, Indices]:
     """For runs of these lengths laid end to end: each element's run, and its place in the run."""
     run = np.arange(len(lengths)).repeat(lengths)
     return run, np.arange(len(run)) - (lengths.cumsum() - lengths)[run]
@@ -56,6 +57,7 @@ class WorkPlanner:
     def __init__(self, narrow: Tile, wide: Tile) -> None:
         self.narrow = narrow
         self.wide = wide
+        self._decoding: tuple[bytes, Ints] | None = None  # the last step's rows and work, if it did
 
     def most_partials(self, tokens: int) -> int:
         # Splitting adds at most `items` items to a kernel's list.
@@ -68,6 +70,20 @@ class WorkPlanner:
 
     def plan(self, plan: Plan, page_table: Ints, *, use_wide: bool, skip: slice | None) -> Ints:
         """The spans in `skip` get no items: another kernel attends for them."""
+        rows, decodes = plan.rows.tobytes(), len(plan.tokens) == len(plan.rows)
+        same_pages = decodes and not plan.page_edits.size and (plan.positions % PAGE_SIZE).all()
+        if self._decoding and self._decoding[0] == rows and same_pages:
+            # Every row has moved on within its last page, which the same items cover.
+            work = self._decoding[1]
+            end = HEADER_SIZE + len(plan.tokens) * TOKEN_SIZE
+            work[HEADER_SIZE:end:TOKEN_SIZE] = plan.positions
+            work[HEADER_SIZE + 1 : end : TOKEN_SIZE] = plan.slots
+        else:
+            work = self._lay_out(plan, page_table, use_wide, skip)
+            self._decoding = (rows, work) if decodes else None
+        return work
+
+    def _lay_out(self, plan: Plan, page_table: Ints, use_wide: bool, skip: slice | None) -> Ints:
         tokens, spans = len(plan.tokens), len(plan.rows)
         first_token = plan.counts.cumsum() - plan.counts
         ours = plan.counts
@@ -78,7 +94,9 @@ class WorkPlanner:
 
         # A segment is some queries and a range of KV: each span's own, then each shared prefix.
         # [first query, queries, row, KV start, KV end, the end of the KV that all queries see]
-        own = first_token, ours, plan.rows, own_start, plan.starts + plan.counts, plan.starts + 1
+        # A range may run past its queries' positions, where the kernel cuts it.
+        own_end = (plan.starts + plan.counts + (PAGE_SIZE - 1)) & -PAGE_SIZE
+        own = first_token, ours, plan.rows, own_start, own_end, plan.starts + 1
         columns, queries = [np.array(own)], [np.arange(tokens)]
         for level in levels:
             counts = plan.counts[level.spans]
@@ -119,10 +137,11 @@ class WorkPlanner:
         first += skipped
         np.minimum(count - skipped, height, out=count)
         start += piece * length
-        np.minimum(np.minimum(end, start + length), common + skipped + count - 1, out=end)
+        np.minimum(end, start + length, out=end)
         part += piece
         wide = wide[segment]
-        order = (start - end + (wide << 32)).argsort(kind="stable")
+        cost = np.minimum(end, common + skipped + count) - start
+        order = ((wide.astype(np.int64) << 32) - cost).argsort(kind="stable")
 
         wide_items = int(np.count_nonzero(wide))
         narrow_items = len(order) - wide_items
@@ -131,8 +150,8 @@ class WorkPlanner:
         wide_at = narrow_at + narrow_items * ITEM_SIZE
         merges_at = wide_at + wide_items * ITEM_SIZE
         header = tokens, queries_at, narrow_items, narrow_at, wide_items, wide_at
-        sections = (
-            (*header, len(merged), merges_at),
+        sections: tuple[Indices, ...] = (
+            np.array((*header, len(merged), merges_at)),
             per_token,
             *queries,
             items[:ITEM_SIZE, order].T,

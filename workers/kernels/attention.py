@@ -38,22 +38,18 @@ def _fold(
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
     MASKED: tl.constexpr,
-    CARRY: tl.constexpr,
 ) -> tl.tuple:
     """Online softmax, in base 2, over KV tokens `start` to `end`."""
     weighted, peak, total = state
     VALUES: tl.constexpr = KV_HEADS * PAGE * DIM
     n, d = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)
     within = (n % PAGE * DIM)[:, None] + d[None, :]
-    if CARRY:
-        page = tl.load(pages + start // PAGE + n // PAGE, mask=start + n < end, other=0)
+    # Pages are looked up a block ahead, so that the pipeline's stages all go to K and V.
+    page = tl.load(pages + start // PAGE + n // PAGE, mask=start + n < end, other=0)
     for block in range(start, end, BLOCK_N):
+        cells = keys + page.to(tl.int64)[:, None] * (2 * VALUES) + within
         if MASKED:
-            inside = block + n < end
-            if not CARRY:
-                page = tl.load(pages + block // PAGE + n // PAGE, mask=inside, other=0)
-            cells = keys + page.to(tl.int64)[:, None] * (2 * VALUES) + within
-            present = inside[:, None] & (d[None, :] < DIM)
+            present = (block + n < end)[:, None] & (d[None, :] < DIM)
             scores = tl.dot(q, tl.load(cells, mask=present, other=0.0).T)
             seen = (block + n)[None, :] <= tl.minimum(position, end - 1)[:, None]
             if WINDOW:
@@ -61,14 +57,10 @@ def _fold(
             scores = tl.where(seen, scores, -float("inf"))
             v = tl.load(cells + VALUES, mask=present, other=0.0)
         else:
-            if not CARRY:
-                page = tl.load(pages + block // PAGE + n // PAGE)
-            cells = keys + page.to(tl.int64)[:, None] * (2 * VALUES) + within
             scores = tl.dot(q, tl.load(cells).T)
             v = tl.load(cells + VALUES)
-        if CARRY:
-            ahead = block + BLOCK_N
-            page = tl.load(pages + ahead // PAGE + n // PAGE, mask=ahead + n < end, other=0)
+        ahead = block + BLOCK_N
+        page = tl.load(pages + ahead // PAGE + n // PAGE, mask=ahead + n < end, other=0)
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -98,7 +90,6 @@ def attend(
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
     CHAIN: tl.constexpr,
-    CARRY: tl.constexpr,
     ALONGSIDE: tl.constexpr,  # the previous kernel is the other list's, which began after Q and KV
 ) -> None:
     """A program takes an item and a KV head. A tile's rows are (query, head of the group)."""
@@ -119,6 +110,7 @@ def attend(
         partial = tl.load(work + HEADER_SIZE + token * TOKEN_SIZE + 2)
         pages = page_table + tl.load(item + 2) * table_width
         start, end, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+        end = tl.minimum(end, tl.max(position) + 1)
         head = kv_head * GROUP + m % GROUP
         cells = real[:, None] & (d[None, :] < DIM)
         if not ALONGSIDE:
@@ -140,12 +132,12 @@ def attend(
             clear = start + tl.maximum(seen_by_all - start, 0) // BLOCK_N * BLOCK_N
             state = _fold(
                 state, q, position, keys, pages, start, clear, scale,
-                KV_HEADS, DIM, WINDOW, BLOCK_N, BLOCK_D, MASKED=False, CARRY=CARRY,
+                KV_HEADS, DIM, WINDOW, BLOCK_N, BLOCK_D, MASKED=False,
             )  # fmt: skip
             start = clear
         weighted, peak, total = _fold(
             state, q, position, keys, pages, start, end, scale,
-            KV_HEADS, DIM, WINDOW, BLOCK_N, BLOCK_D, MASKED=True, CARRY=CARRY,
+            KV_HEADS, DIM, WINDOW, BLOCK_N, BLOCK_D, MASKED=True,
         )  # fmt: skip
 
         total = tl.maximum(total, 1e-30)
@@ -168,38 +160,32 @@ def merge(
     log_totals: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    BLOCK_P: tl.constexpr,
-    BLOCK_H: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    BLOCK: tl.constexpr,
     CHAIN: tl.constexpr,
 ) -> None:
     """Average each token's partial results, weighted by their softmax totals."""
     let_next_start(CHAIN)
     count, merges = tl.load(work + MERGES), work + tl.load(work + MERGES + 1)
-    head, d = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)
+    cells = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = cells < HEADS * DIM
     for index in range(tl.program_id(0), count, tl.num_programs(0)):
         entry = merges + index * MERGE_SIZE
         token, first, parts = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
         wait(CHAIN)
-        weighted = tl.zeros([BLOCK_H, BLOCK_D], tl.float32)
-        peak = tl.full([BLOCK_H], NO_SCORE, tl.float32)
-        total = tl.zeros([BLOCK_H], tl.float32)
-        for offset in range(0, parts, BLOCK_P):
-            part = offset + tl.arange(0, BLOCK_P)
-            slot = (first + part)[:, None] * HEADS + head[None, :]  # [BLOCK_P, BLOCK_H]
-            real = (part < parts)[:, None] & (head < HEADS)[None, :]
-            logs = tl.load(log_totals + slot, mask=real, other=-float("inf"))
-            cells = partials + slot[:, :, None] * DIM + d[None, None, :]
-            values = tl.load(cells, mask=real[:, :, None] & (d < DIM)[None, None, :], other=0.0)
-            new_peak = tl.maximum(peak, tl.max(logs, 0))
-            weights, decay = tl.exp2(logs - new_peak[None, :]), tl.exp2(peak - new_peak)
-            weighted = weighted * decay[:, None] + tl.sum(values * weights[:, :, None], 0)
-            total = total * decay + tl.sum(weights, 0)
-            peak = new_peak
-        tl.store(
-            out + (token * HEADS + head)[:, None] * DIM + d[None, :],
-            weighted / tl.maximum(total, 1e-30)[:, None],
-            mask=(head < HEADS)[:, None] & (d < DIM)[None, :],
-        )
+        weighted, total = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+        peak = tl.full([BLOCK], NO_SCORE, tl.float32)
+        for some in range(first, first + parts, 8):
+            for offset in tl.static_range(8):  # unrolled, so that the loads are in flight together
+                part = some + offset
+                real = inside & (tl.full([BLOCK], part, tl.int32) < first + parts)
+                log = tl.load(
+                    log_totals + part * HEADS + cells // DIM, mask=real, other=2 * NO_SCORE
+                )
+                values = tl.load(partials + part * (HEADS * DIM) + cells, mask=real, other=0.0)
+                new_peak = tl.maximum(peak, log)
+                weight, decay = tl.exp2(log - new_peak), tl.exp2(peak - new_peak)
+                weighted, total = weighted * decay + values * weight, total * decay + weight
+                peak = new_peak
+        tl.store(out + token * (HEADS * DIM) + cells, weighted / total, mask=inside)
     if tl.program_id(0) == 0:
         wait(CHAIN)

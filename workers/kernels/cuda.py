@@ -5,28 +5,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from workers.kernels import skinny
 from workers.kernels.chain import can_chain
-from workers.kernels.skinny import MAX_TOKENS, SkinnyKernels, SkinnyTiling
 
 
 class CudaKernels:
-    """Calls sgl-kernel's compiled operators directly: its wrappers may compile others at run time."""
+    """Calls sgl-kernel's compiled operators directly: its wrappers may compile at run time."""
 
-    def __init__(self, device: torch.device, tiling: SkinnyTiling | None = None) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._chain = can_chain(device)
-        self._skinny = SkinnyKernels(tiling or SkinnyTiling(), self._chain)
+        self._skinny = torch.cuda.get_device_capability(device)[0] == 9
 
     def pack(self, weight: Tensor) -> Tensor:
         return weight
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if self._skinny.takes(x, weight):
-            return self._skinny.linear(x, weight, bias, gated=False)
+        if self._skinny and (out := skinny.linear(x, weight, bias, gated=False)) is not None:
+            return out
         return functional.linear(x, weight, bias)
 
     def gated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if self._skinny.takes(x, weight):
-            return self._skinny.linear(x, weight, bias, gated=True)
+        if self._skinny and (out := skinny.linear(x, weight, bias, gated=True)) is not None:
+            return out
         out = x.new_empty((len(x), len(weight) // 2))
         torch.ops.sgl_kernel.silu_and_mul.default(out, functional.linear(x, weight, bias))
         return out
@@ -39,8 +39,8 @@ class CudaKernels:
     def add_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        if len(x) <= MAX_TOKENS:
-            self._skinny.add_norm(x, residual, weight, eps)
+        if self._skinny and len(x) <= skinny.NORM_TOKENS:
+            skinny.add_norm(x, residual, weight, eps)
         else:
             torch.ops.sgl_kernel.fused_add_rmsnorm.default(x, residual, weight, eps, self._chain)
         return x, residual

@@ -7,7 +7,7 @@ from torch import Tensor
 
 class Kernels(Protocol):
     def pack(self, weight: Tensor) -> Tensor:
-        """Lay out an [out, in] weight as `linear` and `gated_linear` read it. The result is opaque."""
+        """An [out, in] weight in whatever form `linear` and `gated_linear` read fastest."""
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """[tokens, in] -> [tokens, out]"""

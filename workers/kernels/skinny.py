@@ -1,6 +1,9 @@
-"""Linear layers and norms for steps of a few tokens, where reading the weights is all the work."""
+"""Linear layers and norms for steps of a few tokens, where reading the weights is all the work.
 
-from dataclasses import dataclass
+Their gain is in chaining, so they are for Hopper, whose shared memory the tiles also assume.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -8,16 +11,51 @@ from torch import Tensor
 
 from workers.kernels.chain import let_next_start, wait
 
-MAX_TOKENS = 16  # one tensor-core tile
+
+class _Tiling(NamedTuple):
+    tokens: int
+    inputs: int
+    most_weights: float  # beyond this, cuBLAS is as fast
 
 
-@dataclass(frozen=True)
-class SkinnyTiling:
-    outputs: int = 16
-    inputs: int = 256
-    warps: int = 4
-    stages: int = 4
-    prefetch_bytes: int = 8 << 20  # of a weight, pulled into L2 while earlier kernels run
+# Chosen by timing whole layers on an H100.
+TILINGS = (_Tiling(16, 256, float("inf")), _Tiling(64, 128, 8 << 20))
+OUTPUTS, WARPS, STAGES = 32, 4, 5
+PREFETCH_BYTES = 8 << 20  # of a weight, pulled into L2 while earlier kernels run
+MATVEC_PER_PROGRAM, MATVEC_PER_THREAD, MATVEC_MOST_INPUTS = 4096, 64, 32768
+NORM_TOKENS = 128
+
+
+@triton.jit
+def _matvec(
+    x: tl.tensor,  # [K]
+    weight: tl.tensor,  # [N, K], or if GATED [2 * N, K]
+    out: tl.tensor,  # [N]
+    bias: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """A program's weights are whole rows, in its registers before its input exists."""
+    let_next_start(True)
+    n, k = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
+    rows = weight + n.to(tl.int64)[:, None] * K + k
+    first = tl.load(rows, mask=k < K, other=0.0, eviction_policy="evict_first")
+    if GATED:
+        second = tl.load(rows + N * K, mask=k < K, other=0.0, eviction_policy="evict_first")
+    wait(True)
+    values = tl.load(x + k, mask=k < K, other=0.0).to(tl.float32)
+    total = tl.sum(first * values, 1)
+    if bias is not None:
+        total += tl.load(bias + n)
+    if GATED:
+        up = tl.sum(second * values, 1)
+        if bias is not None:
+            up += tl.load(bias + N + n)
+        total = total * tl.sigmoid(total) * up
+    tl.store(out + n, total)
 
 
 @triton.jit
@@ -49,26 +87,26 @@ def _linear(
     N: tl.constexpr,
     K: tl.constexpr,
     GATED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PREFETCH_K: tl.constexpr,
     THREADS: tl.constexpr,
-    CHAIN: tl.constexpr,
 ) -> None:
     first = tl.program_id(0) * BLOCK_N
     weight += first.to(tl.int64) * K
-    let_next_start(CHAIN)
+    let_next_start(True)
     if PREFETCH_K:
         _prefetch(weight, K, BLOCK_N, PREFETCH_K, THREADS)
         if GATED:
             _prefetch(weight + N * K, K, BLOCK_N, PREFETCH_K, THREADS)
-    wait(CHAIN)
+    wait(True)
 
-    m, n, k = tl.arange(0, 16), tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
+    m, n, k = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
     xs = x + m[:, None] * K + k[None, :]
     ws = weight + n[None, :] * K + k[:, None]
-    total = tl.zeros([16, BLOCK_N], tl.float32)
-    up = tl.zeros([16, BLOCK_N], tl.float32)
+    total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    up = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for offset in range(0, K, BLOCK_K):
         values = tl.load(xs + offset, mask=m[:, None] < tokens, other=0.0)
         total = tl.dot(values, tl.load(ws + offset), total)
@@ -91,13 +129,12 @@ def _add_norm(
     eps: float,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAIN: tl.constexpr,
 ) -> None:
-    let_next_start(CHAIN)
+    let_next_start(True)
     column = tl.arange(0, BLOCK)
     inside = column < SIZE
     scale = tl.load(weight + column, mask=inside).to(tl.float32)
-    wait(CHAIN)
+    wait(True)
     cells = tl.program_id(0) * SIZE + column
     total = tl.load(x + cells, mask=inside, other=0.0).to(tl.float32)
     total += tl.load(residual + cells, mask=inside, other=0.0).to(tl.float32)
@@ -106,52 +143,38 @@ def _add_norm(
     tl.store(x + cells, total * inverse * scale, mask=inside)
 
 
-class SkinnyKernels:
-    def __init__(self, tiling: SkinnyTiling, chain: bool) -> None:
-        self._tiling = tiling
-        self._chain = chain
-
-    def takes(self, x: Tensor, weight: Tensor) -> bool:
-        outputs, inputs = weight.shape
-        whole_tiles = outputs % (2 * self._tiling.outputs) == 0 and inputs % 64 == 0
-        return len(x) <= MAX_TOKENS and whole_tiles
-
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: bool) -> Tensor:
-        tiling = self._tiling
-        rows, inputs = weight.shape
-        outputs = rows // 2 if gated else rows
-        out = x.new_empty((len(x), outputs))
-        prefetch = min(inputs, tiling.prefetch_bytes // (2 * rows)) // 128 * 128
-        _linear[(outputs // tiling.outputs,)](
-            x,
-            weight,
-            out,
-            bias,
-            len(x),
-            N=outputs,
-            K=inputs,
-            GATED=gated,
-            BLOCK_N=tiling.outputs,
-            BLOCK_K=min(tiling.inputs, inputs & -inputs),
-            PREFETCH_K=prefetch if self._chain else 0,
-            THREADS=32 * tiling.warps,
-            CHAIN=self._chain,
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
-            launch_pdl=self._chain,
-        )
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: bool) -> Tensor | None:
+    """None for a shape that is better left to cuBLAS."""
+    tokens, (rows, inputs) = len(x), weight.shape
+    outputs = rows >> gated
+    if outputs % OUTPUTS or inputs % 64:
+        return None
+    if tokens == 1 and inputs <= MATVEC_MOST_INPUTS:
+        block_k = 1 << (inputs - 1).bit_length()
+        block_n = min(max(MATVEC_PER_PROGRAM // (block_k << gated), 1), OUTPUTS)
+        warps = min(max((block_n * block_k << gated) // (32 * MATVEC_PER_THREAD), 1), 16)
+        out = x.new_empty((1, outputs))
+        _matvec[(outputs // block_n,)](
+            x, weight, out, bias, outputs, inputs, gated, block_n, block_k,
+            num_warps=warps, launch_pdl=True,
+        )  # fmt: skip
         return out
+    tiling = next((tiling for tiling in TILINGS if tokens <= tiling.tokens), None)
+    if tiling is None or rows * inputs > tiling.most_weights:
+        return None
+    block_k = min(tiling.inputs, inputs & -inputs)
+    prefetch = min(inputs, PREFETCH_BYTES // (2 * rows)) // 128 * 128
+    out = x.new_empty((tokens, outputs))
+    _linear[(outputs // OUTPUTS,)](
+        x, weight, out, bias, tokens, outputs, inputs, gated, tiling.tokens, OUTPUTS, block_k,
+        prefetch, 32 * WARPS, num_warps=WARPS, num_stages=STAGES, launch_pdl=True,
+    )  # fmt: skip
+    return out
 
-    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
-        block = triton.next_power_of_2(len(weight))
-        _add_norm[(len(x),)](
-            x,
-            residual,
-            weight,
-            eps,
-            SIZE=len(weight),
-            BLOCK=block,
-            CHAIN=self._chain,
-            num_warps=min(max(block // 512, 1), 16),
-            launch_pdl=self._chain,
-        )
+
+def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
+    block = triton.next_power_of_2(len(weight))
+    warps = min(max(block // 512, 1), 16)
+    _add_norm[(len(x),)](
+        x, residual, weight, eps, len(weight), block, num_warps=warps, launch_pdl=True
+    )

@@ -4,9 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.attention.paged import NARROW_ONLY, PagedAttention
+from workers.attention.paged import PagedAttention
 from workers.kernels.inputs import resolve_tokens
-from workers.kernels.skinny import MAX_TOKENS
 from workers.models.loader import Model
 from workers.runner.graphs import Graphs
 from workers.runner.transfer import upload, upload_into
@@ -32,7 +31,7 @@ class CudaRunner:
 
     def compile(self) -> None:
         """Launch each variant of each kernel once, on a step that has no real token."""
-        for tokens in {min(size, self._step_tokens) for size in (NARROW_ONLY, MAX_TOKENS, 64)}:
+        for tokens in {min(size, self._step_tokens) for size in (1, 8, 16, 64, 256)}:
             self._forward(tokens)
             self._model.logits(self._hidden[:tokens])
 

@@ -6,14 +6,14 @@ from collections.abc import Callable
 import torch
 from tqdm import tqdm
 
+TILE_TOKENS = 128
 MOST_TOKENS = 4096  # a longer step outlasts its launches, and its graph would hold much memory
 
 
 def ladder(step_tokens: int) -> list[int]:
-    """Close enough together that padding costs less than a matrix product's own tiles do."""
+    """Past its first few tiles, a matrix product takes as long as if the last were full."""
     top = min(step_tokens, MOST_TOKENS)
-    rungs = [1, 2, 4, 8, *range(16, 128, 16), *range(128, 512, 32), *range(512, 1536, 64)]
-    rungs += range(1536, MOST_TOKENS, 128)
+    rungs = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, *range(256, top, TILE_TOKENS)]
     return [*(rung for rung in rungs if rung < top), top]
 
 
@@ -37,7 +37,7 @@ class Graphs:
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
         for graph in self._graphs:
-            graph.replay()  # the first replay uploads the graph, which a request should not wait for
+            graph.replay()  # the first replay uploads it, which no request should wait for
 
     def replay(self, tokens: int) -> bool:
         """Run the smallest graph that holds `tokens`, if one does."""

@@ -47,7 +47,8 @@ def noise_keys(seeds: NDArray[np.uint64], positions: NDArray[np.int32]) -> NDArr
     key = seeds + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     key = (key ^ (key >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     key = (key ^ (key >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return key ^ (key >> np.uint64(31))
+    keys: NDArray[np.uint64] = key ^ (key >> np.uint64(31))
+    return keys
 
 
 def gumbel_noise(key: int, tokens: NDArray[np.intp]) -> NDArray[np.float32]:

@@ -1,82 +1,86 @@
 """The pool of KV pages, and the prefix cache over it."""
 
-import numpy as np
+from collections import OrderedDict
 
 from shared.pages import PAGE_BYTES, PAGE_SIZE, PrefixHash, prefix_hash
 from workers.scheduler.plan import Ints
 
-NO_PAGE = 0  # never handed out, so padding tokens can write there
+NO_PAGE = 0  # never handed out
 
 
 class PagePool:
-    """Each page is free, held by requests, or cached and held by none.
+    """A page is free, one request's own, or cached. Cached pages form a tree.
 
-    A request holds all the pages of its prefix and lets the deepest go first. A cached page's
-    parent is therefore cached too, which is what lets `match` bisect.
+    A request holds the last cached page of its prefix, and a held page holds its parent, so a hit
+    on a popular prefix costs the same however long that is. Pages are let go deepest first and
+    evicted in that order. A cached page's parent is thus always cached, which lets `match` bisect.
     """
 
     def __init__(self, pages: int) -> None:
         self.capacity = pages - 1
-        self.available = self.capacity  # free, or cached and held by none
         self._free = list(range(pages - 1, NO_PAGE, -1))
-        self._holders = np.zeros(pages, np.int32)
-        self._cached = np.zeros(pages, np.bool_)
-        self._released_at = np.zeros(pages, np.int64)
-        self._clock = 0
-
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and not held, oldest first
         self._by_digest: dict[bytes, int] = {}
-        self._digest = [b""] * pages
+        self._unsettled: set[int] = set()
+
+        self._holders = [0] * pages
         self._parent = [NO_PAGE] * pages
-        self._content = [b""] * pages  # the page's packed tokens
         self._newest_child = [NO_PAGE] * pages
-        self._unsettled: list[int] = []
+        self._digest = [b""] * pages
+        self._content = [b""] * pages  # the page's packed tokens
 
     @property
-    def idle_cached(self) -> int:
-        return self.available - len(self._free)
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
 
-    def allocate(self, count: int) -> Ints:
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    def allocate(self, count: int) -> list[int]:
         """Take `count <= available` pages, evicting the least recently used if need be."""
         if count > len(self._free):
-            # Choosing victims scans the pool, so take a batch.
-            self.evict(max(count - len(self._free), self.capacity // 128))
+            self.evict(count - len(self._free))
         keep = len(self._free) - count
-        pages = np.array(self._free[keep:][::-1], np.int32)
+        pages = self._free[keep:]
         del self._free[keep:]
-        self._holders[pages] = 1
-        self.available -= count
         return pages
 
-    def cost_of_holding(self, pages: Ints) -> int:
-        return len(pages) - int(np.count_nonzero(self._holders[pages]))
-
-    def hold(self, pages: Ints) -> None:
-        self.available -= self.cost_of_holding(pages)
-        self._holders[pages] += 1
-
-    def release(self, pages: Ints) -> None:
-        """Let go of a request's pages, given in the order of its tokens."""
-        holders = self._holders[pages] - 1
-        self._holders[pages] = holders
-        self._released_at[pages] = np.arange(self._clock + len(pages), self._clock, -1)
-        self._clock += len(pages)
-        idle = pages[holders == 0]
-        self.available += len(idle)
-        self._free += idle[~self._cached[idle]].tolist()
+    def free(self, pages: list[int]) -> None:
+        self._free += pages
 
     def evict(self, count: int) -> None:
-        """Free up to `count` cached pages that no request holds, oldest first."""
-        victims = np.flatnonzero(self._cached & (self._holders == 0))
-        if count < len(victims):
-            victims = victims[np.argpartition(self._released_at[victims], count)[:count]]
-        self._cached[victims] = False
-        for page in victims.tolist():
+        for _ in range(count):
+            page, _ = self._idle.popitem(last=False)
             del self._by_digest[self._digest[page]]
             self._parent[page] = NO_PAGE
             self._free.append(page)
 
-    def match(self, tokens: Ints, salt: bytes) -> tuple[Ints, PrefixHash]:
-        """The longest run of cached pages that `tokens` begins with, and the hash at its end."""
+    def cost_of_holding(self, page: int) -> int:
+        """By how much `hold(page)` would lower `available`."""
+        cost = 0
+        while page != NO_PAGE and not self._holders[page]:
+            cost, page = cost + 1, self._parent[page]
+        return cost
+
+    def hold(self, page: int) -> None:
+        while page != NO_PAGE:
+            self._holders[page] += 1
+            if self._holders[page] > 1:
+                break
+            del self._idle[page]
+            page = self._parent[page]
+
+    def release(self, page: int) -> None:
+        while page != NO_PAGE:
+            self._holders[page] -= 1
+            if self._holders[page]:
+                break
+            self._idle[page] = None
+            page = self._parent[page]
+
+    def match(self, tokens: Ints, salt: bytes) -> tuple[int, PrefixHash]:
+        """The last of the cached pages that `tokens` begins with, and the hash at its end."""
         packed = tokens.data.cast("B")
         state, deepest = prefix_hash(salt), NO_PAGE
         low, high = 0, len(tokens) // PAGE_SIZE
@@ -89,11 +93,16 @@ class PagePool:
                 high = middle - 1
             else:
                 low, state, deepest = middle, probe, page
-        chain = []
-        while deepest != NO_PAGE:
-            chain.append(deepest)
-            deepest = self._parent[deepest]
-        return np.array(chain[::-1], np.int32), state
+        return deepest, state
+
+    def path(self, page: int) -> list[int]:
+        """The pages of the prefix that ends with `page`."""
+        pages, parent = [], self._parent
+        while page != NO_PAGE:
+            pages.append(page)
+            page = parent[page]
+        pages.reverse()
+        return pages
 
     def match_part(self, parent: int, tokens: Ints) -> tuple[int, int]:
         """A cached page after `parent`, and how many of `tokens` it begins with.
@@ -102,19 +111,22 @@ class PagePool:
         follows, so looking at the newest one is enough.
         """
         page = self._newest_child[parent]
-        if self._parent[page] != parent or page in self._unsettled:
+        if parent == NO_PAGE or self._parent[page] != parent or page in self._unsettled:
             return NO_PAGE, 0
         ours = tokens[:PAGE_SIZE].tobytes()
         difference = int.from_bytes(ours) ^ int.from_bytes(self._content[page][: len(ours)])
         return page, (8 * len(ours) - difference.bit_length()) // 32
 
     def publish(self, page: int, parent: int, digest: bytes, content: bytes) -> int:
-        """Offer a full page to the cache. Returns the cache's page, which may be an earlier twin."""
+        """Offer a full page to the cache, and return the cache's: this one, or an earlier twin.
+
+        If it is this one, the caller's hold on `parent` moves to it.
+        """
         kept = self._by_digest.setdefault(digest, page)
         if kept == page:
-            self._cached[page] = True
+            self._holders[page] = 1
             self._digest[page], self._parent[page], self._content[page] = digest, parent, content
-            self._unsettled.append(page)
+            self._unsettled.add(page)
         return kept
 
     def settle(self) -> None:
@@ -124,12 +136,7 @@ class PagePool:
         self._unsettled.clear()
 
     def audit(self) -> None:
-        """With no request running, every page must be free or cached, and not both."""
-        free = np.bincount(np.array(self._free, np.int64), minlength=len(self._cached))
-        if (
-            self._holders.any()
-            or self.available != self.capacity
-            or (free + self._cached != 1)[1:].any()
-            or len(self._by_digest) != np.count_nonzero(self._cached)
-        ):
+        """With no request running, every page must be free or idle, and only once."""
+        counted = sorted([*self._free, *self._idle]) == list(range(1, self.capacity + 1))
+        if not counted or any(self._holders) or self._idle.keys() != set(self._by_digest.values()):
             raise RuntimeError("the KV pool lost count of its pages")

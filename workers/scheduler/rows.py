@@ -36,10 +36,11 @@ class Rows:
         self.page_table = np.zeros((count, pages_for(context_length)), np.int32)
         self.page_count = np.zeros(count, np.int32)
         self.published = np.zeros(count, np.int32)  # leading pages that are the cache's
-        self._hashes: dict[int, PrefixHash] = {}  # at the end of the published pages
-        self._edits: list[Ints] = []  # flat indices into the page table
+        self.most_stops = 0  # the columns of `stops` that any row has used
+        self._tips: dict[int, tuple[int, PrefixHash]] = {}  # the last published page, and its hash
+        self._edits: list[int] = []  # flat indices into the page table
 
-    def occupy(self, request: Request, shared: Ints, state: PrefixHash) -> int:
+    def occupy(self, request: Request, shared: list[int], prefix: PrefixHash) -> int:
         """Give `request` a row, the cached pages `shared`, and new pages for its other tokens."""
         row = request.row = self.free.pop()
         self.requests[row] = request
@@ -50,22 +51,24 @@ class Rows:
         self.limit[row] = job.prompt_length + job.sampling.max_tokens
         stops = job.sampling.stop_token_ids
         self.stops[row] = -1
-        self.stops[row, : len(stops)] = stops
+        if stops:
+            self.stops[row, : len(stops)] = stops
+            self.most_stops = max(self.most_stops, len(stops))
 
-        count = pages_for(length)
-        self._pool.hold(shared)
-        self.page_table[row, : len(shared)] = shared
-        self.page_table[row, len(shared) : count] = self._pool.allocate(count - len(shared))
+        tip, count = shared[-1] if shared else NO_PAGE, pages_for(length)
+        self._pool.hold(tip)
+        self._tips[row] = tip, prefix
+        self.page_table[row, :count] = shared + self._pool.allocate(count - len(shared))
         self.page_count[row], self.published[row] = count, len(shared)
-        self._hashes[row] = state
-        self._edited(row, 0, count)
+        first_cell = row * self.page_table.shape[1]
+        self._edits += range(first_cell, first_cell + count)
         return row
 
     def vacate(self, row: int) -> Request:
         request = self.requests.pop(row)
         request.row = NO_ROW
-        self._pool.release(self.page_table[row, : self.page_count[row]])
-        del self._hashes[row]
+        self._pool.release(self._tips.pop(row)[0])
+        self._pool.free(self.page_table[row, self.published[row] : self.page_count[row]].tolist())
         self.epoch[row] += 1
         self.free.append(row)
         return request
@@ -75,7 +78,7 @@ class Rows:
         index = self.page_count[rows]
         self.page_table[rows, index] = self._pool.allocate(len(rows))
         self.page_count[rows] = index + 1
-        self._edits.append(rows * np.int32(self.page_table.shape[1]) + index)
+        self._edits += (rows * self.page_table.shape[1] + index).tolist()
 
     def publish(self, row: int, end: int) -> None:
         """Offer the cache the row's full pages among its first `end` tokens.
@@ -83,36 +86,31 @@ class Rows:
         Where the cache already has a twin, the row takes that and frees its own, unless the step
         being planned still writes its own; then it tries again later.
         """
-        first, last = int(self.published[row]), end // PAGE_SIZE
-        if first >= last:
+        index, last = self.published.item(row), end // PAGE_SIZE
+        if index >= last:
             return
-        table, state = self.page_table[row], self._hashes[row]
-        packed = self.tokens[row, first * PAGE_SIZE : last * PAGE_SIZE].tobytes()
-        parent = int(table[first - 1]) if first else NO_PAGE
-        index = first
-        for page in table[first:last].tolist():
-            content = packed[(index - first) * PAGE_BYTES : (index - first + 1) * PAGE_BYTES]
-            ahead = state.copy()
-            ahead.update(content)
-            kept = self._pool.publish(page, parent, ahead.digest(), content)
+        pool, (tip, prefix) = self._pool, self._tips[row]
+        packed = self.tokens[row, index * PAGE_SIZE : last * PAGE_SIZE].tobytes()
+        for at, page in enumerate(self.page_table[row, index:last].tolist()):
+            content = packed[at * PAGE_BYTES : (at + 1) * PAGE_BYTES]
+            longer = prefix.copy()
+            longer.update(content)
+            kept = pool.publish(page, tip, longer.digest(), content)
             if kept != page:
                 if (index + 1) * PAGE_SIZE > self.computed[row]:
                     break
-                self._pool.release(table[index : index + 1])
-                table[index] = kept
-                self._pool.hold(table[index : index + 1])
-                self._edited(row, index, index + 1)
-            state, parent, index = ahead, kept, index + 1
-        self._hashes[row], self.published[row] = state, index
+                pool.hold(kept)
+                pool.release(tip)
+                pool.free([page])
+                self.page_table[row, index] = kept
+                self._edits.append(row * self.page_table.shape[1] + index)
+            tip, prefix, index = kept, longer, index + 1
+        self._tips[row], self.published[row] = (tip, prefix), index
 
     def take_edits(self) -> Ints:
         """The page table's cells changed since the last call: [3, edits] row, index, page."""
         if not self._edits:
             return np.empty((3, 0), np.int32)
-        cells = np.concatenate(self._edits)
+        cells = np.array(self._edits, np.int32)
         self._edits.clear()
-        return np.stack([*np.divmod(cells, self.page_table.shape[1]), self.page_table.take(cells)])
-
-    def _edited(self, row: int, first: int, last: int) -> None:
-        base = row * self.page_table.shape[1]
-        self._edits.append(np.arange(base + first, base + last, dtype=np.int32))
+        return np.array((*np.divmod(cells, self.page_table.shape[1]), self.page_table.take(cells)))

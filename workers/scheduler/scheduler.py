@@ -27,6 +27,7 @@ class Limits:
     queued_requests: int
     queued_tokens: int
     prefix_cache: bool = True
+    tile_tokens: int = 1  # a large step costs as much as if it were padded to a multiple of this
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,8 +74,10 @@ class Scheduler:
 
         admitted, counts = [], []
         while budget > 0 and self.waiting.requests and (request := self._admit()):
-            start = int(state.computed[request.row])
+            start = state.computed.item(request.row)
             count = min(len(request.tokens) - start, budget)
+            if not self.waiting.requests:
+                count -= self._overhang(self.limits.step_tokens - budget + count, count)
             if self.limits.prefix_cache:
                 # At once, so that requests which arrive together compute one prefix once.
                 state.publish(request.row, start + count)
@@ -101,7 +104,8 @@ class Scheduler:
         state.tokens[rows, positions] = tokens
         positions += 1
         state.confirmed[rows] = positions
-        stopped = np.asarray((state.stops[rows] == tokens[:, None]).any(axis=1))
+        stops = state.stops[rows, : state.most_stops]
+        stopped = np.asarray((stops == tokens[:, None]).any(axis=1))
         return stopped, positions == state.limit[rows]
 
     def _make_room(self) -> Ints:
@@ -130,35 +134,40 @@ class Scheduler:
         request = self.waiting.first()
         # The last token always passes through the model, for its logits.
         reusable = request.tokens[: -1 if self.limits.prefix_cache and request.reuses_cache else 0]
-        shared, prefix = self.pool.match(reusable, request.job.cache_salt)
-        needed = pages_for(len(request.tokens)) - len(shared) + self.pool.cost_of_holding(shared)
+        tip, prefix = self.pool.match(reusable, request.job.cache_salt)
+        shared = self.pool.path(tip)
+        needed = pages_for(len(request.tokens)) - len(shared) + self.pool.cost_of_holding(tip)
         # A spare page for each running request keeps a newcomer from being preempted at once.
         if needed + len(state.requests) > self.pool.available:
             return None
 
         row = state.occupy(request, shared, prefix)
         cached = len(shared) * PAGE_SIZE
-        if len(shared):
-            source, count = self.pool.match_part(int(shared[-1]), reusable[cached:])
-            destination = int(state.page_table[row, len(shared)])
-            if count and destination not in self._copies.values():
-                self._copies[destination] = source
-                cached += count
-                state.computed[row] = cached
+        source, count = self.pool.match_part(tip, reusable[cached:])
+        destination = state.page_table.item(row, len(shared))
+        if count and destination not in self._copies.values():
+            self._copies[destination] = source
+            state.computed[row] = cached = cached + count
         self.waiting.admit(request, len(request.tokens) - cached)
         if request.cached_tokens is None:
             request.cached_tokens = min(cached, request.job.prompt_length)
         return request
 
+    def _overhang(self, total: int, count: int) -> int:
+        """How many of a new prompt's `count` tokens should wait a step, to save a whole tile."""
+        tile = self.limits.tile_tokens
+        return total % tile if total > 2 * tile and total % tile < count else 0
+
     def _publish(self, rows: Ints, ends: Ints) -> None:
         if self.limits.prefix_cache:
-            for index in np.flatnonzero(ends // PAGE_SIZE > self.rows.published[rows]).tolist():
-                self.rows.publish(int(rows[index]), int(ends[index]))
+            due = ends // PAGE_SIZE > self.rows.published[rows]
+            for row, end in zip(rows[due].tolist(), ends[due].tolist(), strict=True):
+                self.rows.publish(row, end)
 
     def _vacate(self, row: int) -> Request:
         state = self.rows
         if self.limits.prefix_cache:
-            state.publish(row, int(min(state.computed[row], state.confirmed[row])))
+            state.publish(row, min(state.computed.item(row), state.confirmed.item(row)))
         return state.vacate(row)
 
     def _plan(self, rows: Ints, counts: Ints) -> Plan:
@@ -174,7 +183,7 @@ class Scheduler:
 
         samples = ends == state.known[rows]
         state.computed[rows] = ends
-        state.known[rows] = np.maximum(state.known[rows], ends + samples)
+        state.known[rows] += samples
         copies = np.array([list(self._copies.values()), list(self._copies)], np.int32)
         self._copies.clear()
         return Plan(

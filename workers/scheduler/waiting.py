@@ -59,6 +59,8 @@ class WaitingQueue:
         self._count(tenant, request, 1)
 
     def first(self) -> Request:
+        if len(self._tenants) == 1:
+            return next(iter(self._tenants.values())).requests[0]
         waiting = (tenant for tenant in self._tenants.values() if tenant.requests)
         return min(waiting, key=lambda tenant: tenant.served).requests[0]
 

@@ -127,6 +127,7 @@ def test_no_wrong_read_no_leaked_page_and_no_starved_request(seed):
             context_length=128,
             step_tokens=rng.choice([3, 17, 200]),
             prefix_cache=seed % 6 != 0,
+            tile_tokens=rng.choice([1, 8]),
         )
     )
     scheduler = simulation.scheduler
@@ -150,7 +151,7 @@ def test_no_wrong_read_no_leaked_page_and_no_starved_request(seed):
             scheduler.remove(victim)
             del simulation.open[victim]
         if rng.random() < 0.01:
-            scheduler.pool.evict(pages)
+            scheduler.pool.evict(scheduler.pool.idle)
         simulation.step()
     watched = set(simulation.open)
     while watched & set(simulation.open):
@@ -187,6 +188,13 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
     simulation.finish()
     assert simulation.device.computed == 320 + 6
     assert [request.cached_tokens for request in requests] == [0] + [320] * 5
+
+
+def test_a_prompt_that_overhangs_a_tile_ends_in_the_next_step():
+    simulation = Simulation(limits(tile_tokens=16))
+    simulation.add([7] * 50, 1)
+    sizes = [len(simulation.scheduler.schedule().plan.tokens) for _ in range(2)]
+    assert sizes == [48, 2]
 
 
 def test_a_hit_runs_past_the_last_whole_page_but_not_past_a_salt():
