@@ -123,13 +123,10 @@ class Choice:
             return
         if stops is not None:
             self._say(stops.release())
-        self.drop()
-        if reason == "stop" and parser is not None and parser.violation:
-            self._sink.fail(ApiError(parser.violation, status=422, code="schema_violation"))
-        elif reason == "stop" and parser is not None and parser.calls:
-            self._sink.choice_ended(Ended(self.index, "tool_calls"))
+        if reason == "stop" and parser is not None and parser.calls:
+            self._conclude(Ended(self.index, "tool_calls"))
         else:
-            self._sink.choice_ended(Ended(self.index, reason, stop_id))
+            self._conclude(Ended(self.index, reason, stop_id))
 
     def drop(self) -> None:
         """Take the job back from the worker, if it still runs, and say nothing more."""
@@ -162,9 +159,16 @@ class Choice:
             else:
                 self._say(stops.feed(event.text))
                 if stops.matched is not None:
-                    self.drop()
-                    self._sink.choice_ended(Ended(self.index, "stop", stops.matched))
+                    self._conclude(Ended(self.index, "stop", stops.matched))
                     return
+
+    def _conclude(self, ended: Ended) -> None:
+        self.drop()
+        violation = self._parser.violation if self._parser is not None else None
+        if violation and ended.reason in ("stop", "tool_calls"):
+            self._sink.fail(ApiError(violation, status=422, code="schema_violation"))
+        else:
+            self._sink.choice_ended(ended)
 
     def _say(self, text: str) -> None:
         """Text that piles up behind a slow client or a busy loop becomes one event."""

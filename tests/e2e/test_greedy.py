@@ -25,7 +25,10 @@ QUESTIONS = [
 @pytest.fixture(scope="module")
 def reference():
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    return AutoTokenizer.from_pretrained(SMOL, padding_side="left"), model
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on busy cores, threads spend their time waiting for each other
+    yield AutoTokenizer.from_pretrained(SMOL, padding_side="left"), model
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
