@@ -47,14 +47,16 @@ def _serve(launch: WorkerLaunch, rank: Rank) -> None:
         max_running_requests=rank.limits.rows,
     )
     with closing(build_grammars(launch, rank)) as grammars:
+        # A stream that fails over to this worker must not wait for imports. A lone CPU worker gets
+        # none, and has no core to spare.
+        if rank.runner.last_tokens.is_cuda or launch.settings.server.dp_size > 1:
+            grammars.warm_up()
         engine = build_engine(rank, grammars)
         gc.freeze()  # or each full collection walks all of torch, and pauses every stream
         with closing(Link(launch.endpoint, launch.settings.pool, info)) as link:
             loop = StepLoop(engine, link, launch.settings.server.drain_timeout)
             signal.signal(signal.SIGTERM, lambda *_: loop.drain())
             report_ready()
-            if rank.runner.last_tokens.is_cuda:  # a CPU worker has no core to spare for it
-                grammars.warm_up()
             loop.run()
 
 

@@ -182,7 +182,7 @@ class Engine:
         ended = stopped | full
         advancing = self._constrained[rows] & ~ended
         if advancing.any():
-            failed += self._grammars.advance(rows[advancing], tokens[advancing])
+            self._grammars.advance(rows[advancing], tokens[advancing])
         for request, scores in self._scorer.take(rows):
             self._outputs.to(request.gateway).prompt_logprobs[request.number] = scores
         self._outputs.add_tokens(rows, tokens, logprobs)
