@@ -4,7 +4,7 @@ import anthropic
 import httpx
 import pytest
 
-from tests.harness.server import Server
+from tests.harness.server import Server, wait_until
 
 TEMPLATE = r"""
 {%- if tools %}<|start_of_role|>system<|end_of_role|><tools>
@@ -22,7 +22,7 @@ Call one as <tool_call>
 {%- endfor %}<|end_of_text|>
 {%- endfor %}
 {%- if add_generation_prompt %}<|start_of_role|>assistant<|end_of_role|>
-{%- if enable_thinking %}<think>{% endif %}
+{{- '<think>' if enable_thinking else '<think></think>' }}
 {%- endif %}"""
 
 
@@ -39,6 +39,13 @@ class Door:
         reply = self.http.post(path, json=body)
         assert reply.status_code == 200, reply.text
         return reply.json()
+
+    def wait_for_idle_workers(self):
+        def running():
+            workers = self.http.get("/admin/workers").json()["workers"]
+            return sum(worker["load"].get("running", 0) for worker in workers)
+
+        wait_until(lambda: not running(), "the workers to drop their requests", timeout=10)
 
     def chat(self, messages, **fields):
         """The same conversation in the dialect that is checked against transformers."""

@@ -8,7 +8,6 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.harness.dialects import CITY
-from tests.harness.server import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK, of completions
 
@@ -133,10 +132,7 @@ def test_a_refused_batch_leaves_nothing_running(one, admin):
     )
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "regex")
     one.post("/generate", text=TEXT, sampling_params=GREEDY)
-    wait_until(
-        lambda: not admin.http.get("/admin/workers").json()["workers"][0]["load"].get("running"),
-        timeout=5,
-    )
+    admin.wait_for_idle_workers()
 
 
 def test_the_cache_is_flushed_through_another_gateway(one, admin):

@@ -10,7 +10,6 @@ import pytest
 from openai.types.responses import Response, ResponseItemList
 
 from tests.harness.dialects import CITY, check_life_cycle
-from tests.harness.server import wait_until
 
 SHORT = {"model": "default", "max_output_tokens": 6, "temperature": 0}
 ENDLESS = {"model": "default", "input": "Go on", "extra_body": {"ignore_eos": True}}
@@ -41,15 +40,6 @@ def refusal(call, *arguments, **fields):
     with pytest.raises(openai.APIStatusError) as caught:
         call(*arguments, **fields)
     return caught.value
-
-
-def wait_for_idle_workers(admin):
-    def running():
-        return sum(
-            w["load"].get("running", 0) for w in admin.http.get("/admin/workers").json()["workers"]
-        )
-
-    wait_until(lambda: not running(), "the worker to drop the request", timeout=10)
 
 
 def test_the_answer_is_chats_and_any_gateway_serves_it(one, other):
@@ -219,7 +209,7 @@ def test_a_dropped_background_stream_resumes_and_is_cancelled_elsewhere(one, oth
     cancelled = other.responses.cancel(name)
     assert (cancelled.status, cancelled.output[0].status) == ("cancelled", "incomplete")
     last = check_life_cycle(events + [event.to_dict() for event in resumed])
-    wait_for_idle_workers(admin)
+    admin.wait_for_idle_workers()
     assert last == cancelled.to_dict() == one.responses.retrieve(name).to_dict()
 
 
@@ -229,7 +219,7 @@ def test_deleting_a_background_response_ends_it(one, other, admin):
     other.responses.delete(name)
     with pytest.raises(openai.APIError, match="not found"):
         list(stream)
-    wait_for_idle_workers(admin)
+    admin.wait_for_idle_workers()
     assert refusal(one.responses.retrieve, name).status_code == 404
 
 

@@ -56,7 +56,8 @@ def test_redis_is_shared_and_its_password_stays_secret(redis_backed, redis, door
 
 def test_without_redis_only_what_needs_it_fails(redis_backed, redis, doors):
     door, _ = doors(redis_backed)
-    cut_short = door.responses.create(**ENDLESS, stream=True)
+    cut_short = door.responses.create(**ENDLESS, stream=True, extra_headers={"x-request-id": "cut"})
+    door.responses.create(**ENDLESS, background=True)
     redis.kill()
     try:
         for fields in {}, {"stream": True}, {"background": True}:
@@ -65,9 +66,10 @@ def test_without_redis_only_what_needs_it_fails(redis_backed, redis, doors):
             assert (caught.value.status_code, caught.value.code) == (503, "store_unavailable")
         assert door.responses.create(**SHORT, store=False).output_text
         assert door.http.get("/health").status_code == 200
-        door.post("/abort_request", abort_all=True)
+        door.post("/abort_request", rid="cut")
         response = check_life_cycle([event.to_dict() for event in cut_short])
         assert "store is unavailable" in response["error"]["message"]
+        door.wait_for_idle_workers()  # the background response has lost its lease
     finally:
         redis.start()
     assert door.responses.retrieve(door.responses.create(**SHORT).id).output_text
