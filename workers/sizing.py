@@ -28,7 +28,7 @@ def choose_limits(launch: WorkerLaunch, model: Model, group: Group) -> Limits:
     settings, device = launch.settings.engine, torch.device(launch.device)
     rows = settings.max_running_requests or ROWS[device.type]
     step_tokens = settings.chunked_prefill_size or STEP_TOKENS[device.type]
-    values = sum(2 * layer.kv_heads * layer.head_dim for layer in model.attention_layers)
+    values = sum(layer.cached_values for layer in model.attention_layers)
     page_bytes = PAGE_SIZE * values * model.dtype.itemsize
 
     wanted = settings.max_total_tokens

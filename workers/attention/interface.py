@@ -22,6 +22,15 @@ class AttentionLayer:
     q_norm: Tensor | None = None  # [head_dim] RMSNorm weights, applied before RoPE
     k_norm: Tensor | None = None
     norm_eps: float = 1e-6
+    sinks: Tensor | None = None  # float32 [heads]: a score that joins each softmax, with no value
+    # Latent attention (MLA) has one K head and no V: K's first `latent` values serve as V. RoPE
+    # turns only the others, so its table is [positions, head_dim - latent].
+    latent: int = 0
+
+    @property
+    def cached_values(self) -> int:
+        """For each token."""
+        return self.head_dim if self.latent else 2 * self.kv_heads * self.head_dim
 
 
 class Attend(Protocol):
@@ -29,7 +38,7 @@ class Attend(Protocol):
         """Norm and rotate Q and K, store K and V, then attend over the current step.
 
         All of the step's K and V are stored first: a span may read pages that another writes.
-        [tokens, (heads + 2 * kv_heads) * head_dim] -> [tokens, heads * head_dim]
+        [tokens, heads * head_dim + cached_values] -> [tokens, heads * (latent or head_dim)]
         """
 
 

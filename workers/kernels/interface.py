@@ -1,8 +1,39 @@
 """The operators that layers are built on. Inputs are contiguous and may be overwritten."""
 
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Literal, Protocol
 
 from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token's router logits become its experts and their weights, in this order."""
+
+    top_k: int
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    # Experts are chosen by score plus the correction bias, from the `top_groups` best of `groups`
+    # equal groups. A group is worth the sum of its `group_best` best.
+    groups: int = 1
+    top_groups: int = 1
+    group_best: Literal[1, 2] = 1
+    renormalize: bool = False  # the chosen scores, which are without the bias, to a sum of 1
+    scale: float = 1.0  # the routed scaling factor; nothing after `route` applies it
+    # Each token also gets these experts, numbered after the router's, with a weight of 1.
+    shared: int = 0
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Gated MLPs, stacked. Each gives down(gate * sigmoid(alpha * gate) * (up + up_offset))."""
+
+    gate_up: Tensor  # [experts, 2 * size, hidden] the gate's rows, then up's
+    down: Tensor  # [experts, hidden, size]
+    gate_up_bias: Tensor | None = None  # [experts, 2 * size]
+    down_bias: Tensor | None = None  # [experts, hidden]
+    alpha: float = 1.0
+    up_offset: float = 0.0
+    limit: float | None = None  # first, gate is clamped from above and up on both sides
 
 
 class Kernels(Protocol):
@@ -22,3 +53,12 @@ class Kernels(Protocol):
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
         """The RMSNorm of `x + residual`, and that sum."""
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """[tokens, experts] -> int32 ids and float32 weights, both [tokens, top_k + shared]."""
+
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+        """Each token's weighted sum over its experts: [tokens, hidden] -> the same.
+
+        A token names an expert at most once. An id outside the stack adds nothing. `x` is kept.
+        """
