@@ -7,6 +7,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+# On a busy machine torch's threads spin while they wait for each other, and tests of tiny models
+# take tens of times longer.
+torch.set_num_threads(1)
+
 TOKENIZERS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "granite": "ibm-granite/granite-4.0-350m",
