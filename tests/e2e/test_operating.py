@@ -207,8 +207,8 @@ def test_a_flood_gets_429s_and_does_not_starve_another_key(server, http):
     with ExitStack() as running, ExitStack() as flood:
         running.enter_context(stream(server.url, 1500, ALICE))
         wait_until(lambda: worker_metric(server.url, "running_requests") == 1)
-        for _ in range(QUEUE):
-            flood.enter_context(stream(server.url, 1500, ALICE))
+        for place in range(QUEUE):  # the keys take turns, so the first may go before Bob's
+            flood.enter_context(stream(server.url, 1500 if place else 2, ALICE))
         refused = http.post("/v1/completions", json=completion(1), headers=bearer(ALICE))
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
         assert refused.json()["error"]["type"] == "rate_limit_error"
@@ -216,7 +216,7 @@ def test_a_flood_gets_429s_and_does_not_starve_another_key(server, http):
         with stream(server.url, 2, BOB) as finish:
             running.close()
             assert finish() == 2
-        assert worker_metric(server.url, "queued_requests") >= QUEUE - 2  # it went before these
+        assert worker_metric(server.url, "queued_requests") >= QUEUE - 3  # it went before these
     wait_until(lambda: worker_metric(server.url, "kv_used_ratio") == 0, "the pages to return")
 
 

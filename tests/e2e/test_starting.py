@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.harness.probes import stream
 from tests.harness.server import ROOT, Server, is_running, wait_until
 
 
@@ -88,8 +89,8 @@ def test_a_gateway_and_a_worker_run_apart_with_new_keys(tiny_model):
         ) as front,
     ):
         wait_until(lambda: httpx.get(f"{front.url}/ready").status_code == 200)
-        answer = front.client.completions.create(model="default", prompt="Hi", max_tokens=3)
-        assert answer.usage.completion_tokens == 3
+        with stream(front.url, 3) as finish:
+            assert finish() == 3
         secret = for_workers["TRUNKLINE_WORKER_SECRET_KEY"]
         assert secret not in Path(f"/proc/{worker.pids('worker')[0]}/environ").read_text()
         assert secret not in worker.log()
