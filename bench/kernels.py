@@ -50,13 +50,13 @@ BATCHES = {
 }
 
 
-def microseconds(launch: Callable[[], object], layers: int) -> float:
+def microseconds(launch: Callable[[], object], layers: int, repeats: int = 12) -> float:
     launch()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         launch()
     times = []
-    for _ in range(12):
+    for _ in range(repeats):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         graph.replay()  # so that the timed one is not waiting for its launch
         start.record()
@@ -89,7 +89,7 @@ def time_attention(batch: Batch, heads: int, device: torch.device) -> tuple[floa
     rope = torch.rand((limits.context_length, HEAD_DIM), device=device)
     layers = [AttentionLayer(n, heads, KV_HEADS, HEAD_DIM, 0.088, rope=rope) for n in range(LAYERS)]
     attention = PagedAttention(layers, limits, DTYPE, device)
-    attention.cache.normal_()
+    attention.storage.pages.normal_()
     attention.prepare(plan, table)
     again = replace(plan, page_edits=plan.page_edits[:, :0])
     host = host_microseconds(lambda: attention.prepare(again, table))

@@ -7,6 +7,8 @@ import torch
 
 from shared.launch import WorkerLaunch
 from workers.attention import flashinfer
+from workers.attention.interface import GraphableAttention
+from workers.attention.latent import LatentAttention
 from workers.attention.paged import PagedAttention
 from workers.kernels.cuda import CudaKernels
 from workers.kernels.draw import fused_draw
@@ -15,6 +17,7 @@ from workers.parallel.group import Group
 from workers.rank import Rank
 from workers.runner.cuda import CudaRunner
 from workers.sampling.draw import DRAW, NO_MASK
+from workers.scheduler.scheduler import Limits
 from workers.sizing import choose_limits
 
 log = logging.getLogger(__name__)
@@ -26,9 +29,8 @@ def build_cuda_rank(launch: WorkerLaunch, group: Group, device: torch.device) ->
     model = load_model(
         launch.model_folder, launch.settings.model, device, CudaKernels(device), group
     )
-    long_prefill = _long_prefill(model, device)
     limits = choose_limits(launch, model, group)
-    attention = PagedAttention(model.attention_layers, limits, model.dtype, device, long_prefill)
+    attention = _attention(model, limits, device)
     runner = CudaRunner(model, attention, limits, device)
 
     log.info("Compiling kernels")
@@ -42,6 +44,14 @@ def build_cuda_rank(launch: WorkerLaunch, group: Group, device: torch.device) ->
         runner.capture(show_progress=group.rank == 0)
     torch.cuda.synchronize()
     return Rank(runner, fused_draw, limits, model.vocab_size)
+
+
+def _attention(model: Model, limits: Limits, device: torch.device) -> GraphableAttention:
+    layers = model.attention_layers
+    if layers[0].latent:
+        log.info("Loading FlashInfer's MLA kernel; the first start compiles it, for minutes")
+        return LatentAttention(layers, limits, model.dtype, device)
+    return PagedAttention(layers, limits, model.dtype, device, _long_prefill(model, device))
 
 
 def _long_prefill(model: Model, device: torch.device) -> flashinfer.FlashInferPrefill | None:

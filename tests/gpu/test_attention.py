@@ -14,13 +14,19 @@ from workers.scheduler.request import Request
 from workers.scheduler.scheduler import Limits, Scheduler
 
 
-def make_layer(device, heads, kv_heads, dim, *, window=None, rope=True, norm=False, dtype=None):
+def make_layer(device, heads, kv_heads, dim, dtype, *, rope=True, norm=False, sinks=False, **more):
     rng = torch.Generator().manual_seed(0)
-    angles = torch.arange(8192)[:, None] * torch.rand(dim // 2, generator=rng)
-    table = torch.cat([angles.cos(), angles.sin()], 1).to(device) if rope else None
-    norms = [(1 + 0.2 * torch.randn(dim, generator=rng)).to(device, dtype) for _ in "qk"]
+    angles = torch.arange(8192)[:, None] * torch.rand(
+        (dim - more.get("latent", 0)) // 2, generator=rng
+    )
+    if rope:
+        more["rope"] = torch.cat([angles.cos(), angles.sin()], 1).to(device)
+    for name in ("q_norm", "k_norm") * norm:
+        more[name] = (1 + 0.2 * torch.randn(dim, generator=rng)).to(device, dtype)
+    if sinks:
+        more["sinks"] = (6 + torch.randn(heads, generator=rng)).to(device)
     scale = 2 * dim**-0.5  # sharp enough that one wrong key shows
-    return AttentionLayer(0, heads, kv_heads, dim, scale, window, table, *norms[: 2 * norm])
+    return AttentionLayer(0, heads, kv_heads, dim, scale, **more)
 
 
 def compare(layer, device, dtype, arrivals, step_tokens, long_prefill=None):
@@ -30,14 +36,19 @@ def compare(layer, device, dtype, arrivals, step_tokens, long_prefill=None):
 
     limits = Limits(64, 4096, 8192, step_tokens, 1000, 10**7)
     scheduler = Scheduler(limits)
-    ours = PagedAttention([layer], limits, dtype, device, long_prefill)
+    if layer.latent:
+        from workers.attention.latent import LatentAttention
+
+        ours = LatentAttention([layer], limits, dtype, device)
+    else:
+        ours = PagedAttention([layer], limits, dtype, device, long_prefill)
     plain = PlainAttention([layer], limits.pages, torch.float32, device)
     if layer.q_norm is not None:
         wide = replace(layer, q_norm=layer.q_norm.float(), k_norm=layer.k_norm.float())
     else:
         wide = layer
     rng = torch.Generator(device).manual_seed(0)
-    width, levels, keys = (layer.heads + 2 * layer.kv_heads) * layer.head_dim, 0, 0
+    width, levels, keys = layer.heads * layer.head_dim + layer.cached_values, 0, 0
     while True:
         if arrivals and not scheduler.waiting.requests:
             for prompt in arrivals.pop(0):
@@ -69,6 +80,10 @@ SHAPES = {
     "qwen3": dict(heads=16, kv_heads=8, dim=128, norm=True),
     "llama": dict(heads=32, kv_heads=8, dim=128),
     "odd group": dict(heads=9, kv_heads=3, dim=64),
+    "sinks": dict(heads=16, kv_heads=2, dim=64, sinks=True),
+    "sinks in a window": dict(heads=16, kv_heads=2, dim=64, sinks=True, window=128),
+    "latent": dict(heads=16, kv_heads=1, dim=576, latent=512),
+    "latent, many heads": dict(heads=128, kv_heads=1, dim=576, latent=512),
     "window, odd size, no rope": dict(heads=7, kv_heads=1, dim=96, window=200, rope=False),
 }
 
@@ -91,7 +106,7 @@ def test_mixed_split_and_cascaded_steps(device, dtype, shape):
 def test_small_steps(device, dtype, window):
     first, second = text(260, 0), text(270, 1)
     arrivals = [[first + second + [1]], [first + second + [2, 3], first + text(25, 2)], [[4], [5]]]
-    layer = make_layer(device, 3, 1, 32, window=window, norm=True, dtype=dtype)
+    layer = make_layer(device, 3, 1, 32, window=window, norm=True, sinks=True, dtype=dtype)
     assert compare(layer, device, dtype, arrivals, 300) == 2
 
 

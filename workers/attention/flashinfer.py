@@ -17,7 +17,10 @@ MIN_TOKENS = 256
 
 
 def suits(layers: list[AttentionLayer], device: torch.device) -> bool:
-    uniform = all(layer.window is None and layer.scale == layers[0].scale for layer in layers)
+    uniform = all(
+        layer.window is None and layer.sinks is None and layer.scale == layers[0].scale
+        for layer in layers
+    )
     hopper = torch.cuda.get_device_capability(device)[0] == 9
     return uniform and hopper and layers[0].head_dim in (64, 128, 256)
 

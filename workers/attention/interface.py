@@ -47,3 +47,11 @@ class AttentionBackend(Attend, Protocol):
 
     def prepare(self, plan: Plan, page_table: Ints) -> None:
         """Begin a step, and copy `plan.page_copies`. `page_table` is [rows, pages], edited."""
+
+
+class GraphableAttention(AttentionBackend, Protocol):
+    """Takes padding after a step's tokens, and reads all that it knows of the step from memory."""
+
+    @property
+    def graphable(self) -> bool:
+        """Whether a graph of any step of this size can run the step just prepared."""

@@ -1,29 +1,27 @@
-"""Attention on a GPU: the cache, the device's page table, and the launches of one layer."""
+"""Attention on a GPU: a step's work list, and the launches of one layer."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-import numpy as np
 import torch
 import triton
 from torch import Tensor
 
 from shared.pages import PAGE_SIZE
 from workers.attention.interface import AttentionLayer
+from workers.attention.storage import Storage
 from workers.attention.work import Header, Tile, WorkPlanner
 from workers.kernels.attention import attend, merge
-from workers.kernels.cache import copy_pages, rotate_and_store
+from workers.kernels.cache import rotate_and_store
 from workers.kernels.chain import can_chain
-from workers.runner.transfer import upload, upload_into
+from workers.runner.transfer import upload_into
 from workers.scheduler.plan import Ints, Plan
-from workers.scheduler.rows import pages_for
 from workers.scheduler.scheduler import Limits
 
 NARROW_ONLY = 8  # steps of up to this many tokens skip the wide kernel's launch
 MERGE_TOKENS, MERGE_BLOCK = 128, 512
-COPY_BLOCK = 4096
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,6 @@ class PagedAttention:
     ) -> None:
         heads, kv_heads, dim = layers[0].heads, layers[0].kv_heads, layers[0].head_dim
         self._group = heads // kv_heads
-        self._device = device
         self._chain = can_chain(device)
         self._tilings = [_fitted(tiling, dim, device) for tiling in (NARROW, WIDE)]
         self._long_prefill = long_prefill
@@ -78,29 +75,18 @@ class PagedAttention:
             *(self._tile(tiling, sms, kv_heads) for tiling in self._tilings)
         )
 
-        shape = len(layers), limits.pages, 2, kv_heads, PAGE_SIZE, dim
-        self.cache = torch.zeros(shape, dtype=dtype, device=device)
-        self._layer_caches = self.cache.unbind()
-        shape_of_table = limits.rows, pages_for(limits.context_length)
-        self._page_table = torch.zeros(shape_of_table, dtype=torch.int32, device=device)
-        self._work = self._page_table.new_zeros(self._planner.most_words(limits.step_tokens))
+        self.storage = Storage(len(layers), (2, kv_heads, PAGE_SIZE, dim), limits, dtype, device)
+        self._work = self.storage.table.new_zeros(self._planner.most_words(limits.step_tokens))
         partials = self._planner.most_partials(limits.step_tokens)
-        self._partials = self.cache.new_empty((partials, heads, dim))
+        self._partials = self.storage.pages.new_empty((partials, heads, dim))
         self._log_totals = torch.empty((partials, heads), dtype=torch.float32, device=device)
-        self._copy(np.zeros((2, 1), np.int32))  # compiles the kernel
 
     @property
     def graphable(self) -> bool:
-        """Whether a graph of any step of this size can run the step just prepared."""
         return self._long_spans is None
 
     def prepare(self, plan: Plan, page_table: Ints) -> None:
-        if plan.page_edits.size:
-            rows, indices, pages = plan.page_edits
-            edits = upload(np.array((rows * page_table.shape[1] + indices, pages)), self._device)
-            self._page_table.view(-1).index_put_((edits[0],), edits[1])
-        if plan.page_copies.size:
-            self._copy(plan.page_copies)
+        self.storage.apply(plan)
         if self._long_prefill:
             self._long_spans = self._long_prefill.prepare(plan, page_table)
         use_wide = len(plan.tokens) > NARROW_ONLY
@@ -108,7 +94,7 @@ class PagedAttention:
         upload_into(self._work[: len(work)], work)
 
     def __call__(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        tokens, cache = len(qkv), self._layer_caches[layer.index]
+        tokens, cache = len(qkv), self.storage.layers[layer.index]
         heads, dim = layer.heads, layer.head_dim
         out = qkv.new_empty((tokens, heads * dim))
         rotate_and_store[(tokens,)](
@@ -134,7 +120,7 @@ class PagedAttention:
         if use_wide:
             items = 2 * triton.cdiv(tokens, wide.queries) + wide.items
             self._attend(Header.WIDE, items, layer, qkv, out, alongside=False)
-        items = min(tokens, len(self._page_table)) + narrow.items
+        items = min(tokens, len(self.storage.table)) + narrow.items
         self._attend(Header.NARROW, items, layer, qkv, out, alongside=use_wide)
         merge[(min(tokens, MERGE_TOKENS), triton.cdiv(heads * dim, MERGE_BLOCK))](
             out,
@@ -152,11 +138,6 @@ class PagedAttention:
             self._long_prefill(q, cache, out.view(tokens, heads, dim))
         return out
 
-    def _copy(self, copies: Ints) -> None:
-        (layers, pages), size = self.cache.shape[:2], self.cache.stride(1)
-        grid = copies.shape[1], layers, -(-size // COPY_BLOCK)
-        copy_pages[grid](self.cache, upload(copies, self._device), pages, size, COPY_BLOCK)
-
     def _attend(
         self,
         which: Header,
@@ -171,12 +152,13 @@ class PagedAttention:
         attend[(items * layer.kv_heads,)](
             qkv,
             out,
-            self._layer_caches[layer.index],
-            self._page_table,
+            self.storage.layers[layer.index],
+            self.storage.table,
             self._work,
             self._partials,
             self._log_totals,
-            self._page_table.shape[1],
+            layer.sinks,
+            self.storage.table.shape[1],
             layer.scale * math.log2(math.e),
             LIST=int(which),
             HEADS=layer.heads,

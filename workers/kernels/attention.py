@@ -19,6 +19,7 @@ TOKENS = tl.constexpr(int(layout.Header.TOKENS))
 QUERIES_AT = tl.constexpr(int(layout.Header.QUERIES_AT))
 MERGES = tl.constexpr(int(layout.Header.MERGES))
 
+LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that an empty range subtracts to zero and not to NaN
 
 
@@ -79,6 +80,7 @@ def attend(
     work: tl.tensor,
     partials: tl.tensor,  # [partials, HEADS, DIM]
     log_totals: tl.tensor,  # [partials, HEADS]
+    sinks: tl.tensor,  # [HEADS] or None
     table_width: int,
     scale: float,  # of scores, times log2(e)
     LIST: tl.constexpr,  # Header.NARROW or Header.WIDE
@@ -140,6 +142,12 @@ def attend(
             KV_HEADS, DIM, WINDOW, BLOCK_N, BLOCK_D, MASKED=True,
         )  # fmt: skip
 
+        if sinks is not None:  # once for each token, in its first part
+            sink = tl.where(part == 0, tl.load(sinks + head) * LOG2_E, NO_SCORE)
+            new_peak = tl.maximum(peak, sink)
+            decay = tl.exp2(peak - new_peak)
+            weighted, total = weighted * decay[:, None], total * decay + tl.exp2(sink - new_peak)
+            peak = new_peak
         total = tl.maximum(total, 1e-30)
         merged = partial >= 0
         slot = (partial + part) * HEADS + head

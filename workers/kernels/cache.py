@@ -86,6 +86,41 @@ def rotate_and_store(
     tl.store(cells + VALUES + HALF, v_high, mask=in_kv)
 
 
+@triton.jit
+def rotate_and_store_latent(
+    qk: tl.tensor,  # [tokens, HEADS + 1, DIM]; Q is rewritten in place
+    cache: tl.tensor,  # [slots, DIM]
+    step: tl.tensor,  # the number of real tokens, then each one's position and slot
+    rope: tl.tensor,  # [positions, DIM - LATENT]
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    LATENT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    HALF: tl.constexpr = (DIM - LATENT) // 2
+    token = tl.program_id(0)
+    if token >= tl.load(step):
+        return
+    position, slot = tl.load(step + 1 + 2 * token), tl.load(step + 2 + 2 * token)
+    qk += token.to(tl.int64) * (HEADS + 1) * DIM
+    cache += slot.to(tl.int64) * DIM
+    latent = tl.arange(0, LATENT)
+    tl.store(cache + latent, tl.load(qk + HEADS * DIM + latent))
+
+    head, d = tl.arange(0, BLOCK)[:, None], tl.arange(0, HALF)[None, :]
+    cos, sin = (
+        tl.load(rope + 2 * HALF * position + d),
+        tl.load(rope + 2 * HALF * position + HALF + d),
+    )
+    cells = qk + head * DIM + LATENT + d
+    low, high = tl.load(cells, mask=head <= HEADS), tl.load(cells + HALF, mask=head <= HEADS)
+    low, high = _norm_and_rotate(low, high, None, 0.0, cos, sin, HALF, HALF)
+    tl.debug_barrier()  # as above
+    cells = tl.where(head < HEADS, qk + head * DIM, cache) + LATENT + d
+    tl.store(cells, low, mask=head <= HEADS)
+    tl.store(cells + HALF, high, mask=head <= HEADS)
+
+
 @triton.jit(do_not_specialize=["pages"])
 def copy_pages(
     caches: tl.tensor,  # [layers, pages, SIZE]

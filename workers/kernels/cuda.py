@@ -1,4 +1,7 @@
-"""The operators on a GPU: cuBLAS and sgl-kernel, and our own for steps of a few tokens."""
+"""The operators on a GPU: cuBLAS and sgl-kernel, and our own for small steps and for experts."""
+
+import logging
+from functools import cached_property
 
 import sgl_kernel  # noqa: F401  registers torch.ops.sgl_kernel
 import torch
@@ -7,12 +10,19 @@ from torch.nn import functional
 
 from workers.kernels import skinny
 from workers.kernels.chain import can_chain
+from workers.kernels.experts import Pairs
+from workers.kernels.interface import Experts, Routing
+from workers.kernels.routing import route
+from workers.kernels.tiles import UNTUNED, Tuning, nearest, read_tuning
+
+log = logging.getLogger(__name__)
 
 
 class CudaKernels:
     """Calls sgl-kernel's compiled operators directly: its wrappers may compile at run time."""
 
     def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._chain = can_chain(device)
         self._skinny = torch.cuda.get_device_capability(device)[0] == 9
 
@@ -44,3 +54,20 @@ class CudaKernels:
         else:
             torch.ops.sgl_kernel.fused_add_rmsnorm.default(x, residual, weight, eps, self._chain)
         return x, residual
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        return route(logits, routing, bias)
+
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+        count, hidden, size = experts.down.shape
+        tiles = nearest(self._tuning, hidden, size, ids.numel() / count)
+        pairs = Pairs(ids, experts)
+        return pairs.combine(pairs.down(pairs.up(x, tiles.up), tiles.down), weights)
+
+    @cached_property
+    def _tuning(self) -> Tuning:
+        name = torch.cuda.get_device_name(self._device)
+        tuning = read_tuning(name)
+        if tuning is None:
+            log.warning("The experts' tiles are not tuned for the %s; bench.tune does that", name)
+        return tuning or UNTUNED

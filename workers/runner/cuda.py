@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.attention.paged import PagedAttention
+from workers.attention.interface import GraphableAttention
 from workers.kernels.inputs import resolve_tokens
 from workers.models.loader import Model
-from workers.runner.graphs import Graphs
+from workers.runner.graphs import Graphs, ladder
 from workers.runner.transfer import upload, upload_into
 from workers.scheduler.plan import LAST_SAMPLED, Ints, Plan
 from workers.scheduler.rows import pages_for
@@ -16,7 +16,7 @@ from workers.scheduler.scheduler import Limits
 
 class CudaRunner:
     def __init__(
-        self, model: Model, attention: PagedAttention, limits: Limits, device: torch.device
+        self, model: Model, attention: GraphableAttention, limits: Limits, device: torch.device
     ) -> None:
         self._model = model
         self._attention = attention
@@ -31,9 +31,9 @@ class CudaRunner:
 
     def compile(self) -> None:
         """Launch each variant of each kernel once, on a step that has no real token."""
-        for tokens in {min(size, self._step_tokens) for size in (1, 8, 16, 64, 256)}:
+        for tokens in {*ladder(self._step_tokens), self._step_tokens}:
             self._forward(tokens)
-            self._model.logits(self._hidden[:tokens])
+            self._model.logits(self._hidden[: min(tokens, len(self.last_tokens))])
 
     def capture(self, *, show_progress: bool) -> None:
         self._graphs = Graphs(self._forward, self._step_tokens, show_progress=show_progress)

@@ -1,0 +1,107 @@
+"""Latent attention (MLA) on a GPU: a compressed cache, read by FlashInfer's kernel.
+
+That kernel is persistent and reads its work from memory, so one plan's graph runs any other plan,
+provided that both have the same grid.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+from flashinfer.mla import BatchMLAPagedAttentionWrapper
+from torch import Tensor
+
+from shared.child import StartupError
+from shared.pages import PAGE_SIZE
+from workers.attention.interface import AttentionLayer
+from workers.attention.storage import Storage
+from workers.kernels.cache import rotate_and_store_latent
+from workers.runner.transfer import upload_into
+from workers.scheduler.plan import Ints, Plan
+from workers.scheduler.scheduler import Limits
+
+WORKSPACE_BYTES = 64 << 20
+TILE_ROWS = 64  # queries times heads; the grid changes if the batch's mean exceeds this
+MOST_TILES = 15_000  # FlashInfer's work list holds 16,384, splits included
+
+
+class LatentAttention:
+    graphable = True
+
+    def __init__(
+        self,
+        layers: Sequence[AttentionLayer],
+        limits: Limits,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        layer = self._layer = layers[0]
+        if (layer.latent, layer.head_dim) != (512, 576):
+            raise StartupError(
+                "The GPU's MLA kernel needs kv_lora_rank 512 and qk_rope_head_dim 64."
+            )
+        tiles = triton.cdiv(limits.step_tokens * layer.heads, TILE_ROWS)
+        if tiles + limits.rows > MOST_TILES:
+            most = (MOST_TILES - limits.rows) * TILE_ROWS // layer.heads
+            raise StartupError(f"This model's --chunked-prefill-size can be at most {most:,}.")
+        self._storage = Storage(len(layers), (PAGE_SIZE, layer.head_dim), limits, dtype, device)
+        self._step = self._storage.table.new_zeros(1 + 2 * limits.step_tokens)
+        # Empty spans pad every batch to a size whose mean cannot exceed one tile.
+        self._spans = max(limits.rows, tiles)
+        lists = (self._step.new_zeros(self._spans + extra) for extra in (1, 1, 0))
+        query_offsets, page_offsets, lengths = lists
+        workspace = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+        # A span's pages are read from the page table where it lies, from the start of its row.
+        pages = self._storage.table.view(-1)
+        self._wrapper = BatchMLAPagedAttentionWrapper(
+            workspace, True, query_offsets, page_offsets, pages, lengths
+        )
+        self._planned = torch.cuda.Event()
+        none = np.zeros(0, np.int32)
+        self._plan(none, none, none)
+
+    def prepare(self, plan: Plan, page_table: Ints) -> None:
+        self._storage.apply(plan)
+        step = np.empty(1 + 2 * len(plan.tokens), np.int32)
+        step[0], step[1::2], step[2::2] = len(plan.tokens), plan.positions, plan.slots
+        upload_into(self._step[: len(step)], step)
+        self._plan(plan.rows, plan.starts, plan.counts)
+
+    def __call__(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
+        tokens, cache = len(qkv), self._storage.layers[layer.index]
+        block = triton.next_power_of_2(layer.heads + 1)
+        rotate_and_store_latent[(tokens,)](
+            qkv, cache, self._step, layer.rope, layer.heads, layer.head_dim, layer.latent, block
+        )
+        sizes = layer.latent, layer.head_dim - layer.latent
+        q = qkv.view(tokens, -1, layer.head_dim)[:, : layer.heads]
+        out = qkv.new_empty((tokens, layer.heads, layer.latent))
+        self._wrapper.run(*q.split(sizes, dim=-1), *cache.split(sizes, dim=-1), out=out)
+        return out.view(tokens, -1)
+
+    def _plan(self, rows: Ints, starts: Ints, counts: Ints) -> None:
+        lists = np.zeros((3, self._spans + 1), np.int32)
+        lists[0, 1 : len(rows) + 1] = counts
+        lists[0] = lists[0].cumsum()
+        lists[1, : len(rows)] = rows * self._storage.table.shape[1]
+        lists[2, : len(rows)] = starts + counts
+        query_offsets, page_offsets, lengths = torch.from_numpy(lists).pin_memory()
+        layer, dtype = self._layer, self._storage.pages.dtype
+        # `plan` copies from one pinned buffer, which the step before may not have read yet.
+        self._planned.synchronize()
+        self._wrapper.plan(
+            query_offsets,
+            page_offsets,
+            page_offsets[:0],  # no page list to copy
+            lengths[:-1],
+            layer.heads,
+            layer.latent,
+            layer.head_dim - layer.latent,
+            PAGE_SIZE,
+            causal=True,
+            sm_scale=layer.scale,
+            q_data_type=dtype,
+            kv_data_type=dtype,
+        )
+        self._planned.record()
