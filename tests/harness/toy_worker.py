@@ -89,7 +89,7 @@ class Loop:
             case Gone():
                 self.remove([key for key in self.requests if key[0] == gateway])
             case FlushCache():
-                self.scheduler.pool.evict(self.scheduler.pool.capacity)
+                self.scheduler.pool.evict(self.scheduler.pool.idle)
             case Drain():
                 self.draining = True
 
