@@ -45,6 +45,7 @@ class Channel:
         self._sent = 0
         self._received = 0
         self._open = True
+        self._may_have_keys = address.scheme == "tcp"
         self._socket = frames.open_socket(context, zmq.DEALER, address)
         try:
             self._socket.set(zmq.CONNECT_TIMEOUT, CONNECT_TIMEOUT_MS)
@@ -113,15 +114,16 @@ class Channel:
         if not self._open or not self._monitor.poll(0):
             return
         event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
-        if event == zmq.EVENT_DISCONNECTED:
+        if event == zmq.EVENT_DISCONNECTED or not self._may_have_keys:
             self._read(sys.maxsize)  # its last tokens need not be computed again
             self._break("it closed the connection")
         elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             self._break("this gateway's key is not in its --gateway-public-keys", keys_failed=True)
-        else:
+        else:  # ZMQ reports a wrong server key as it does a peer that went away
             self._break(
-                "the handshake failed; either both ends have keys or neither, and "
-                "--worker-public-key must belong to its --worker-secret-key",
+                "the handshake broke off. Unless the worker was stopped or killed, check that "
+                "both ends have keys or neither, and that --worker-public-key belongs to its "
+                "--worker-secret-key",
                 keys_failed=True,
             )
 

@@ -1,5 +1,7 @@
 """The pool's contract with its listeners, against worker processes that stay alive."""
 
+import asyncio
+import signal
 import time
 
 import pytest
@@ -144,6 +146,18 @@ async def test_workers_join_and_leave_by_file_and_by_name(mesh, tmp_path):
 
 
 @with_mesh
+async def test_a_worker_that_dies_in_the_handshake_is_not_taken_for_a_key_problem(mesh):
+    worker = mesh.worker()
+    await mesh.pool(worker)
+    worker.signal(signal.SIGSTOP)
+    pool = await mesh.pool(worker, wait=False)
+    await asyncio.sleep(0.3)  # the kernel accepts the connection, and nobody answers
+    worker.kill()
+    await until(lambda: pool.workers()[0].reason)
+    assert (states(pool), pool.workers()[0].reason) == (["connecting"], "it closed the connection")
+
+
+@with_mesh
 async def test_one_worker_under_two_urls_counts_once(mesh, tmp_path):
     worker = mesh.worker()
     (tmp_path / "alias").symlink_to(worker.url.removeprefix("ipc://"))
@@ -168,7 +182,7 @@ async def test_only_a_listed_key_with_the_same_model_gets_in(mesh):
             await pool(worker, stranger.secret, worker_key.public),
             "not in its --gateway-public-keys",
         ),
-        (await pool(worker, listed.secret, stranger.public), "--worker-public-key must belong"),
+        (await pool(worker, listed.secret, stranger.public), "--worker-public-key belongs"),
         (await pool(worker), "both ends have keys"),
         (await pool(other_model), "different models"),
     ):
