@@ -18,7 +18,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import orjson
 import psutil
 import uvloop
 
@@ -99,19 +98,13 @@ class Traffic:
         body = self.probes[index].body
         if body["temperature"]:
             return False
-        body = body | {
-            "stream": False,
-            "stream_options": None,
-            "logprobs": True,
-            "top_logprobs": 20,
-        }
+        whole = {"stream": False, "stream_options": None, "logprobs": True, "top_logprobs": 20}
         with contextlib.suppress(*FAILURES):
+            reply = await self.ask(body | whole)
             return any(
                 other["bytes"] != entry["bytes"]
                 and abs(other["logprob"] - entry["logprob"]) < ROUNDING
-                for entry in logprob_entries(
-                    orjson.loads((await self.ask(body)).body)["choices"][0]
-                )
+                for entry in logprob_entries(reply.json()["choices"][0])
                 for other in entry["top_logprobs"]
             )
         return False
@@ -142,7 +135,7 @@ class Saboteur:
                 await asyncio.wait([sending], timeout=0.002)
             self._strike(fault)
             await sending
-            if rounds_left > 1 and not await self._recover(itertools.islice(pending, kept)):
+            if rounds_left > 1 and not await self.recover(itertools.islice(pending, kept)):
                 break
         await traffic.send_all(pending, self._args.clients)
 
@@ -166,10 +159,10 @@ class Saboteur:
             with contextlib.suppress(psutil.NoSuchProcess):
                 worker.resume()
 
-    async def _recover(self, trickle: Iterator[int]) -> bool:
+    async def recover(self, trickle: Iterator[int]) -> bool:
         """Wait, with some requests going, until every worker serves again."""
         streak = 0
-        while time.monotonic() < self._traffic.deadline:
+        while time.monotonic() < self._traffic.deadline and self._server.process.alive:
             streak = streak + 1 if await self._all_ready() else 0
             if streak == 5:  # each look may reach another gateway
                 return True
@@ -186,14 +179,9 @@ class Saboteur:
             return False
         client = Client(self._server.address)
         with contextlib.closing(client), contextlib.suppress(*FAILURES):
-            workers = orjson.loads((await client.request("/admin/workers", limit=5)).body)[
-                "workers"
-            ]
-            return all(worker["state"] == "ready" for worker in workers)
+            reply = await client.request("/admin/workers", limit=5)
+            return all(worker["state"] == "ready" for worker in reply.json()["workers"])
         return False
-
-    async def wait_ready(self) -> bool:
-        return await self._recover(iter(()))
 
 
 async def run(server: Server, args: argparse.Namespace) -> Json:
@@ -201,7 +189,7 @@ async def run(server: Server, args: argparse.Namespace) -> Json:
     deadline = server.process.launched + args.time_limit
     calm, traffic = Traffic(client, probes, deadline), Traffic(client, probes, deadline)
     saboteur = Saboteur(server, traffic, args)
-    await saboteur.wait_ready()
+    await saboteur.recover(iter(()))
     if args.equal_text:
         await calm.send_all((k for k, p in enumerate(probes) if p.repeatable), args.clients)
     else:  # or the first fault could strike while every client awaits the first grammar

@@ -38,6 +38,9 @@ class Reply:
     def body(self) -> bytes:
         return b"".join(self.pieces)
 
+    def json(self) -> Json:
+        return dict(orjson.loads(self.body))
+
     def require_ok(self) -> None:
         if self.status != 200:
             raise BadAnswer(f"HTTP {self.status}: {self.body[:300].decode(errors='replace')}")

@@ -73,7 +73,7 @@ class Comparison:
     def _measure(self, name: str, server: Server, text: str, turn: int) -> None:
         needed = self._method.search_seconds if text.endswith("@max") else self._method.seconds
         spare = self._deadline - time.monotonic() - needed
-        if spare < 5 or server.process.popen.poll() is not None:
+        if spare < 5 or not server.process.alive:
             reason = "no time is left" if spare < 5 else server.process.failure("it has exited")
             return self._lost(f"{name} skips {text}: {reason}")
         patience = min(self._args.patience, spare)
@@ -168,7 +168,8 @@ def main() -> int:
     try:
         if args.only != "peer":
             comparison.run(ours, workloads)
-        if peer and (args.only or report.by_workload(comparison.records)):  # else, why wait for it
+        # A peer can take minutes to start, which is wasted if there is nothing to compare it with.
+        if peer and (args.only or report.by_workload(comparison.records)):
             comparison.run(peer, peer_workloads())
         if again:
             comparison.run(ours, again)

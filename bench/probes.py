@@ -3,8 +3,6 @@
 import random
 from dataclasses import dataclass, field
 
-import orjson
-
 from bench.client import BadAnswer, Json, Reply
 from bench.schemas import ORDER, check_whole
 from bench.workloads import chat_request, prose, system_prompts
@@ -111,7 +109,7 @@ class Answer:
 def read_answer(probe: Probe, reply: Reply) -> Answer:
     reply.require_ok()
     answer = Answer()
-    for event in reply.events() if probe.body["stream"] else [orjson.loads(reply.body)]:
+    for event in reply.events() if probe.body["stream"] else [reply.json()]:
         for part in event["choices"]:
             answer.choices.setdefault(part["index"], Choice()).add(part)
         if usage := event.get("usage"):

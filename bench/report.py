@@ -35,7 +35,8 @@ class Figures:
     def __str__(self) -> str:
         text = f"{self.value:,.{0 if self.value >= 100 else 1}f}"
         if self.runs[0].workload.endswith("@max"):
-            text += " req/s"
+            never_failed = all(all(run.trials.values()) for run in self.runs)
+            text += " req/s or more" if never_failed and self.value else " req/s"
         if len(self.runs) > 1:
             text += f" ({len(self.runs)} runs)"
         if errors := sum(run.summary.errors for run in self.runs):

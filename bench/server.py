@@ -45,6 +45,10 @@ class Process:
     log: Path
     launched: float
 
+    @property
+    def alive(self) -> bool:
+        return self.popen.poll() is None
+
     def descendants(self, title: str = "") -> list[psutil.Process]:
         """Those alive whose command line starts with `title`."""
         found = []
@@ -87,7 +91,7 @@ def spawn(
 
 
 def _end(process: Process) -> None:
-    family = process.descendants() if process.popen.returncode is None else []
+    family = process.descendants() if process.alive else []
     process.popen.terminate()  # a moment to remove its temporary files
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.popen.wait(2)
@@ -142,8 +146,8 @@ def _first_token(process: Process, address: Address, limit: float) -> float:
     body = chat_request("default", [{"role": "user", "content": "Hello"}], 1)
     problem = ""
     while (left := process.launched + limit - time.monotonic()) > 0:
-        if (code := process.popen.poll()) is not None:
-            raise process.failure(f"the server exited with status {code}")
+        if not process.alive:
+            raise process.failure(f"the server exited with status {process.popen.returncode}")
         try:
             health = fetch(address, "/health_generate", limit=min(left, 10))
             if health.status != 404:  # not every server has that route
