@@ -3,11 +3,14 @@
 import json
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
 from shared.checkpoint import resolve
 from tests.harness.checkpoints import FAMILIES, TOKENIZERS, tiny_checkpoint
+from tests.harness.engine import generate, job, open_engine
+from tests.harness.engine_cases import Reference
 from tests.harness.reference import assert_matches_reference, load
 from workers.models import loader
 
@@ -85,4 +88,10 @@ def test_sixteen_bit_compute_stays_within_rounding(tmp_path, family, dtype, atol
 
 
 def test_granite_with_real_weights():
-    assert_matches_reference(resolve(TOKENIZERS["granite"], None, weights=True), atol=2e-3)
+    folder = resolve(TOKENIZERS["granite"], None, weights=True)
+    tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    prompt = tokenizer.encode("The capital of France is Paris. The capital of Japan is").ids
+    with open_engine(folder) as engine:
+        [answer] = generate(engine, [job(prompt, 4, logprobs=20)])
+    Reference(folder, tolerance=1e-3).assert_greedy(prompt, answer)
+    assert tokenizer.decode(answer.tokens).startswith(" Tokyo")
