@@ -83,7 +83,7 @@ class AnswerWriter:
         element = _ebnf(rules.write(root, productive))
         calls = Calls(self._form, writer.signatures)
         if shaped is None or choice.mode == "required":
-            return Answer(element, Layout(free, calls))
+            return Answer(element, Layout(free, calls, calls_only=not free))
         either = {"type": "or", "elements": [element, shaped.element]}
         return Answer(either, Layout(False, calls, shaped.layout.unheld), shaped.ambiguous)
 
@@ -165,6 +165,7 @@ def _json(source: Any, style: Style, work: Work, *, strict: bool) -> tuple[Eleme
     values = Values(rules, style)
     root = values.rule((schema,))
     values.finish()
+    values.fuse_strings()
     _refuse_unheld(values.unheld if strict else set())
     return _written(rules, root), schema if values.unheld else None
 

@@ -36,6 +36,7 @@ class Layout:
     free: bool = True  # free text, with any calls in it; otherwise either calls or formatted text
     calls: Calls | None = None
     unheld: Schema | None = None  # the text's schema, if its grammar does not hold all of it
+    calls_only: bool = False
 
 
 class Parser:
@@ -75,7 +76,8 @@ class Parser:
             if thinking is not None and (yield from self._read_thinking(thinking)):
                 yield from stream.whitespace() if layout.free else stream.skip(AFTER_THINKING)
             calls = layout.calls
-            if calls and (layout.free or (yield from self._opens_with_call(calls))):
+            expects_calls = layout.free or layout.calls_only
+            if calls and (expects_calls or (yield from self._opens_with_call(calls))):
                 yield from self._read_text_and_calls(calls)
             else:
                 self._direct = True

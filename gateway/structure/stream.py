@@ -43,10 +43,6 @@ class Stream:
         self.text = ""  # arrived and not yet read
         self.ended = False
 
-    @property
-    def exhausted(self) -> bool:
-        return self.ended and not self.text
-
     def put_back(self, text: str) -> None:
         self.text = text + self.text
 

@@ -144,7 +144,9 @@ class Structure:
         grammar = msgspec.json.encode({"type": "structural_tag", "format": element}).decode()
         special = self._special_in(grammar)
         stops_apply = wish.format is None or wish.format.kind in ("regex", "ebnf")
-        constraint = Constraint(grammar, tuple(sorted(special)))
+        constraint = Constraint(
+            grammar, tuple(sorted(special)), thinking.budget if thinking else None
+        )
         return AnswerPlan(constraint, special, stops_apply, thinking, answer.layout)
 
     def _special_in(self, text: str) -> frozenset[int]:

@@ -15,7 +15,7 @@ AFTER_THINKING = "\n\n"  # before an answer that has a format
 _BUDGETS = {"none": 0, "minimal": 256, "low": 2048, "medium": 8192}
 _UNBOUNDED = ("high", "xhigh", "max")
 _MAX_BUDGET = 2**30
-_SWITCHES = ("enable_thinking", "thinking")
+_SWITCHES = {"enable_thinking": True, "thinking": False}  # as templates read them when unset
 
 
 class Tags(NamedTuple):
@@ -82,8 +82,8 @@ class Reasoner:
             return Thinking(tags, True, True, budget)
         if tail.endswith(tags.closing):
             return None
-        given = conversation.template_kwargs
-        expected = any(given.get(switch, True) for switch in self._switches) and budget != 0
+        given = self.adapt(conversation, reasoning).template_kwargs
+        expected = budget != 0 and any(given.get(name, _SWITCHES[name]) for name in self._switches)
         return Thinking(tags, False, expected, budget)
 
     def _budget(self, reasoning: Reasoning) -> int | None:

@@ -16,6 +16,8 @@ from shared.settings.structure import StructureSettings
 from workers.grammar.grammars import Grammars
 
 ROWS = 32
+# Minutes of compiling: the mask of each of its positions must follow all the others.
+SLOW_EBNF = "root ::= " + "a " * 20_000 + '\na ::= "" | [^x] | a a'
 EOS, PAD = "<|end|>", "<|pad|>"
 SPECIAL = [EOS, PAD, "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "[THINK]", "[/THINK]"]
 MARKUP = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<｜tool▁calls▁begin｜>"]

@@ -3,15 +3,14 @@
 import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from workers.grammar.matchers import Matchers
+from workers.grammar.native import Matcher
 from workers.scheduler.plan import Ints
-
-if TYPE_CHECKING:
-    from workers.grammar.matchers import Matcher, Matchers
 
 NO_TOKEN = -1
 MAX_THREADS = 8  # beyond this they only queue for the GIL
@@ -30,7 +29,7 @@ log = logging.getLogger(__name__)
 class Batch:
     """A row's last token waits until its next mask, so that a step wakes the threads only once."""
 
-    def __init__(self, matchers: "Matchers", rows: int, threads: int) -> None:
+    def __init__(self, matchers: Matchers, rows: int, threads: int) -> None:
         self._native = matchers
         self._threads = max(1, min(threads, MAX_THREADS))
         self._pool = ThreadPoolExecutor(self._threads, "grammar-mask")
@@ -44,7 +43,7 @@ class Batch:
         self._row_seconds = 20e-6
         self._last = np.zeros(rows, np.int32)
 
-    def place(self, row: int, matcher: "Matcher", spared: NDArray[np.int32], last: int) -> None:
+    def place(self, row: int, matcher: Matcher, spared: NDArray[np.int32], last: int) -> None:
         """`last` is the latest token, which the matcher has read."""
         self._matchers[row] = matcher
         self._spared[row] = spared

@@ -14,6 +14,7 @@ from protocol.wire import Job
 from shared.settings.structure import StructureSettings
 from workers.grammar.batch import Batch
 from workers.grammar.library import Library
+from workers.grammar.native import Matcher
 from workers.grammar.trials import CompileError
 from workers.scheduler.plan import Ints
 
@@ -26,7 +27,7 @@ class _State:
     stop_ids: tuple[int, ...]
     generated: list[int]  # before a resume
     awaited: Future[Any] | None  # the compiled grammar, and then the replay
-    matcher: Any = None
+    matcher: Matcher = None
     last: int = 0
     row: int | None = None
 
@@ -102,11 +103,10 @@ class Grammars:
         spared = matchers.sparing(state.constraint.special_ids + state.stop_ids)
         self._batch.place(row, state.matcher, spared, state.last)
 
-    def advance(self, rows: Ints, tokens: Ints) -> list[int]:
+    def advance(self, rows: Ints, tokens: Ints) -> None:
         """At most once between a row's masks. A token that does not fit empties the next mask."""
         assert self._batch is not None
         self._batch.unread[rows] = tokens
-        return []
 
     def fill(self, rows: Ints, out: NDArray[np.int32]) -> None:
         """`out` is [len(rows), ceil(vocab / 32)]; a set bit allows its token."""
@@ -132,7 +132,8 @@ class Grammars:
             self._library.release(state.constraint.grammar)
             if state.generated:
                 state.last = state.generated[-1]
-                self._await(key, self._library.replay(state.matcher, state.generated))
+                budget = state.constraint.thinking_budget
+                self._await(key, self._library.replay(state.matcher, state.generated, budget))
                 return False
         state.awaited = None
         self._waiting -= 1

@@ -9,6 +9,7 @@ as they take to compile.
 """
 
 import contextlib
+import json
 import os
 import re
 import resource
@@ -16,16 +17,23 @@ import signal
 import socket
 import sys
 import time
+import warnings
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 import numpy as np
 import psutil
-import xgrammar
 from setproctitle import setproctitle
 from tokenizers import Tokenizer, decoders
 
+from workers.grammar.native import (
+    BYTE_FALLBACK,
+    BYTE_LEVEL,
+    load_xgrammar,
+    new_compiler,
+    new_matcher,
+)
 from workers.grammar.trials import (
     PASSED,
     REFUSED,
@@ -47,6 +55,8 @@ def main() -> None:
     control = socket.socket(fileno=int(descriptor))
     for number in (signal.SIGINT, signal.SIGTERM):  # a draining worker still needs this process
         signal.signal(number, signal.SIG_IGN)
+    sys.modules["torch"] = None  # type: ignore[assignment]  # or xgrammar's FFI would import it
+    warnings.filterwarnings("ignore", ".*multi-threaded.*fork")  # idle pools that no child uses
     vocabulary, described = _read_vocabulary(Path(folder), int(vocab_size))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for the children
     while True:
@@ -63,25 +73,23 @@ def main() -> None:
                 _serve(channel, vocabulary, int(threads), float(deadline))
 
 
-def _read_vocabulary(folder: Path, size: int) -> tuple[xgrammar.TokenizerInfo, Vocabulary]:
+def _read_vocabulary(folder: Path, size: int) -> tuple[Any, Vocabulary]:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokens = [tokenizer.id_to_token(id_) or "" for id_ in range(size)]
     byte_level = isinstance(tokenizer.decoder, decoders.ByteLevel)
-    kind = xgrammar.VocabType.BYTE_LEVEL if byte_level else xgrammar.VocabType.BYTE_FALLBACK
-    # Each request brings its own stop ids.
-    info = xgrammar.TokenizerInfo(tokens, kind, vocab_size=size, stop_token_ids=[])
-    added, spelled = tokenizer.get_added_tokens_decoder(), info.decoded_vocab
+    kind = BYTE_LEVEL if byte_level else BYTE_FALLBACK
+    stop_ids: list[int] = []  # each request brings its own
+    info = load_xgrammar().TokenizerInfo(tokens, kind, size, stop_ids, False)
+    added, spelled = tokenizer.get_added_tokens_decoder(), list(map(bytes, info.decoded_vocab()))
     return info, Vocabulary(
-        info.serialize_json(),
+        str(info.serialize_json()),
         special=[id_ for id_, token in added.items() if token.special and id_ < size],
         surrogate_leads=[id_ for id_, data in enumerate(spelled) if data.endswith(b"\xed")],
         surrogate_rests=[id_ for id_, data in enumerate(spelled) if b"\xa0" <= data < b"\xc0"],
     )
 
 
-def _serve(
-    channel: socket.socket, vocabulary: xgrammar.TokenizerInfo, threads: int, deadline: float
-) -> NoReturn:
+def _serve(channel: socket.socket, vocabulary: Any, threads: int, deadline: float) -> NoReturn:
     try:
         signal.setitimer(signal.ITIMER_REAL, deadline)
         os.nice(5)
@@ -103,30 +111,39 @@ def _serve(
         os._exit(0)
 
 
-def _try(source: str, vocabulary: xgrammar.TokenizerInfo, threads: int) -> None:
-    compiler = xgrammar.GrammarCompiler(vocabulary, max_threads=threads)
-    compiled = compiler.compile_structural_tag(source)
-    if compiled.memory_size_bytes > _MAX_COMPILED_BYTES:
+def _try(source: str, vocabulary: Any, threads: int) -> None:
+    native = load_xgrammar()
+    compiled = new_compiler(native, vocabulary, threads).compile_structural_tag(source)
+    if compiled.memory_size_bytes() > _MAX_COMPILED_BYTES:
         raise ValueError("it is too large; use smaller counts")
-    _probe(compiled, vocabulary.vocab_size)
+    matcher = new_matcher(native, compiled, ())
+    for text in _constants(json.loads(source))[:2]:  # past the reasoning, if there is any
+        matcher.accept_string(text, False)
+    _probe(matcher, vocabulary.vocab_size())
 
 
-def _probe(compiled: xgrammar.CompiledGrammar, vocab_size: int) -> None:
+def _constants(node: Any) -> list[str]:
+    if isinstance(node, dict) and node.get("type") == "const_string":
+        return [node["value"]]
+    children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return [text for child in children for text in _constants(child)]
+
+
+def _probe(matcher: Any, vocab_size: int) -> None:
     """Take a few random steps here, where a crash or a stall costs nobody else anything."""
-    matcher = xgrammar.GrammarMatcher(compiled)
     mask = np.empty((1, -(-vocab_size // 32)), np.int32)
     generator = np.random.default_rng(0)
     spent = 0.0
     for _ in range(_PROBE_TOKENS):
         started = time.process_time()
-        matcher.fill_next_token_bitmask(mask)
+        matcher.fill_next_token_bitmask(mask, 0, False)
         spent += time.process_time() - started
         if spent > _PROBE_SECONDS:
             raise ValueError("its masks take too long; avoid counted repeats of whole rules")
         bits = np.unpackbits(mask.view(np.uint8), count=vocab_size, bitorder="little")
         if not len(allowed := np.flatnonzero(bits.view(np.bool_))):
             return
-        matcher.accept_token(int(generator.choice(allowed)))
+        matcher.accept_token(int(generator.choice(allowed)), False)
 
 
 if __name__ == "__main__":

@@ -4,13 +4,11 @@ import threading
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from shared.settings.structure import StructureSettings
+from workers.grammar.matchers import Matchers
+from workers.grammar.native import Compiled, Matcher
 from workers.grammar.trials import CompileError, Trials
-
-if TYPE_CHECKING:
-    from workers.grammar.matchers import Compiled, Matcher, Matchers
 
 _COMPILES_AT_ONCE = 8
 _THREADS_PER_COMPILE = 4
@@ -18,7 +16,7 @@ _THREADS_PER_COMPILE = 4
 
 @dataclass
 class _Entry:
-    future: Future["Compiled"]
+    future: Future[Compiled]
     users: int = 0  # requests that wait for it
     size: int = 0  # known once it has compiled
 
@@ -39,14 +37,14 @@ class Library:
         self._matchers: Matchers | None = None
 
     @property
-    def matchers(self) -> "Matchers":
+    def matchers(self) -> Matchers:
         """At hand once any grammar has compiled."""
         return self._matchers or self._load()
 
     def warm_up(self) -> None:
         self._compiling.submit(self._load)
 
-    def acquire(self, source: str) -> Future["Compiled"]:
+    def acquire(self, source: str) -> Future[Compiled]:
         """Follow it with `release`, once the future is done or no longer wanted."""
         entry = self._entries.get(source)
         if entry is None:
@@ -64,35 +62,31 @@ class Library:
             entry.future.cancel()
             del self._entries[source]
             return
-        entry.size = len(source) + entry.future.result().memory_size_bytes
+        entry.size = len(source) + entry.future.result().memory_size_bytes()
         self._room -= entry.size
         for old in list(self._entries) if self._room < 0 else ():
             if self._room < 0 and not self._entries[old].users:
                 self._room += self._entries.pop(old).size
 
-    def replay(self, matcher: "Matcher", tokens: list[int]) -> Future[None]:
-        return self._replaying.submit(self._replay, matcher, tokens)
+    def replay(self, matcher: Matcher, tokens: list[int], budget: int | None) -> Future[None]:
+        return self._replaying.submit(self._replay, matcher, tokens, budget)
 
     def close(self) -> None:
         self._trials.close()
         self._compiling.shutdown(wait=False, cancel_futures=True)
         self._replaying.shutdown(wait=False, cancel_futures=True)
 
-    def _load(self) -> "Matchers":
+    def _load(self) -> Matchers:
         with self._loading:
             if self._matchers is None:
-                vocabulary = self._replaying.submit(self._trials.vocabulary)
-                from workers.grammar.matchers import Matchers  # while the helper starts
-
-                self._matchers = Matchers(vocabulary.result(), self._threads)
+                self._matchers = Matchers(self._trials.vocabulary(), self._threads)
             return self._matchers
 
-    def _compile(self, source: str) -> "Compiled":
+    def _compile(self, source: str) -> Compiled:
         matchers = self.matchers
         self._trials.check(source)
         return matchers.compile(source)
 
-    def _replay(self, matcher: "Matcher", tokens: list[int]) -> None:
-        # One call, so that the step loop is asked for the GIL once and not for each token.
-        if self.matchers.accept([matcher] * len(tokens), tokens):
+    def _replay(self, matcher: Matcher, tokens: list[int], budget: int | None) -> None:
+        if not self.matchers.replay(matcher, tokens, budget):
             raise CompileError("The tokens generated so far do not obey the grammar.")

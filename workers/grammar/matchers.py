@@ -1,31 +1,23 @@
-"""xgrammar's matchers, a batch at a time. Importing it takes seconds, so a thread does that.
+"""xgrammar's compiler and matchers for one vocabulary. Their calls release the GIL."""
 
-Its Python wrappers cost 2 us for each row while they hold the GIL, which no thread can hide, so
-this module keeps the native handles. Their calls release the GIL.
-"""
-
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
-import xgrammar
 from numpy.typing import NDArray
 
+from workers.grammar.native import Compiled, Matcher, load_xgrammar, new_compiler, new_matcher
 from workers.grammar.trials import Vocabulary
 
-_RULE_CACHE_BYTES = 96 * 2**20  # xgrammar's own, by which grammars share their rules' masks
-
-Compiled = Any
-Matcher = Any
+_TAG_TOKENS = 48  # more than a pair of thinking tags can take
 
 
 class Matchers:
     def __init__(self, vocabulary: Vocabulary, threads: int) -> None:
-        info = xgrammar.TokenizerInfo.deserialize_json(vocabulary.info)
-        self._compiler = xgrammar.GrammarCompiler(
-            info, max_threads=threads, cache_limit_bytes=_RULE_CACHE_BYTES
-        )
-        self._batch = xgrammar.BatchGrammarMatcher(max_threads=1)._handle
-        self._size: int = info.vocab_size
+        self._native = native = load_xgrammar()
+        info = native.TokenizerInfo.deserialize_json(vocabulary.info)
+        self._compiler = new_compiler(native, info, threads)
+        self._batch = native.BatchGrammarMatcher(1)
+        self._size: int = info.vocab_size()
 
         # Special tokens are text to xgrammar, so that a grammar can ask for one. The others are
         # cleared from the few words of a mask that hold any, as are the bits past the vocabulary.
@@ -43,9 +35,18 @@ class Matchers:
         return self._compiler.compile_structural_tag(source)
 
     def new(self, compiled: Compiled, stop_ids: tuple[int, ...]) -> Matcher:
-        return xgrammar.GrammarMatcher(
-            compiled, override_stop_tokens=list(stop_ids) or None
-        )._handle
+        return new_matcher(self._native, compiled, stop_ids)
+
+    def replay(self, matcher: Matcher, tokens: list[int], budget: int | None) -> bool:
+        """In few calls, since each must wait for the step loop to let go of the GIL."""
+        # xgrammar notices that a thinking budget has run out only while it fills a mask.
+        stepwise = range(len(tokens))[budget:][:_TAG_TOKENS] if budget is not None else ()
+        scratch = np.empty((1, -(-self._size // 32)), np.int32)
+        for start, end in pairwise([0, *stepwise, len(tokens)]):
+            if self.accept([matcher] * (end - start), tokens[start:end]):
+                return False
+            self.fill([matcher], scratch)
+        return True
 
     def sparing(self, ids: tuple[int, ...]) -> NDArray[np.int32]:
         """What to AND into `special_words`, so that of the special tokens only `ids` remain."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from gateway.structure.calls.formats import XML_END, XML_KEY, Arguments
 from gateway.structure.calls.signature import Parameter, Signature
 from gateway.structure.schema.checker import violation
-from gateway.structure.stream import Needles, Reading, Stream
+from gateway.structure.stream import Exhausted, Needles, Reading, Stream
 
 Emit = Callable[[str], None]
 
@@ -88,8 +88,9 @@ def _elements(stream: Stream, signature: Signature, emit: Emit) -> Reading[None]
             value.end()
         else:
             yield from stream.until(_AFTER_XML_VALUE, emit)
-    if not stream.exhausted:
-        emit("}")
+    if XML_KEY[0].startswith(stream.text):  # cut off where another parameter might have come
+        raise Exhausted
+    emit("}")
 
 
 class _BareValue:

@@ -71,6 +71,7 @@ class CallRules:
 
     def _triggers(self) -> tuple[tuple[str, Rule], ...]:
         """Each text that begins a section, with the rule for the rest of that section."""
+        self._values.fuse_strings()
         form, add = self._form, self._rules.add
         after = literal(form.after_arguments)
         named = add(*([literal(t + form.after_name), rule] for t, rule in self.arguments.items()))

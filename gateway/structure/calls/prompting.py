@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gateway.request import Conversation, Message, Tool
 from gateway.structure.calls.formats import XML_END, XML_KEY, Arguments, CallFormat
+from gateway.structure.schema.values import python_text
 
 
 def with_tools_described(conversation: Conversation, form: CallFormat) -> Conversation:
@@ -64,7 +65,7 @@ def _arguments(notation: Arguments, text: str) -> str:
     except (ValueError, AttributeError, RecursionError):  # a past call may have been cut off
         return text
     if notation is Arguments.KEYWORDS:
-        return ", ".join(f"{k}={_json(v) if isinstance(v, str) else repr(v)}" for k, v in members)
+        return ", ".join(f"{key}={python_text(value)}" for key, value in members)
     values = ((key, value if isinstance(value, str) else _json(value)) for key, value in members)
     return "".join(key.join(XML_KEY) + value + XML_END for key, value in values)
 

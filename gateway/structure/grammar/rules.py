@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from gateway.structure.grammar.chars import Chars, complement, without
@@ -72,6 +72,20 @@ class Rules:
         for symbols in alternatives:
             self.work.spend(4 + len(symbols))
             self._bodies[rule].append(symbols)
+
+    def fuse(self, part: Rule, followed: Callable[[Rule], Rule], limit: int) -> None:
+        """Where `part` is an alternative of the last but one symbol of a rule, put in its place
+        `followed(last)`, which matches both. At most `limit` such rules are made."""
+        fused: dict[tuple[Rule, Rule], Rule] = {}
+        for body in self._bodies[:]:
+            for index, symbols in enumerate(body):
+                match symbols:
+                    case [*start, int(value), int(last)] if [part] in self._bodies[value][:8]:
+                        if (value, last) not in fused and len(fused) < limit:
+                            others = [[*s, last] for s in self._bodies[value] if s != [part]]
+                            fused[value, last] = self.add([followed(last)], *others)
+                        if (value, last) in fused:
+                            body[index] = [*start, fused[value, last]]
 
     def productive(self) -> set[Rule]:
         """The rules that match some finite text."""

@@ -124,6 +124,9 @@ class Quoted:
         # An escape takes more of this budget than the one character that it stands for.
         return add([_QUOTE, add([self._at_least(least, [], _QUOTE)], longest=most), _QUOTE])
 
+    def followed_by(self, rest: Rule) -> Rule:
+        return self._rules.add([_QUOTE, self._at_least(0, [_QUOTE, rest], "")])
+
     def _at_least(self, count: int, end: Symbols, follow: str) -> Rule:
         rule = self._rules.add(end, follow=follow)
         self._rules.extend(rule, ([*character, rule] for character in self._characters))

@@ -22,6 +22,7 @@ from gateway.structure.schema.strings import Quoted, Strings
 
 MAX_INDENT = 32
 _MAX_UNIQUE_VALUES = 8  # `uniqueItems` takes a rule for each subset
+_MAX_FUSED_STRINGS = 16
 _AFTER_GAP = r'[0-9"{}\[\]\-]'
 
 
@@ -77,6 +78,12 @@ class Values:
             alternatives: list[Symbols] = [[literal(text)] for text in texts]
             alternatives += [[self.kind_rule(s, kind)] for s in shapes for kind in self.kinds(s)]
             self.rules.extend(self._known[schemas], alternatives)
+
+    def fuse_strings(self) -> None:
+        """Most of an answer's tokens lie in plain strings. Their masks are several times quicker
+        where the string's rule goes on into what follows, at 10 ms of compiling for each place."""
+        if Strings() in self._scalars:
+            self.rules.fuse(self._scalar(Strings()), self._quoted.followed_by, _MAX_FUSED_STRINGS)
 
     def literals(self, schemas: Schemas, shape: Shape) -> list[Any]:
         """The shape's values that are written out one by one."""
@@ -188,8 +195,12 @@ class Values:
         written = min(max(fixed, 1), most or fixed + 1)
         more = not fixed or least > fixed or any(part.items for part in parts)
         room = (None if most is None else most - written) if more else 0
-        further = rules.add([*self._comma, self.rule(item(fixed))])
-        rest = rules.add([Repeat(further, max(least - written, 0), room), *closing])
+        further = [*self._comma, self.rule(item(fixed))]
+        if room is None and least <= written:
+            rest = rules.add(closing)
+            rules.extend(rest, [[*further, rest]])
+        else:
+            rest = rules.add([Repeat(rules.add(further), max(least - written, 0), room), *closing])
         for index in range(written - 1, 0, -1):
             rest = rules.add([*self._comma, self.rule(item(index)), rest])
             if index >= least:
@@ -218,11 +229,14 @@ class Values:
         return [key, '":"', self._space, self.rule(extra.schemas)]
 
     def text(self, value: Any) -> str:
-        if isinstance(value, dict):
-            members = (f"{self.text(name)}: {self.text(item)}" for name, item in value.items())
-            return "{" + ", ".join(members) + "}"
-        if isinstance(value, list):
-            return "[" + ", ".join(map(self.text, value)) + "]"
-        if self._python and (value is None or isinstance(value, bool)):
-            return repr(value)
-        return json.dumps(value, ensure_ascii=False)
+        return python_text(value) if self._python else json.dumps(value, ensure_ascii=False)
+
+
+def python_text(value: Any) -> str:
+    """A Python literal whose strings are also JSON's."""
+    if isinstance(value, dict):
+        members = (f"{python_text(name)}: {python_text(item)}" for name, item in value.items())
+        return "{" + ", ".join(members) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(python_text, value)) + "]"
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)

@@ -97,9 +97,9 @@ def test_a_cut_off_answer_streams_its_arguments_and_leaks_no_markup(writer, name
     answer_plan = plan(writer.structure(tool_call_parser=name), tools=TOOLS, mode="required")
     sample = SAMPLES[name]
     arguments = parse(answer_plan, [sample]).calls[0][1]
-    for end in range(sample.index("weather") + 22, len(sample)):
+    for end in range(len(sample)):
         parsed = parse_split_anyhow(answer_plan, sample[:end], cut_off=True, tries=1)
-        assert parsed.text == "" and arguments.startswith(parsed.calls[0][1])
+        assert parsed.text == "" and all(arguments.startswith(a) for _, a in parsed.calls[:1])
         if parsed.complete:
             assert parsed.calls[0][1] == arguments
     parser = answer_plan.parser(0)
@@ -135,7 +135,7 @@ def test_tool_choice(writer, name):
     def admits(text, asked=None, **choice):
         return writer.admits(plan(structure, asked, tools=TOOLS, **choice), text)
 
-    assert admits("Hello") and admits("Hello", mode="none")
+    assert admits("Hello") and admits("Hello", mode="none") and admits("Hello", parallel=False)
     assert not admits("Hello", mode="required")
     assert not admits(both, mode="none")
     assert not admits(both, parallel=False)

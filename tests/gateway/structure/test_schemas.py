@@ -1,4 +1,4 @@
-"""What a schema's grammar lets through is valid by `jsonschema`, and the usual values get through."""
+"""A schema's grammar admits only what `jsonschema` does, and the usual values among those."""
 
 import json
 import random

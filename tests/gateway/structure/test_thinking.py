@@ -102,3 +102,15 @@ def test_the_flag_overrides_the_template(writer):
     assert plan(writer.structure(TEMPLATE, reasoning_parser="none")).parser(0) is None
     with pytest.raises(StartupError, match="--reasoning-parser other is unknown"):
         writer.structure(reasoning_parser="other")
+
+
+@pytest.mark.parametrize(("tail", "opening"), [(OPENED, ""), ("", "<think>")])
+def test_a_resumed_answer_has_the_masks_of_an_unbroken_one(writer, structure, tail, opening):
+    answer_plan = plan(structure, PAIR, tail=tail, reasoning=Reasoning(budget=3))
+    tokens, masks = writer.tokens(opening + "abc</think>\n\n[true,"), []
+    writer.start([writer.job(answer_plan.constraint)])
+    for token in tokens:
+        masks.append(writer.allowed([0])[0])
+        writer.grammars.advance(np.array([0]), np.array([token]))
+    writer.start([writer.job(answer_plan.constraint, tokens[:cut]) for cut in range(len(tokens))])
+    assert (writer.allowed(range(len(tokens))) == masks).all()

@@ -1,0 +1,177 @@
+"""Grammars as the step loop sees them, with the real helper process."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from protocol.constraints import Constraint
+from tests.harness.server import is_running, wait_until
+from tests.harness.structure import PAD, ROWS, SLOW_EBNF, Writer, constraint_for, small_tokenizer
+from workers.grammar import batch
+from workers.grammar.trials import Trials
+
+DIGITS = constraint_for("regex", "12345")
+SLOW = constraint_for("ebnf", SLOW_EBNF)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vocabulary")
+    small_tokenizer().save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def writer(folder):
+    writer = Writer(folder, grammar_cache_mb=1)
+    yield writer
+    writer.grammars.close()
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    """The grammars that have gone to the helper."""
+    tried, check = [], Trials.check
+    monkeypatch.setattr(Trials, "check", lambda self, text: (tried.append(text), check(self, text)))
+    return tried
+
+
+def next_texts(writer, row):
+    return {writer.text([token]) for token in np.flatnonzero(writer.allowed([row])[0])}
+
+
+def advance(writer, row, text):
+    writer.grammars.advance(np.array([row]), np.array(writer.tokens(text)))
+
+
+def test_state_follows_its_key_through_a_preemption(writer):
+    writer.start([writer.job(DIGITS)] * 2)
+    assert next_texts(writer, 0) == {"1", "12"}
+    advance(writer, 0, "1")
+    writer.grammars.bind(1, 0)  # takes the row while the last token is still unread
+    writer.grammars.bind(0, 5)
+    assert next_texts(writer, 0) == {"1", "12"} and next_texts(writer, 5) == {"2"}
+    advance(writer, 5, "2")
+    writer.grammars.bind(0, 5)
+    assert next_texts(writer, 5) == {"3"}
+
+
+def test_a_resumed_job_replays_its_tokens(writer):
+    writer.start([writer.job(DIGITS, writer.tokens("1234"))])
+    assert next_texts(writer, 0) == {"5"}
+    writer.grammars.request(9, writer.job(DIGITS, writer.tokens("13")))
+    assert "do not obey" in writer.settle(1)[9] and not writer.grammars.pending
+
+
+def test_a_token_that_does_not_fit_empties_only_its_own_mask(writer):
+    writer.start([writer.job(DIGITS)] * 2)
+    writer.grammars.advance(np.array([0, 1]), np.array(writer.tokens("91")))
+    assert writer.allowed([0, 1]).sum(axis=1).tolist() == [0, 1]
+
+
+def test_stop_ids_and_special_tokens_never_come_inside_a_string(writer):
+    text, [letter] = constraint_for("json_schema", {"type": "string"}), writer.tokens("a")
+    pad, stops = writer.tokenizer.token_to_id(PAD), (writer.eos, letter)
+    asked = Constraint(text.grammar, (pad,))
+    writer.start([writer.job(each, writer.tokens('"'), stops) for each in (text, asked)])
+    plain, with_pad = writer.allowed([0, 1])
+    assert not plain[[*stops, pad, writer.size - 1]].any() and plain[writer.tokens("b")]
+    assert np.flatnonzero(plain != with_pad).tolist() == [pad]
+    advance(writer, 0, '"')
+    assert set(np.flatnonzero(writer.allowed([0])[0])) == set(stops)
+
+
+def test_no_bytes_of_a_surrogate(writer):
+    [lead, last_fine, _], [_, surrogate] = writer.tokens("\ud7ff"), writer.tokens("\xa0")
+    writer.start([writer.job(constraint_for("regex", "[^a]"), [lead])])
+    [allowed] = writer.allowed([0])
+    assert allowed[last_fine] and not allowed[surrogate]
+
+
+def test_threads_fill_the_masks_that_one_thread_does(writer, monkeypatch):
+    jobs = [writer.job(DIGITS, writer.tokens("1234"[: row % 4])) for row in range(ROWS)]
+    rows = np.random.default_rng(0).permutation(ROWS)
+    tokens = np.array(writer.tokens("1234"))[rows % 4]
+    masks = []
+    for seconds in (1.0, 1e-9):
+        monkeypatch.setattr(batch, "_SECONDS_PER_THREAD", seconds)
+        writer.start(jobs)
+        writer.grammars.advance(rows, tokens)
+        masks.append(writer.allowed(rows))
+    assert (masks[0] == masks[1]).all()
+    assert masks[0].argmax(axis=1).tolist() == np.array(writer.tokens("2345"))[rows % 4].tolist()
+
+
+def test_a_row_with_slow_masks_is_ended_and_its_neighbour_is_not(writer, monkeypatch):
+    ambiguous = constraint_for("ebnf", 'root ::= "x"{30} many\nmany ::= many many | [a-w]')
+    writer.start([writer.job(ambiguous, writer.tokens("x" * 30 + "a" * 60)), writer.job(DIGITS)])
+    monkeypatch.setattr(batch, "_SLOW_SECONDS", 1e-4)
+    monkeypatch.setattr(batch, "_ALLOWANCE_PER_STEP", 1e-3)
+    monkeypatch.setattr(batch, "_ALLOWANCE_SECONDS", 0.05)
+    for _ in range(500):
+        slow, quick = writer.allowed([0, 1])
+        if not slow.any():
+            break
+        advance(writer, 0, "a")
+    assert not slow.any() and quick.any()
+
+
+def test_a_grammar_compiles_once_while_the_cache_has_room(writer, trials):
+    first = constraint_for("regex", "once")
+    writer.start([writer.job(first)] * 8)
+    writer.start([writer.job(first)])
+    assert trials == [first.grammar]
+    writer.start(
+        [writer.job(constraint_for("ebnf", 'root ::= "a"' + " " * 2**19 + " " * k)) for k in (0, 1)]
+    )
+    writer.start([writer.job(first)])
+    assert trials.count(first.grammar) == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "words"),
+    [
+        ("ebnf", "root ::= missing", 'Rule "missing" is not defined'),
+        ("ebnf", "\0", "does not compile"),
+        ("structural_tag", {"format": {"type": "banana"}}, "banana"),
+    ],
+)
+def test_a_grammar_that_does_not_compile_is_refused(writer, kind, value, words):
+    writer.grammars.request(9, writer.job(constraint_for(kind, value)))
+    assert words in writer.settle(1)[9]
+
+
+def test_a_dropped_request_is_never_reported(writer):
+    constraint = constraint_for("regex", "dropped")
+    for key in (8, 9):
+        writer.grammars.request(key, writer.job(constraint))
+    writer.grammars.drop(8)
+    assert writer.settle(1) == {9: None} and not writer.grammars.pending
+    writer.grammars.drop(9)
+
+
+def test_the_helper_is_replaced_and_dies_with_its_worker(folder):
+    script = (
+        "import sys; from workers.grammar.trials import Trials\n"
+        "trials = Trials(sys.argv[1], 300, 1, 600)\n"
+        "for line in sys.stdin: trials.check(line); print('passed', flush=True)"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    root = Path(__file__).parents[3]
+    with subprocess.Popen([sys.executable, "-c", script, folder], cwd=root, **pipes) as worker:
+        try:
+            print(DIGITS.grammar, file=worker.stdin)
+            assert worker.stdout.readline() == "passed\n"
+            [first] = psutil.Process(worker.pid).children()
+            first.kill()
+            wait_until(lambda: not is_running(first.pid))
+            print(SLOW.grammar, file=worker.stdin)
+            wait_until(lambda: len(psutil.Process(worker.pid).children(recursive=True)) == 2)
+            family = psutil.Process(worker.pid).children(recursive=True)
+        finally:
+            worker.kill()
+    wait_until(lambda: not any(is_running(process.pid) for process in family))
