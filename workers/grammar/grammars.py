@@ -54,8 +54,9 @@ class Grammars:
         return self._waiting > 0
 
     def warm_up(self) -> None:
-        """Load in the background what the first grammar would otherwise wait seconds for."""
-        self._library.warm_up()
+        """Before the step loop starts, load what the first grammar would wait seconds for."""
+        if error := self._library.warm_up().exception():
+            log.warning("Requests with a grammar will be refused: %s", error)
 
     def request(self, key: int, job: Job) -> None:
         assert job.constraint is not None

@@ -41,8 +41,8 @@ class Library:
         """At hand once any grammar has compiled."""
         return self._matchers or self._load()
 
-    def warm_up(self) -> None:
-        self._compiling.submit(self._load)
+    def warm_up(self) -> Future[Matchers]:
+        return self._compiling.submit(self._load)
 
     def acquire(self, source: str) -> Future[Compiled]:
         """Follow it with `release`, once the future is done or no longer wanted."""
