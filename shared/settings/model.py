@@ -26,3 +26,24 @@ class ModelSettings:
         aliases=("--tensor-parallel-size", "--tp"),
         minimum=1,
     )
+    ep_size: int = setting(
+        1,
+        "Divide a sparse model's experts among this many teams of each worker's `--tp-size` ranks, "
+        "and send tokens to them. With 1, every rank holds a slice of every expert.",
+        aliases=("--expert-parallel-size", "--ep"),
+        minimum=1,
+    )
+    enable_expert_parallel: bool = setting(False, "Make `--ep-size` equal to `--tp-size`.")
+
+    def __post_init__(self) -> None:
+        if self.tp_size % self.ep_size:
+            raise ValueError(
+                f"--ep-size {self.ep_size} must divide --tp-size {self.tp_size}, which counts all "
+                "of a worker's ranks"
+            )
+        if self.enable_expert_parallel and self.ep_size not in (1, self.tp_size):
+            raise ValueError("--enable-expert-parallel contradicts --ep-size; leave one out")
+
+    @property
+    def expert_teams(self) -> int:
+        return self.tp_size if self.enable_expert_parallel else self.ep_size

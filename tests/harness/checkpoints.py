@@ -7,6 +7,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from tests.harness import sparse_checkpoints as sparse
+from tests.harness.sparse_checkpoints import SPARSE, linear, mlp
+
 # On a busy machine torch's threads spin while they wait for each other, and tests of tiny models
 # take tens of times longer.
 torch.set_num_threads(1)
@@ -69,6 +72,8 @@ FAMILIES = {
         mamba_n_heads=1,
         **MULTIPLIERS,
     ),
+    **SPARSE,
+    "granite_moe": SPARSE["granite_moe"] | MULTIPLIERS,
 }
 
 
@@ -76,7 +81,8 @@ def tiny_checkpoint(folder, family="llama", *, tokenizer="smollm2", seed=0, **co
     """Write a random model. `config` overrides fields of config.json, `dtype` among them.
 
     `tokenizer` is a key of TOKENIZERS, a folder, or None for none at all. With `head_dim`, the
-    hidden size follows, since some families derive one from the other.
+    hidden size follows, since some families derive one from the other. In 16 bits, a sparse
+    model's routers have no near ties.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -88,6 +94,7 @@ def tiny_checkpoint(folder, family="llama", *, tokenizer="smollm2", seed=0, **co
     config["dtype"] = str(config["dtype"]).removeprefix("torch.")
     if family == "granite4":
         config.setdefault("layer_types", ["attention"] * config["num_hidden_layers"])
+    sparse.settle(family, config)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     generation = {"eos_token_id": config["eos_token_id"]}
     (folder / "generation_config.json").write_text(json.dumps(generation))
@@ -97,8 +104,12 @@ def tiny_checkpoint(folder, family="llama", *, tokenizer="smollm2", seed=0, **co
     for name, shape in _shapes(family, config).items():
         noise = torch.randn(shape, generator=rng)
         # Matrices keep activations and logits near unit size; norm weights scatter around 1.
-        values = noise * shape[1] ** -0.5 if len(shape) == 2 else 0.3 * noise + ("norm" in name)
-        weights[name] = values.to(getattr(torch, config["dtype"]))
+        matrix = len(shape) > 1 and not name.endswith("bias")
+        inputs = shape[-1] if name.endswith(".weight") or not matrix else shape[1]
+        weights[name] = noise * inputs**-0.5 if matrix else 0.3 * noise + ("norm" in name)
+    if family in SPARSE and config["dtype"] != "float32":
+        sparse.make_routers_decisive(weights, config, rng)
+    weights = {name: each.to(getattr(torch, config["dtype"])) for name, each in weights.items()}
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
 
@@ -126,33 +137,42 @@ def _copy_tokenizer(tokenizer, folder):
 
 def _shapes(family, config):
     hidden, vocab = config["hidden_size"], config["vocab_size"]
-    head_dim = config.get("head_dim") or hidden // config["num_attention_heads"]
-    q, kv = config["num_attention_heads"] * head_dim, config["num_key_value_heads"] * head_dim
-    layer = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-
-    def linear(name, outputs, inputs, bias=False):
-        layer[f"{name}.weight"] = (outputs, inputs)
-        if bias:
-            layer[f"{name}.bias"] = (outputs,)
-
-    for name, outputs in [("q_proj", q), ("k_proj", kv), ("v_proj", kv)]:
-        linear(
-            f"self_attn.{name}", outputs, hidden, config.get("attention_bias", family == "qwen2")
-        )
-    linear("self_attn.o_proj", hidden, q, config.get("attention_bias"))
-    if family == "qwen3":
-        layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (head_dim,)
-    if family == "granite4":
-        linear("shared_mlp.input_linear", 2 * config["shared_intermediate_size"], hidden)
-        linear("shared_mlp.output_linear", hidden, config["shared_intermediate_size"])
-    else:
-        linear("mlp.gate_proj", config["intermediate_size"], hidden, config.get("mlp_bias"))
-        linear("mlp.up_proj", config["intermediate_size"], hidden, config.get("mlp_bias"))
-        linear("mlp.down_proj", hidden, config["intermediate_size"], config.get("mlp_bias"))
-
     shapes = {"model.embed_tokens.weight": (vocab, hidden), "model.norm.weight": (hidden,)}
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = (vocab, hidden)
-    for index in range(config["num_hidden_layers"]):
+    for index in range(config.get("num_layers") or config["num_hidden_layers"]):
+        if family == "longcat_flash":
+            layer = sparse.longcat_layer(config)
+        else:
+            layer = {f"{norm}_layernorm.weight": (hidden,) for norm in ("input", "post_attention")}
+            layer |= _attention(family, config)
+            layer |= sparse.mixture(family, config, index) or _mlp(family, config)
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     return shapes
+
+
+def _attention(family, config):
+    if "kv_lora_rank" in config:
+        return sparse.latent_attention("self_attn", config)
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    head_dim = config.get("head_dim") or hidden // heads
+    q, kv = heads * head_dim, config["num_key_value_heads"] * head_dim
+    bias = config.get("attention_bias", family == "qwen2")
+    shapes = {}
+    for name, outputs in [("q_proj", q), ("k_proj", kv), ("v_proj", kv)]:
+        shapes |= linear(f"self_attn.{name}", outputs, hidden, bias)
+    shapes |= linear("self_attn.o_proj", hidden, q, config.get("attention_bias"))
+    if family.startswith("qwen3"):
+        shapes["self_attn.q_norm.weight"] = shapes["self_attn.k_norm.weight"] = (head_dim,)
+    if family == "gpt_oss":
+        shapes["self_attn.sinks"] = (heads,)
+    return shapes
+
+
+def _mlp(family, config):
+    hidden = config["hidden_size"]
+    if family != "granite4":
+        return mlp("mlp", config["intermediate_size"], hidden, config.get("mlp_bias"))
+    size = config["shared_intermediate_size"]
+    gate_up = linear("shared_mlp.input_linear", 2 * size, hidden)
+    return gate_up | linear("shared_mlp.output_linear", hidden, size)

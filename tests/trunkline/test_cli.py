@@ -82,6 +82,13 @@ def test_launch_lines_of_other_servers_carry_over():
     assert (vllm.model.tp_size, vllm.server.dp_size, vllm.model.dtype) == (2, 3, "float16")
 
 
+@pytest.mark.parametrize(
+    "flags", ["--ep-size 4", "--ep 4", "--expert-parallel-size 4", "--enable-expert-parallel"]
+)
+def test_each_name_for_expert_parallelism(flags):
+    assert read(f"m --tp 4 {flags}").model.expert_teams == 4
+
+
 def test_the_port_variable_that_kubernetes_injects_is_not_ours():
     assert read("m", TRUNKLINE_PORT="tcp://10.0.0.1:80").server.port == 30000
 
@@ -93,6 +100,8 @@ def test_the_port_variable_that_kubernetes_injects_is_not_ours():
         ("a --model-path b", {}, "given twice"),
         ("m --port 65536", {}, "--port must be at most 65535, not '65536'"),
         ("m --dp-size 0", {}, "--dp-size must be at least 1"),
+        ("m --tp 3 --ep 2", {}, "--ep-size 2 must divide --tp-size 3"),
+        ("m --tp 4 --ep 2 --enable-expert-parallel", {}, "contradicts --ep-size"),
         ("m --dp-size two", {}, "--dp-size must be a whole number"),
         ("m --drain-timeout nan", {}, "--drain-timeout must be a finite number"),
         ("m --max-total-tokens 1" + "0" * 30, {}, "finite number below"),

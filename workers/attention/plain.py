@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from shared.pages import PAGE_SIZE
 from workers.attention.interface import AttentionLayer
@@ -49,7 +49,7 @@ class PlainAttention:
         # [slots, keys then values]. Only written slots are read, so the rest cost no memory yet.
         self._caches = {
             layer.index: torch.empty(
-                (pages * PAGE_SIZE, 2 * layer.kv_heads * layer.head_dim), dtype=dtype, device=device
+                (pages * PAGE_SIZE, layer.cached_values), dtype=dtype, device=device
             )
             for layer in layers
         }
@@ -96,8 +96,10 @@ class PlainAttention:
             k = qk[:, layer.heads :]
             k.copy_(torch.rms_norm(k, [layer.head_dim], layer.k_norm, layer.norm_eps))
         if layer.rope is not None:
-            cos, signed_sin = self._rotations[id(layer.rope)]  # [tokens, 1, head_dim]
-            torch.addcmul(qk * cos, qk.roll(layer.head_dim // 2, -1), signed_sin, out=qk)
+            cos, signed_sin = self._rotations[id(layer.rope)]  # [tokens, 1, rotated]
+            if layer.latent:
+                qk = qk[..., layer.latent :]
+            torch.addcmul(qk * cos, qk.roll(qk.shape[2] // 2, -1), signed_sin, out=qk)
 
     def _lay_out(self, plan: Plan, page_table: Ints, window: int | None) -> _Layout:
         tokens = len(plan.positions)
@@ -157,15 +159,27 @@ def _like_shapes(counts: Ints, lengths: Ints) -> Iterator[Ints]:
 
 
 def _attend(layer: AttentionLayer, q: Tensor, cache: Tensor, batch: _Batch) -> Tensor:
-    """[spans * width, heads * head_dim] -> the same"""
-    spans, _, width, keys = batch.mask.shape
-    kv = cache.index_select(0, batch.slots).view(spans, keys, 2, layer.kv_heads, layer.head_dim)
-    k, v = kv.permute(2, 0, 3, 1, 4).unbind()  # [spans, kv_heads, keys, head_dim]
+    """[spans * width, heads * head_dim] -> [spans * width, heads * (latent or head_dim)]"""
+    mask = batch.mask
+    spans, _, width, keys = mask.shape
+    kv = cache.index_select(0, batch.slots).view(spans, keys, -1, layer.kv_heads, layer.head_dim)
+    kv = kv.permute(2, 0, 3, 1, 4)  # [K and V or K alone, spans, kv_heads, keys, head_dim]
+    if layer.sinks is not None:
+        # A sink is one more token, whose key and value are zeros. The mask gives its score.
+        kv = pad(kv, (0, 0, 0, 1))
+        mask = pad(mask.expand(-1, layer.heads, -1, -1), (0, 1))
+        mask[..., -1] = layer.sinks[:, None]
+        if width == 1:
+            mask = mask.reshape(spans, layer.kv_heads, -1, keys + 1)
+    k, v = kv[0], kv[-1]
     if width == 1:
         # The heads that share a KV head stand in for a run of queries, and read it once.
         q = q.view(spans, layer.kv_heads, -1, layer.head_dim)
-        out = scaled_dot_product_attention(q, k, v, batch.mask, scale=layer.scale)
-        return out.reshape(spans, -1)
-    q = q.view(spans, width, layer.heads, layer.head_dim).transpose(1, 2)
-    out = scaled_dot_product_attention(q, k, v, batch.mask, scale=layer.scale, enable_gqa=True)
-    return out.transpose(1, 2).reshape(spans * width, -1)
+        out = scaled_dot_product_attention(q, k, v, mask, scale=layer.scale)
+    else:
+        q = q.view(spans, width, layer.heads, layer.head_dim).transpose(1, 2)
+        out = scaled_dot_product_attention(q, k, v, mask, scale=layer.scale, enable_gqa=True)
+        out = out.transpose(1, 2)
+    if layer.latent:  # cut only now: torch's fast kernel needs V as wide as K
+        out = out[..., : layer.latent].contiguous()
+    return out.reshape(spans * width, -1)

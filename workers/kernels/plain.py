@@ -1,10 +1,13 @@
 """The operators in torch's own terms: the CPU path, and the reference for the CUDA kernels."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from workers.kernels.interface import Experts, Routing
 
 
 class PlainKernels:
@@ -39,6 +42,55 @@ class PlainKernels:
     ) -> tuple[Tensor, Tensor]:
         residual.add_(x)
         return self.norm(residual, weight, eps), residual
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        tokens, count = logits.shape
+        logits = logits.float()
+        scores = logits.softmax(1) if routing.score == "softmax" else logits.sigmoid()
+        merit = scores if bias is None else scores + bias
+        if routing.top_groups < routing.groups:
+            grouped = merit.view(tokens, routing.groups, -1)
+            best = grouped.topk(routing.group_best).values.sum(2).topk(routing.top_groups).indices
+            shut = best.new_ones((tokens, routing.groups), dtype=torch.bool).scatter_(1, best, 0)
+            merit = grouped.masked_fill(shut[..., None], -math.inf).flatten(1)
+        ids = merit.topk(routing.top_k).indices
+        weights = scores.gather(1, ids)
+        if routing.renormalize:
+            weights /= weights.sum(1, keepdim=True) + 1e-20  # every sigmoid may have underflowed
+        weights *= routing.scale
+        if routing.shared:
+            shared = torch.arange(count, count + routing.shared, device=ids.device)
+            ids = torch.cat([ids, shared.expand(tokens, -1)], dim=1)
+            weights = functional.pad(weights, (0, routing.shared), value=1)
+        return ids.int(), weights
+
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+        ids = ids.flatten()
+        pairs = ids.argsort(stable=True)
+        pairs = pairs[((ids >= 0) & (ids < len(experts.down)))[pairs]]  # of token and expert
+        out = torch.zeros_like(x, dtype=torch.float32)
+        if len(pairs):
+            runs = torch.stack(ids[pairs].unique_consecutive(return_counts=True)).tolist()
+            tokens = pairs // weights.shape[1]
+            features = _grouped(x[tokens], runs, experts.gate_up, experts.gate_up_bias)
+            gate, up = features.float().chunk(2, dim=1)
+            if experts.limit is not None:
+                gate, up = gate.clamp(max=experts.limit), up.clamp(-experts.limit, experts.limit)
+            active = gate * torch.sigmoid(experts.alpha * gate) * (up + experts.up_offset)
+            results = _grouped(active.to(x.dtype), runs, experts.down, experts.down_bias)
+            out.index_add_(0, tokens, results * weights.flatten()[pairs, None])
+        return out.to(x.dtype)
+
+
+def _grouped(x: Tensor, runs: list[list[int]], stack: Tensor, biases: Tensor | None) -> Tensor:
+    """Each run of rows through its expert's layer. `runs` lists the experts, then the lengths."""
+    experts, lengths = runs
+    return torch.cat(
+        [
+            functional.linear(rows, stack[expert], None if biases is None else biases[expert])
+            for expert, rows in zip(experts, x.split_with_sizes(lengths), strict=True)
+        ]
+    )
 
 
 def _fits_float16(weight: Tensor) -> bool:

@@ -1,17 +1,23 @@
 """Builds layers from a checkpoint's tensors. Sharding happens here, unseen by model files."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from workers.attention.interface import AttentionLayer
 from workers.kernels.interface import Kernels
+from workers.layers.latent import LatentAttention, Latents
+from workers.layers.moe import Float32Linear, Mixture, Moe, check_routing
 from workers.layers.parts import Attention, GatedMlp, Linear, Norm, Vocabulary
 from workers.layers.rope import Rope
+from workers.layers.stacking import Cut
 from workers.layers.weights import Part, Weights
+from workers.parallel.exchange import AllToAll
 from workers.parallel.group import Group
-from workers.parallel.shares import feature_share, head_share, vocabulary_share
+from workers.parallel.shares import expert_share, feature_share, head_share, vocabulary_share
 
 
 class Heads(NamedTuple):
@@ -22,13 +28,20 @@ class Heads(NamedTuple):
 
 class Factory:
     def __init__(
-        self, weights: Weights, kernels: Kernels, group: Group, hidden_size: int, positions: int
+        self,
+        weights: Weights,
+        kernels: Kernels,
+        group: Group,
+        hidden_size: int,
+        positions: int,
+        expert_teams: int,
     ) -> None:
         self.positions = positions  # that the model must serve
         self._weights = weights
         self._kernels = kernels
         self._group = group
         self._hidden = hidden_size
+        self._expert_teams = expert_teams
         self._rope_tables: dict[Rope, Tensor] = {}
 
     def norm(self, name: str, eps: float) -> Norm:
@@ -46,6 +59,7 @@ class Factory:
         qkv_bias: bool = False,
         out_bias: bool = False,
         qk_norm_eps: float | None = None,
+        sinks: bool = False,
     ) -> Attention:
         heads, kv_heads, head_dim = shape
         own, own_kv = head_share(heads, kv_heads, self._group.rank, self._group.size)
@@ -57,6 +71,7 @@ class Factory:
             Part(f"{name}.v_proj", (kv_heads * head_dim, self._hidden), kv),
         ]
         normed = qk_norm_eps is not None
+        own_sinks = Part(f"{name}.sinks", (heads,), own)
         layer = AttentionLayer(
             index=index,
             heads=len(own),
@@ -68,6 +83,7 @@ class Factory:
             q_norm=self._vector(f"{name}.q_norm.weight", head_dim) if normed else None,
             k_norm=self._vector(f"{name}.k_norm.weight", head_dim) if normed else None,
             norm_eps=qk_norm_eps or 0.0,
+            sinks=self._weights.read([own_sinks], torch.float32) if sinks else None,
         )
         return Attention(
             layer,
@@ -75,6 +91,73 @@ class Factory:
             self._to_hidden(f"{name}.o_proj", heads * head_dim, q, out_bias),
             self._group,
         )
+
+    def latent_attention(self, name: str, index: int, shape: Latents) -> LatentAttention:
+        """Ranks divide the heads. Each computes and caches the whole latent."""
+        own, _ = head_share(shape.heads, 1, self._group.rank, self._group.size)
+        rank, width = shape.kv_rank, shape.kv_rank + shape.rope.head_dim
+
+        def heads_of(layer: str, features: int, inputs: int) -> Part:
+            rows = range(own.start * features, own.stop * features)
+            return Part(f"{name}.{layer}", (shape.heads * features, inputs), rows)
+
+        def norm(layer: str, size: int, scale: float = 1) -> Norm:
+            weight = self._vector(f"{name}.{layer}.weight", size, torch.float32) * scale
+            return Norm(self._kernels, weight.to(self._weights.dtype), shape.norm_eps)
+
+        def pair_queries(rows: Tensor) -> None:
+            shape.pair_halves(rows.unflatten(0, (len(own), -1)))
+
+        def pair_compressed(rows: Tensor) -> None:
+            shape.pair_halves(rows[None])
+            if shape.q_rank is None:
+                pair_queries(rows[:-width])
+
+        q_features = shape.unrotated + shape.rope.head_dim
+        if shape.q_rank is None:
+            q, expand_q = heads_of("q_proj", q_features, self._hidden), None
+        else:
+            q = Part(f"{name}.q_a_proj", (shape.q_rank, self._hidden), range(shape.q_rank))
+            q_b = heads_of("q_b_proj", q_features, shape.q_rank)
+            expand_q = norm("q_a_layernorm", shape.q_rank), self._linear([q_b], False, pair_queries)
+        kv = Part(f"{name}.kv_a_proj_with_mqa", (width, self._hidden), range(width))
+        kv_b = heads_of("kv_b_proj.weight", shape.unrotated + shape.values, rank)
+        by_head = self._weights.read([kv_b]).view(len(own), -1, rank)
+        outputs = range(own.start * shape.values, own.stop * shape.values)
+        rope = self._rope_table(shape.rope)
+        return LatentAttention(
+            AttentionLayer(index, len(own), 1, width, shape.scale, rope=rope, latent=rank),
+            self._linear([q, kv], shape.bias, pair_compressed),
+            expand_q,
+            norm("kv_a_layernorm", rank, shape.kv_scale),
+            by_head[:, : shape.unrotated],
+            by_head[:, shape.unrotated :].mT,
+            self._to_hidden(f"{name}.o_proj", shape.heads * shape.values, outputs, shape.bias),
+            self._group,
+        )
+
+    def moe(self, mixture: Mixture) -> Moe:
+        count, shared, teams = mixture.experts, mixture.routing.shared, self._expert_teams
+        choices = count + mixture.zero_experts
+        check_routing(mixture.routing, choices)
+        own = expert_share(count, self._group.rank, self._group.size, teams)
+        features = feature_share(mixture.size, own.member, own.members)
+        cut = Cut(count, mixture.size, self._hidden, shared, own.experts, features)
+
+        gate = Part(mixture.router, (choices, self._hidden), range(choices))
+        router: Callable[[Tensor], Tensor]
+        if mixture.float32_router:
+            router = Float32Linear(*self._read_linear([gate], mixture.router_bias, torch.float32))
+        else:
+            router = self._linear([gate], mixture.router_bias)
+        correction = exchange = None
+        if mixture.corrected:
+            name = f"{mixture.corrected}.e_score_correction_bias"
+            correction = self._vector(name, choices, torch.float32)
+        if teams > 1:
+            exchange = AllToAll(self._group, teams, count, shared, self._weights.device)
+        experts = mixture.layout.read(self._weights, cut)
+        return Moe(self._kernels, mixture, router, correction, experts, self._group, exchange)
 
     def mlp(self, name: str, size: int, *, bias: bool = False) -> GatedMlp:
         own = feature_share(size, self._group.rank, self._group.size)
@@ -106,21 +189,31 @@ class Factory:
 
     def _to_hidden(self, name: str, inputs: int, own: range, bias: bool) -> Linear:
         """A layer that reads this rank's features. The ranks' outputs sum to the whole."""
-        whole = Part(name, (self._hidden, inputs), range(self._hidden))
-        return self._linear([whole], bias, own)
+        return self._linear([Part(name, (self._hidden, inputs), range(self._hidden), own)], bias)
 
-    def _linear(self, layers: Sequence[Part], bias: bool, inputs: range | None = None) -> Linear:
+    def _linear(
+        self, layers: Sequence[Part], bias: bool, reorder: Callable[[Tensor], None] | None = None
+    ) -> Linear:
         """Every projection is built here: some outputs of the named layers, as one product."""
-        weights = [Part(f"{layer.name}.weight", layer.shape, layer.rows) for layer in layers]
-        biases = [Part(f"{layer.name}.bias", layer.shape[:1], layer.rows) for layer in layers]
-        weight = self._kernels.pack(self._weights.read(weights, inputs))
-        offset = self._weights.read(biases) if bias else None
-        if inputs is not None and self._group.rank:
+        weight, offset = self._read_linear(layers, bias)
+        if reorder is not None:
+            reorder(weight)
+            if offset is not None:
+                reorder(offset)
+        if layers[0].columns is not None and self._group.rank:
             offset = None  # the sum over ranks must count it once
-        return Linear(self._kernels, weight, offset)
+        return Linear(self._kernels, self._kernels.pack(weight), offset)
 
-    def _vector(self, name: str, size: int) -> Tensor:
-        return self._weights.read([Part(name, (size,), range(size))])
+    def _read_linear(
+        self, layers: Sequence[Part], bias: bool, dtype: torch.dtype | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        weights = [replace(layer, name=f"{layer.name}.weight") for layer in layers]
+        biases = [Part(f"{layer.name}.bias", layer.shape[:1], layer.rows) for layer in layers]
+        weight = self._weights.read(weights, dtype)
+        return weight, self._weights.read(biases, dtype) if bias else None
+
+    def _vector(self, name: str, size: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self._weights.read([Part(name, (size,), range(size))], dtype)
 
     def _rope_table(self, rope: Rope) -> Tensor:
         if rope not in self._rope_tables:

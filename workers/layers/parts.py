@@ -33,8 +33,11 @@ class Norm:
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """Add `x` to the residual stream. Returns the stream's RMSNorm, and the stream."""
         if residual is None:
-            return self.kernels.norm(x, self.weight, self.eps), x
+            return self.apply(x), x
         return self.kernels.add_norm(x, residual, self.weight, self.eps)
+
+    def apply(self, x: Tensor) -> Tensor:
+        return self.kernels.norm(x, self.weight, self.eps)
 
 
 @dataclass(frozen=True, slots=True)

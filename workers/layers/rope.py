@@ -30,6 +30,10 @@ class Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type", tag="defaul
         angles = torch.outer(steps, self._frequencies(positions).to(device))
         return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self._amplitude())
 
+    def latent_score_scale(self) -> float:
+        """What latent attention multiplies its scores by, as RoPE turns so little of a key."""
+        return 1.0
+
     def _frequencies(self, positions: int) -> Tensor:
         return self._spectrum(self.rope_theta)
 
@@ -82,6 +86,9 @@ class YarnRope(Rope, frozen=True, kw_only=True, tag="yarn"):
         stretched = int(self.original_max_position_embeddings * (self.factor or 1))
         return max(stretched, self.max_position_embeddings)
 
+    def latent_score_scale(self) -> float:
+        return self._sharpening(self.mscale_all_dim) ** 2
+
     def _frequencies(self, positions: int) -> Tensor:
         first, last = self._pair_with(self.beta_fast), self._pair_with(self.beta_slow)
         if self.truncate:
@@ -98,10 +105,12 @@ class YarnRope(Rope, frozen=True, kw_only=True, tag="yarn"):
     def _amplitude(self) -> float:
         if self.attention_factor is not None:
             return self.attention_factor
-        growth = 0.1 * math.log(max(self._stretch(self.factor), 1))
         if self.mscale and self.mscale_all_dim:
-            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
-        return 1 + growth
+            return self._sharpening(self.mscale) / self._sharpening(self.mscale_all_dim)
+        return self._sharpening(1)
+
+    def _sharpening(self, mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(self._stretch(self.factor), 1))
 
 
 # The next two change their frequencies as a sequence grows, which cached keys cannot follow. They

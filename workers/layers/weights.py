@@ -31,11 +31,12 @@ _THREADS = 8
 
 @dataclass(frozen=True)
 class Part:
-    """Some rows of a stored tensor."""
+    """A block of a stored tensor. A stack of matrices counts as one tall matrix."""
 
     name: str
     shape: tuple[int, ...]  # of the whole, according to the config
     rows: range
+    columns: range | None = None  # None: all
 
 
 class Weights:
@@ -64,21 +65,23 @@ class Weights:
     def unread(self) -> list[str]:
         return sorted(self._unread)
 
-    def read(self, parts: Sequence[Part], columns: range | None = None) -> Tensor:
+    def read(self, parts: Sequence[Part], dtype: torch.dtype | None = None) -> Tensor:
         """The parts, one below the other. Rows past a tensor's end are zeros."""
-        row_shape = parts[0].shape[1:] if columns is None else (len(columns),)
+        first, dtype = parts[0], dtype or self.dtype
+        row_shape = first.shape[1:][-1:] if first.columns is None else (len(first.columns),)
         heights = [len(part.rows) for part in parts]
-        stacked = torch.empty((sum(heights), *row_shape), dtype=self.dtype, device=self.device)
+        stacked = torch.empty((sum(heights), *row_shape), dtype=dtype, device=self.device)
         copies = []
         for part, target in zip(parts, stacked.split_with_sizes(heights), strict=True):
             stored = self._find(part)
-            rows = range(part.rows.start, min(part.rows.stop, stored.shape[0]))
+            rows = range(part.rows.start, min(part.rows.stop, _height(stored)))
             if len(rows) < len(target):
                 target[len(rows) :] = 0
-            step = _BLOCK_BYTES // (stored.size // stored.shape[0])
+            step = _BLOCK_BYTES // (stored.size // _height(stored))
             for at in range(0, len(rows), step):
                 block = target[at : min(at + step, len(rows))]
-                copies.append(self._threads.submit(self._copy, stored, rows[at], columns, block))
+                copy = self._threads.submit(self._copy, stored, rows[at], part.columns, block)
+                copies.append(copy)
         for copy in copies:
             copy.result()
 
@@ -109,7 +112,7 @@ class Weights:
 
     @torch.inference_mode()
     def _copy(self, stored: StoredTensor, row: int, columns: range | None, target: Tensor) -> None:
-        row_bytes = stored.size // stored.shape[0]
+        row_bytes = stored.size // _height(stored)
         buffer = self._buffers.get()
         try:
             raw = buffer[: len(target) * row_bytes]
@@ -117,10 +120,14 @@ class Weights:
                 stream.seek(stored.offset + row * row_bytes)
                 if stream.readinto(raw.numpy().data) != len(raw):
                     raise StartupError(f"{stored.file} was cut short while it was being read.")
-            block = raw.view(_DTYPES[stored.dtype]).view(-1, *stored.shape[1:]).to(self.device)
+            block = raw.view(_DTYPES[stored.dtype]).view(-1, *stored.shape[1:][-1:]).to(self.device)
             target.copy_(block if columns is None else block[:, columns.start : columns.stop])
         finally:
             self._buffers.put(buffer)
+
+
+def _height(stored: StoredTensor) -> int:
+    return math.prod(stored.shape[:-1]) if len(stored.shape) > 1 else stored.shape[0]
 
 
 @contextmanager

@@ -2,19 +2,40 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol, TypeAlias
 
 from torch import Tensor
 
-from workers.attention.interface import Attend
+from workers.attention.interface import Attend, AttentionLayer
+from workers.layers.latent import LatentAttention
 from workers.layers.parts import Attention, Norm, Vocabulary
+
+Mlp: TypeAlias = Callable[[Tensor], Tensor]
+
+
+class Layer(Protocol):
+    @property
+    def attention_layers(self) -> list[AttentionLayer]: ...
+
+    def __call__(self, x: Tensor, residual: Tensor | None, attend: Attend) -> tuple[Tensor, Tensor]:
+        """The stream comes and goes as two terms, which the next norm adds."""
 
 
 @dataclass(frozen=True, slots=True)
 class Block:
     attention_norm: Norm
-    attention: Attention
+    attention: Attention | LatentAttention
     mlp_norm: Norm
-    mlp: Callable[[Tensor], Tensor]
+    mlp: Mlp
+
+    @property
+    def attention_layers(self) -> list[AttentionLayer]:
+        return [self.attention.layer]
+
+    def __call__(self, x: Tensor, residual: Tensor | None, attend: Attend) -> tuple[Tensor, Tensor]:
+        x, residual = self.attention_norm(x, residual)
+        x, residual = self.mlp_norm(self.attention(x, attend), residual)
+        return self.mlp(x), residual
 
 
 class Model:
@@ -23,7 +44,7 @@ class Model:
     def __init__(
         self,
         vocabulary: Vocabulary,
-        blocks: Sequence[Block],
+        layers: Sequence[Layer],
         final_norm: Norm,
         context_length: int,
         embedding_scale: float,
@@ -33,9 +54,9 @@ class Model:
         self.hidden_size = vocabulary.embedding.shape[1]
         self.dtype = vocabulary.embedding.dtype
         self.context_length = context_length
-        self.attention_layers = [block.attention.layer for block in blocks]
+        self.attention_layers = [each for layer in layers for each in layer.attention_layers]
         self._vocabulary = vocabulary
-        self._blocks = blocks
+        self._layers = layers
         self._final_norm = final_norm
         self._embedding_scale = embedding_scale
         self._logit_scale = logit_scale
@@ -46,11 +67,8 @@ class Model:
         if self._embedding_scale != 1:
             x *= self._embedding_scale
         residual = None
-        for block in self._blocks:
-            x, residual = block.attention_norm(x, residual)
-            x = block.attention(x, attend)
-            x, residual = block.mlp_norm(x, residual)
-            x = block.mlp(x)
+        for layer in self._layers:
+            x, residual = layer(x, residual, attend)
         return self._final_norm(x, residual)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -9,11 +9,13 @@ import msgspec
 from msgspec import Meta, Struct
 
 from workers.layers.factory import Factory, Heads
-from workers.layers.parts import Attention, GatedMlp
+from workers.layers.latent import LatentAttention
+from workers.layers.parts import Attention
 from workers.layers.rope import AnyRope, Positive, Rope
-from workers.models.decoder import Block, Model
+from workers.models.decoder import Block, Layer, Mlp, Model
 
 Size = Annotated[int, Meta(gt=0)]
+Count = Annotated[int, Meta(ge=0)]
 LayerTypes: TypeAlias = list[Literal["full_attention", "sliding_attention"]]
 
 
@@ -70,11 +72,23 @@ class Family(Struct, kw_only=True):
         rope: Rope = msgspec.convert(defaults | given | sizes, AnyRope, strict=False)
         return rope
 
-    def attention(self, make: Factory, index: int) -> Attention:
+    def attention(self, make: Factory, index: int) -> Attention | LatentAttention:
         raise NotImplementedError
 
-    def mlp(self, make: Factory, index: int) -> GatedMlp:
+    def mlp(self, make: Factory, index: int) -> Mlp:
         return make.mlp(f"model.layers.{index}.mlp", self.intermediate_size)
+
+    def layer(self, make: Factory, index: int, eps: float) -> Layer:
+        return Block(
+            make.norm(f"model.layers.{index}.input_layernorm", eps),
+            self.attention(make, index),
+            make.norm(f"model.layers.{index}.post_attention_layernorm", eps),
+            self.mlp(make, index),
+        )
+
+    def ignores(self, tensor: str) -> bool:
+        """Whether a checkpoint may hold this tensor although the model does not read it."""
+        return tensor.endswith(".inv_freq")  # RoPE's frequencies, which follow from the config
 
     def build(self, make: Factory) -> Model:
         return self.decoder(make, self.rms_norm_eps)
@@ -85,17 +99,9 @@ class Family(Struct, kw_only=True):
         vocabulary = make.vocabulary(
             "model.embed_tokens", "lm_head", self.vocab_size, self.tie_word_embeddings
         )
-        blocks = [
-            Block(
-                make.norm(f"model.layers.{index}.input_layernorm", eps),
-                self.attention(make, index),
-                make.norm(f"model.layers.{index}.post_attention_layernorm", eps),
-                self.mlp(make, index),
-            )
-            for index in range(self.num_hidden_layers)
-        ]
+        layers = [self.layer(make, index, eps) for index in range(self.num_hidden_layers)]
         final_norm = make.norm("model.norm", eps)
-        return Model(vocabulary, blocks, final_norm, make.positions, embedding_scale, logit_scale)
+        return Model(vocabulary, layers, final_norm, make.positions, embedding_scale, logit_scale)
 
     def check_per_layer(self, field: str, values: list[Any] | None) -> None:
         if values is not None and len(values) < self.num_hidden_layers:

@@ -1,9 +1,9 @@
 """Granite: Llama, with multipliers on the embedding, scores, residual branches and logits."""
 
 from workers.layers.factory import Factory
-from workers.layers.parts import Attention, GatedMlp
+from workers.layers.parts import Attention
 from workers.layers.rope import Positive
-from workers.models.decoder import Model
+from workers.models.decoder import Mlp, Model
 from workers.models.family import Size
 from workers.models.llama import Llama
 
@@ -50,7 +50,7 @@ class Granite4(Granite, kw_only=True):
     layer_types: list[str] | None = None
     layers_block_type: list[str] | None = None  # another name for it
 
-    def mlp(self, make: Factory, index: int) -> GatedMlp:
+    def mlp(self, make: Factory, index: int) -> Mlp:
         name = f"model.layers.{index}.shared_mlp"
         return make.fused_mlp(
             f"{name}.input_linear", f"{name}.output_linear", self.shared_intermediate_size
@@ -65,4 +65,4 @@ class Granite4(Granite, kw_only=True):
         if not set(kinds) <= {"attention", "full_attention"}:
             raise ValueError("it has Mamba layers; only attention-only Granite models are served")
         if self.num_local_experts:
-            raise ValueError("it has experts; only dense Granite models are served")
+            raise ValueError("it has experts; only dense Granite 4 models are served")

@@ -1,7 +1,8 @@
 """Llama: grouped-query attention with RoPE, and a SwiGLU MLP."""
 
 from workers.layers.factory import Factory
-from workers.layers.parts import Attention, GatedMlp
+from workers.layers.parts import Attention
+from workers.models.decoder import Mlp
 from workers.models.family import Family
 
 
@@ -19,5 +20,5 @@ class Llama(Family, kw_only=True):
             out_bias=self.attention_bias,
         )
 
-    def mlp(self, make: Factory, index: int) -> GatedMlp:
+    def mlp(self, make: Factory, index: int) -> Mlp:
         return make.mlp(f"model.layers.{index}.mlp", self.intermediate_size, bias=self.mlp_bias)

@@ -14,25 +14,39 @@ from workers.layers.factory import Factory
 from workers.layers.rope import Rope
 from workers.layers.weights import open_weights
 from workers.models.decoder import Model
+from workers.models.deepseek_v2 import DeepseekV2
+from workers.models.deepseek_v3 import DeepseekV3
 from workers.models.family import Family
+from workers.models.gpt_oss import GptOss
 from workers.models.granite import Granite, Granite4
+from workers.models.granite_moe import GraniteMoe
 from workers.models.llama import Llama
+from workers.models.longcat_flash import LongcatFlash
 from workers.models.mistral import Mistral
+from workers.models.mixtral import Mixtral
 from workers.models.qwen2 import Qwen2
 from workers.models.qwen3 import Qwen3
+from workers.models.qwen3_moe import Qwen3Moe
 from workers.models.smollm3 import SmolLM3
 from workers.parallel.group import Group
 
 __all__ = ["FAMILIES", "Model", "load_model"]
 
 FAMILIES: Mapping[str, type[Family]] = {
+    "DeepseekV2ForCausalLM": DeepseekV2,
+    "DeepseekV3ForCausalLM": DeepseekV3,
+    "GptOssForCausalLM": GptOss,
     "GraniteForCausalLM": Granite,
+    "GraniteMoeForCausalLM": GraniteMoe,
     "GraniteMoeHybridForCausalLM": Granite4,
     "LlamaForCausalLM": Llama,
+    "LongcatFlashForCausalLM": LongcatFlash,
     "MinistralForCausalLM": Mistral,
     "MistralForCausalLM": Mistral,
+    "MixtralForCausalLM": Mixtral,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
+    "Qwen3MoeForCausalLM": Qwen3Moe,
     "SmolLM3ForCausalLM": SmolLM3,
 }
 
@@ -66,15 +80,17 @@ def load_model(
 
     dtype = _dtype(header, settings, device)
     with open_weights(path.parent, dtype, device, show_progress=group.rank == 0) as weights:
+        make = Factory(
+            weights, kernels, group, family.hidden_size, positions, settings.expert_teams
+        )
         try:
-            model = family.build(Factory(weights, kernels, group, family.hidden_size, positions))
+            model = family.build(make)
         except torch.OutOfMemoryError as error:
             raise StartupError(
                 f"The weights do not fit in the free memory of {device}. Free it, or spread them "
                 "over more GPUs with --tp-size."
             ) from error
-        # Old checkpoints store RoPE's frequencies, which follow from the config.
-        unused = [name for name in weights.unread() if not name.endswith(".inv_freq")]
+        unused = [name for name in weights.unread() if not family.ignores(name)]
     if unused:
         raise StartupError(
             f"The checkpoint holds tensors that {path} has no use for, such as {unused[0]}. "

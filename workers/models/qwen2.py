@@ -1,19 +1,15 @@
 """Qwen2 and Qwen2.5: biases on Q, K and V, and optionally a window in the upper layers."""
 
-from typing import Annotated
-
-from msgspec import Meta
-
 from workers.layers.factory import Factory
 from workers.layers.parts import Attention
-from workers.models.family import Family, LayerTypes, Size
+from workers.models.family import Count, Family, LayerTypes, Size
 
 
 class Qwen2(Family, kw_only=True):
     num_key_value_heads: Size | None = 32
     max_position_embeddings: Size = 32_768
     use_sliding_window: bool = False
-    sliding_window: Annotated[int, Meta(ge=0)] | None = 4096
+    sliding_window: Count | None = 4096
     max_window_layers: int = 28  # despite its name, the first layer with a window
     layer_types: LayerTypes | None = None
 

@@ -72,6 +72,15 @@ class Group:
         dist.all_gather(parts, mine)
         return torch.cat(parts, dim=-1).to(tensor.device)
 
+    def all_to_all(self, tensor: Tensor) -> Tensor:
+        """[size, ...]: entry r goes to rank r, and entry r of the result came from rank r."""
+        if self.size == 1:
+            return tensor
+        sent = tensor.to(self._device)
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent)
+        return received.to(tensor.device)
+
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrite `tensor` with rank 0's."""
         if self.size == 1:

@@ -1,6 +1,7 @@
-"""Which heads, features and tokens a rank holds. Shares are as even as the counts allow."""
+"""Which heads, features, experts and tokens a rank holds: as evenly as the counts allow."""
 
 import math
+from typing import NamedTuple
 
 from shared.child import StartupError
 
@@ -26,6 +27,23 @@ def feature_share(features: int, rank: int, ranks: int) -> range:
     unit = math.gcd(features, _ALIGNMENT) if features >= ranks * _ALIGNMENT else 1
     units = _part(range(features // unit), rank, ranks)
     return range(units.start * unit, units.stop * unit)
+
+
+class ExpertShare(NamedTuple):
+    """A team of ranks holds these experts, and its members divide their features."""
+
+    experts: range
+    member: int
+    members: int
+
+
+def expert_share(experts: int, rank: int, ranks: int, teams: int) -> ExpertShare:
+    if teams > experts:
+        raise StartupError(
+            f"--ep-size {teams} is more than the model's {experts} experts; lower it."
+        )
+    team, member = divmod(rank, ranks // teams)
+    return ExpertShare(_part(range(experts), team, teams), member, ranks // teams)
 
 
 def vocabulary_share(tokens: int, rank: int, ranks: int) -> range:

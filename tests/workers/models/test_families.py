@@ -6,12 +6,14 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from msgspec import NODEFAULT
 
 from shared.checkpoint import resolve
 from tests.harness.checkpoints import FAMILIES, TOKENIZERS, tiny_checkpoint
 from tests.harness.engine import generate, job, open_engine
 from tests.harness.engine_cases import Reference
 from tests.harness.reference import assert_matches_reference, load
+from tests.harness.sparse_checkpoints import YARN
 from workers.models import loader
 
 ALTERNATING = ["sliding_attention", "full_attention"]
@@ -41,6 +43,26 @@ VARIANTS = {
     "granite-biases": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "granite-large-eps": {"rms_norm_eps": 0.1},
     "granite4-nope": {"position_embedding_type": "nope"},
+    "mixtral-window": {"sliding_window": 20, "head_dim": 8, "hidden_size": 64},
+    "qwen3_moe-dense-layers": {
+        "num_hidden_layers": 4,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [3],
+    },
+    "qwen3_moe-raw-scores-and-window": {**WINDOW, "norm_topk_prob": False},
+    "deepseek_v2-lite": {"q_lora_rank": None, "topk_method": "greedy"},
+    "deepseek_v3-biases": {"attention_bias": True, "rms_norm_eps": 0.1, "n_shared_experts": 2},
+    "deepseek_v3-plain": {
+        "rope_interleave": False,
+        "rope_scaling": None,
+        "norm_topk_prob": False,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+    "longcat_flash-yarn": {"rope_scaling": YARN | {"mscale": 1, "mscale_all_dim": 1}},
+    "longcat_flash-no-zero-experts": {"zero_expert_num": 0, "rms_norm_eps": 0.1},
+    "gpt_oss-listed-window": {"layer_types": ALTERNATING[::-1], "swiglu_alpha": 0.8},
+    "gpt_oss-default-rope": {"rope_scaling": None, "max_position_embeddings": 131_072},
 }
 
 
@@ -72,6 +94,7 @@ def test_defaults_are_those_of_transformers(family):
     assert defaults["rope_theta"] == theirs.rope_parameters["rope_theta"]
     declared = type(theirs).__dataclass_fields__
     compared = {name for name in defaults if name in declared and not name.endswith("_size")}
+    compared -= {name for name in compared if defaults[name] is NODEFAULT}
     assert len(compared) > 5
     assert {name: defaults[name] for name in compared} == {
         name: declared[name].default for name in compared

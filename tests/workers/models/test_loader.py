@@ -55,6 +55,19 @@ def edit_config(folder, **fields):
         ("granite4", {"layer_types": ["mamba", "attention"]}, "Mamba"),
         ("granite4", {"layer_types": None}, "Mamba"),
         ("granite4", {"num_local_experts": 4}, "experts"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "quantized with mxfp4"),
+        ("gpt_oss", {"num_local_experts": 4}, r"router.weight has shape \[8, 64\]"),
+        ("mixtral", {"num_experts_per_tok": 5}, "needs 5 experts, but may choose from 4"),
+        ("qwen3_moe", {"moe_intermediate_size": 16}, "experts.0.gate_proj.weight has shape"),
+        ("deepseek_v2", {"topk_method": "noaux_tc"}, "noaux_tc.*topk_method"),
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("deepseek_v3", {"n_group": 3}, "16 experts cannot be chosen from the best 2 of 3"),
+        ("deepseek_v3", {"n_group": 16}, "16 experts cannot be chosen"),
+        ("deepseek_v3", {"topk_group": 5}, "best 5 of 4"),
+        ("deepseek_v3", {"num_experts_per_tok": 9}, "needs 9 experts, but may choose from 8"),
+        ("deepseek_v3", {"num_hidden_layers": 1}, "no use for, such as model.layers.2"),
+        ("longcat_flash", {"zero_expert_type": "copy"}, "copy.*zero_expert_type"),
+        ("longcat_flash", {"mla_scale_kv_lora": False}, "mla_scale_kv_lora"),
     ],
 )
 def test_an_unsupported_config_is_refused(tmp_path, family, fields, message):
@@ -110,6 +123,22 @@ def test_harmless_extras_change_nothing(tmp_path):
     with torch.inference_mode():
         model = load(tmp_path)
     assert scheduled_logits(model, tokens)[2].equal(expected[2])
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("deepseek_v3", "model.layers.3.eh_proj.weight"), ("longcat_flash", "model.mtp.norm.weight")],
+)
+def test_layers_that_predict_further_tokens_are_ignored(tmp_path, family, name):
+    tiny_checkpoint(tmp_path, family, tokenizer=None)
+    edit_weights(tmp_path, lambda weights: weights.update({name: torch.ones(8)}))
+    assert len(load(tmp_path).attention_layers) == (3 if family == "deepseek_v3" else 4)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "granite_moe"])
+def test_an_expert_larger_than_a_read_buffer_arrives_whole(tmp_path, monkeypatch, family):
+    monkeypatch.setattr("workers.layers.weights._BLOCK_BYTES", 7168)
+    assert_matches_reference(tiny_checkpoint(tmp_path, family, tokenizer=None))
 
 
 def test_a_tensor_larger_than_a_read_buffer_arrives_whole(tmp_path):

@@ -1,0 +1,119 @@
+"""The ways in which checkpoints store a layer's experts, each read into the kernels' one stack.
+
+A stack takes one call of `Weights.read`, whose threads copy every part straight to its place.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from workers.kernels.interface import Experts
+from workers.layers.weights import Part, Weights
+
+
+class Cut(NamedTuple):
+    """A layer's sizes, and the part of it that one rank holds."""
+
+    count: int
+    size: int
+    hidden: int
+    shared: int
+    experts: range
+    features: range
+
+    def features_of(self, block: int) -> range:
+        """This rank's rows or columns, in a tensor that holds blocks of `size` side by side."""
+        start = block * self.size
+        return range(start + self.features.start, start + self.features.stop)
+
+
+class Layout(Protocol):
+    def read(self, weights: Weights, cut: Cut) -> Experts: ...
+
+
+@dataclass(frozen=True)
+class OneByOne:
+    """Three linear layers for each expert, and one wider MLP for all the shared experts."""
+
+    name: str
+    gate: str = "gate_proj"
+    up: str = "up_proj"
+    down: str = "down_proj"
+
+    def read(self, weights: Weights, cut: Cut) -> Experts:
+        gate_up: list[Part] = []
+        down: list[Part] = []
+
+        def add(name: str, size: int, features: range, outputs: range) -> None:
+            for layer in (self.gate, self.up):
+                gate_up.append(Part(f"{name}.{layer}.weight", (size, cut.hidden), features))
+            down.append(Part(f"{name}.{self.down}.weight", (cut.hidden, size), outputs, features))
+
+        for expert in cut.experts:
+            add(f"{self.name}.experts.{expert}", cut.size, cut.features, range(cut.hidden))
+        # A gated MLP is a sum over its features, so a wide one is several of the usual size.
+        for block in range(cut.shared):
+            name, size = f"{self.name}.shared_experts", cut.shared * cut.size
+            add(name, size, cut.features_of(block), range(cut.hidden))
+        for expert in range(cut.count):
+            if expert not in cut.experts:  # another rank's: checked, and counted as used
+                add(f"{self.name}.experts.{expert}", cut.size, range(0), range(0))
+
+        held = len(cut.experts) + cut.shared
+        return Experts(
+            weights.read(gate_up).view(held, -1, cut.hidden),
+            weights.read(down).view(held, cut.hidden, -1),
+        )
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """Two tensors that are already in the kernels' order."""
+
+    gate_up: str
+    down: str
+
+    def read(self, weights: Weights, cut: Cut) -> Experts:
+        shape, held = (cut.count, 2 * cut.size, cut.hidden), len(cut.experts)
+        halves = _rows_of(cut.experts, 2)
+        gate_up = [Part(self.gate_up, shape, cut.features_of(half)) for half in halves]
+        rows = _rows_of(cut.experts, cut.hidden)
+        down = Part(self.down, (cut.count, cut.hidden, cut.size), rows, cut.features)
+        return Experts(
+            weights.read(gate_up).view(held, -1, cut.hidden),
+            weights.read([down]).view(held, cut.hidden, -1),
+        )
+
+
+@dataclass(frozen=True)
+class Interleaved:
+    """gpt-oss's: stacked and transposed, with biases. The gate's and up's features alternate."""
+
+    name: str
+    alpha: float
+    up_offset: float
+    limit: float
+
+    def read(self, weights: Weights, cut: Cut) -> Experts:
+        count, size, hidden, held = cut.count, cut.size, cut.hidden, len(cut.experts)
+        pairs, rows = _rows_of(cut.features, 2), _rows_of(cut.experts, hidden)
+        name = f"{self.name}.gate_up_proj"
+        gate_up = weights.read([Part(name, (count, hidden, 2 * size), rows, pairs)])
+        gate_up = gate_up.view(held, hidden, -1, 2).permute(0, 3, 2, 1).contiguous()
+        gate_up_bias = weights.read([Part(f"{name}_bias", (count, 2 * size), cut.experts, pairs)])
+
+        name, shape = f"{self.name}.down_proj", (count, size, hidden)
+        down = weights.read([Part(name, shape, cut.features_of(each)) for each in cut.experts])
+        down_bias = weights.read([Part(f"{name}_bias", (count, hidden), cut.experts)])
+        return Experts(
+            gate_up.view(held, -1, hidden),
+            down.view(held, -1, hidden).mT.contiguous(),
+            gate_up_bias.view(held, -1, 2).mT.contiguous().view(held, -1),
+            down_bias if cut.features.start == 0 else None,  # the sum over ranks counts it once
+            self.alpha,
+            self.up_offset,
+            self.limit,
+        )
+
+
+def _rows_of(blocks: range, height: int) -> range:
+    return range(blocks.start * height, blocks.stop * height)
