@@ -24,6 +24,7 @@ from gateway.errors import ApiError
 from gateway.pool.pool import Pool
 from gateway.prompt.files import read_model_files
 from gateway.store.records import open_records
+from gateway.tools.servers import ToolServers
 from shared.checkpoint import tokenizer_fingerprint
 from shared.launch import GatewayLaunch
 from shared.metrics import GatewayMetrics
@@ -59,6 +60,7 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
     records = open_records(settings.store)
     admin = Admin(pool, records, core.model_name)
     background = Background(settings.store.background_lease_seconds)
+    tools = ToolServers(settings.tools)
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
@@ -70,13 +72,15 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
             stack.callback(admin.close)
             await pool.start()
             stack.push_async_callback(pool.close)
+            tools.start()
+            stack.callback(tools.close)
             stack.push_async_callback(background.close)
             _settle_memory()
             yield
 
     routes = [
         *openai.routes(core),
-        *responses.routes(core, records, background),
+        *responses.routes(core, records, background, tools),
         *messages.routes(core),
         *native.routes(core, launch),
         *health.routes(core),

@@ -58,6 +58,17 @@ class Core:
 
     async def start(self, request: Request) -> Generation:
         """Returns once workers have accepted every choice. The caller must close the result."""
+        generation = await self.open(request)
+        try:
+            await self._submit(generation, self.pool.info or await self.limits())
+            await generation.acceptance()
+        except BaseException:
+            generation.close()
+            raise
+        return generation
+
+    async def open(self, request: Request) -> Generation:
+        """A generation that has its deadline and can be aborted, but has no work yet."""
         self.check_model(request.model)
         info = self.pool.info or await self.limits()
         check_options(request.options, info.vocab_size)
@@ -65,12 +76,6 @@ class Core:
         timeout = min(filter(None, (request.timeout, self._settings.request_timeout)), default=None)
         generation = Generation(request, timeout, self._metrics, self._running.discard)
         self._running.add(generation)
-        try:
-            await self._submit(generation, info)
-            await generation.acceptance()
-        except BaseException:
-            generation.close()
-            raise
         return generation
 
     def abort(self, tenant: str, name: str | None) -> None:

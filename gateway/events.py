@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gateway.request import ServerKind, Tool
+
 
 class Text(Struct, gc=False):
     choice: int
@@ -28,6 +30,31 @@ class CallArguments(Struct, gc=False):
     choice: int
     index: int
     text: str
+
+
+class ToolsListed(Struct):
+    choice: int
+    label: str  # a tool server's
+    tools: list[Tool]
+
+
+class ServerCallOpened(Struct):
+    """A call that the gateway makes itself. Its arguments follow, then the next two events."""
+
+    choice: int
+    kind: ServerKind
+    label: str
+    name: str
+
+
+class CallSent(Struct):
+    choice: int
+
+
+class CallReturned(Struct):
+    choice: int
+    text: str
+    failed: bool
 
 
 class TokenLogprob(Struct):
@@ -59,4 +86,4 @@ class Usage(Struct):
 
 
 Content = Text | Thought | CallOpened | CallArguments
-Event = Content | Logprobs | Ended
+Event = Content | Logprobs | Ended | ToolsListed | ServerCallOpened | CallSent | CallReturned

@@ -32,6 +32,7 @@ class Generation:
         self.chores: list[Callable[[], None]] = []
         self.done = False  # every choice has ended, and its events have been taken
         self.aborted = False
+        self.driver: asyncio.Task[None] | None = None  # in place of choices, it adds the events
         self._metrics = metrics
         self._on_over = on_over
         self._loop = asyncio.get_running_loop()
@@ -90,6 +91,8 @@ class Generation:
         self.aborted = True
         for choice in self.choices:
             choice.end("abort")
+        if self.driver is not None and not self._over:
+            self.choice_ended(Ended(0, "abort"))
 
     def close(self) -> None:
         """Free whatever the workers still hold for this request."""
@@ -128,7 +131,7 @@ class Generation:
             waiter.set_result(None)
 
     def _note_first_token(self) -> None:
-        if self.usage.completion_tokens:
+        if self.usage.completion_tokens and self.driver is None:
             self._first_token = time.monotonic() - self._arrival
             self._metrics.first_token(self._first_token)
 
@@ -142,6 +145,8 @@ class Generation:
         self._over = True
         for choice in self.choices:
             choice.drop()
+        if self.driver is not None:
+            self.driver.cancel()
         if self._deadline is not None:
             self._deadline.cancel()
         self.flush()

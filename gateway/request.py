@@ -10,6 +10,19 @@ class Tool(Struct, frozen=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
+    built_in: bool = False  # the browser's or Python, which a model may know from its training
+
+
+ServerKind = Literal["mcp", "web_search", "code_interpreter"]
+
+
+class ServerTools(Struct, frozen=True):
+    """Tools that the gateway is to call itself, on one of the operator's servers."""
+
+    kind: ServerKind
+    label: str
+    names: tuple[str, ...] | None  # None: all that it has
+    field: str  # the request field to name in an error
 
 
 class ToolChoice(Struct, frozen=True):
@@ -18,6 +31,7 @@ class ToolChoice(Struct, frozen=True):
     mode: Literal["auto", "none", "required"] = "auto"
     allowed: tuple[str, ...] | None = None
     parallel: bool = True
+    lasting: bool = False  # `allowed` also holds in the turns after a tool server's result
 
 
 class PastCall(Struct, frozen=True):
@@ -42,6 +56,7 @@ class Conversation(Struct, frozen=True):
     template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
     add_generation_prompt: bool = True
+    servers: tuple[ServerTools, ...] = ()
 
 
 class Format(Struct, frozen=True):
@@ -103,3 +118,4 @@ class Request(Struct, frozen=True):
     prompt_cache_key: str | None = None
     timeout: float | None = None  # seconds
     name: str | None = None  # what an abort calls it. Default: the caller's request id
+    max_tool_calls: int | None = None  # to tool servers

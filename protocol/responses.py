@@ -26,6 +26,14 @@ class Item(Struct, omit_defaults=True):
     name: str | None = None
     arguments: str | None = None
     output: str | list[Part] | None = None
+    server_label: str | None = None
+    error: str | Json | None = None
+    tools: list[Json] | None = None
+    action: Json | None = None
+    results: list[Json] | None = None
+    container_id: str | None = None
+    code: str | None = None
+    outputs: list[Json] | None = None
 
 
 class Function(Struct):
@@ -36,8 +44,20 @@ class Function(Struct):
     strict: bool | None = None
 
 
+class ToolNames(Struct, forbid_unknown_fields=True):
+    tool_names: tuple[str, ...] | None = None
+
+
+class ServerTool(Struct):
+    type: str
+    server_label: str | None = None
+    allowed_tools: tuple[str, ...] | ToolNames | None = None
+    name: str | None = None  # in `tool_choice`
+
+
 class ChosenTools(Struct, omit_defaults=True):
     type: str
+    server_label: str | None = None
     name: str | None = None
     mode: Literal["auto", "required"] | None = None
     tools: list[Json] | None = None
@@ -71,7 +91,8 @@ class ResponsesBody(Struct):
     metadata: dict[str, str] | None = None
     user: str | None = None
 
-    tools: list[Function] | None = None
+    tools: list[Json] | None = None  # each a `Function` or a `ServerTool`
+    max_tool_calls: int | None = None
     tool_choice: Literal["auto", "none", "required"] | ChosenTools | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None

@@ -10,11 +10,18 @@ Status = Literal["in_progress", "completed", "incomplete", "failed", "cancelled"
 class Block(Struct, omit_defaults=True):
     """One output item. It keeps its deltas, so that any gateway can stream it again alike."""
 
-    type: Literal["message", "reasoning", "function_call"]
+    type: str  # the item's
     deltas: list[str] = []
     call_id: str = ""
     name: str = ""
     logprobs: list[dict[str, Any]] = []  # in the API's shape
+
+    # Of a tool server's listing or call:
+    label: str = ""
+    tools: list[dict[str, Any]] = []  # in the API's shape
+    sent: bool = False
+    output: str | None = None  # set once, when it has ended
+    failed: bool = False
 
 
 class TokenCounts(Struct):
@@ -30,7 +37,7 @@ class Failure(Struct):
 
 
 class Response(Struct, omit_defaults=True):
-    """In progress, only its blocks and the last block's deltas grow. Once ended, it is fixed."""
+    """In progress, blocks are added and only the last one grows. Once ended, it is fixed."""
 
     id: str
     created_at: int

@@ -9,6 +9,7 @@ from shared.settings.pool import PoolSettings
 from shared.settings.server import ServerSettings
 from shared.settings.store import StoreSettings
 from shared.settings.structure import StructureSettings
+from shared.settings.tools import ToolSettings
 
 
 @dataclass(frozen=True)
@@ -18,5 +19,6 @@ class Settings:
     engine: EngineSettings = field(default_factory=EngineSettings)
     api: ApiSettings = field(default_factory=ApiSettings)
     structure: StructureSettings = field(default_factory=StructureSettings)
+    tools: ToolSettings = field(default_factory=ToolSettings)
     pool: PoolSettings = field(default_factory=PoolSettings)
     store: StoreSettings = field(default_factory=StoreSettings)

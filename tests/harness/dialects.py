@@ -33,9 +33,10 @@ def check_life_cycle(events):
         assert item["status"] != "in_progress"
         assert {event["item_id"] for event in inner} == {item["id"]}
         text = "".join(event.get("delta", "") for event in inner)
-        if item["type"] == "function_call":
-            assert text == inner[-1]["arguments"] == item["arguments"]
-        else:
+        if item["type"] in ("function_call", "mcp_call", "code_interpreter_call"):
+            field = "code" if "code" in item else "arguments"
+            assert [event[field] for event in inner if field in event] == [text] == [item[field]]
+        elif "content" in item:
             assert text == inner[-2]["text"] == item["content"][0]["text"]
             assert inner[-1]["part"] == item["content"][0]
     return response

@@ -9,12 +9,16 @@ from gateway.errors import ApiError
 from gateway.events import (
     CallArguments,
     CallOpened,
+    CallReturned,
+    CallSent,
     Ended,
     Event,
     Logprobs,
+    ServerCallOpened,
     Text,
     Thought,
     TokenLogprob,
+    ToolsListed,
     Usage,
 )
 from protocol.stored import Block, Failure, Response, TokenCounts
@@ -44,6 +48,20 @@ class Draft:
                     blocks.append(Block("function_call", call_id=event.id, name=event.name))
                 case CallArguments():
                     blocks[-1].deltas.append(event.text)
+                case ToolsListed():
+                    tools = [
+                        {"name": t.name, "description": t.description, "input_schema": t.parameters}
+                        for t in event.tools
+                    ]
+                    blocks.append(
+                        Block("mcp_list_tools", label=event.label, tools=tools, output="")
+                    )
+                case ServerCallOpened():
+                    blocks.append(Block(f"{event.kind}_call", name=event.name, label=event.label))
+                case CallSent():
+                    blocks[-1].sent = True
+                case CallReturned():
+                    blocks[-1].output, blocks[-1].failed = event.text, event.failed
                 case Ended():
                     self._end(event)
             self._logprobs.clear()
@@ -71,7 +89,8 @@ class Draft:
         else:
             response.status = "completed"
             response.completed_at = int(time.time())
-            if not response.blocks:  # an empty answer is still a turn of the conversation
+            # An empty answer is still a turn of the conversation.
+            if not response.blocks or response.blocks[-1].label:
                 response.blocks.append(Block("message"))
         self._count()
 

@@ -4,20 +4,29 @@ import secrets
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from gateway.api.naming import required, unsupported_type
+from gateway.api.responses.server_tools import past_call
 from gateway.api.turns import Turns
 from gateway.errors import ApiError
 from gateway.prompt.builder import MAX_MESSAGES
 from gateway.request import Message, PastCall
 from protocol.responses import Item, Part
 
+SERVER_ITEMS = {
+    "mcp_list_tools": "mcpl",
+    "mcp_call": "mcp",
+    "web_search_call": "ws",
+    "code_interpreter_call": "ci",
+}
 ID_PREFIXES = {
     "message": "msg",
     "reasoning": "rs",
     "function_call": "fc",
     "function_call_output": "fco",
+    **SERVER_ITEMS,
 }
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 
@@ -43,7 +52,10 @@ def _check(item: Item, at: str) -> Item:
             required(item.call_id, f"{at}.call_id")
         case "item_reference":
             required(item.id, f"{at}.id")
-        case _ if kind != "reasoning":
+        case "mcp_call":
+            required(item.server_label, f"{at}.server_label")
+            required(item.name, f"{at}.name")
+        case _ if kind not in ID_PREFIXES:
             raise unsupported_type(kind, at, f"{', '.join(ID_PREFIXES)} and item_reference")
     for field, parts in (
         ("content", item.content),
@@ -63,7 +75,7 @@ def to_messages(instructions: str | None, items: Iterable[Item]) -> tuple[Messag
     turns = Turns()
     if instructions:
         turns.say("system", instructions)
-    for item in items:
+    for position, item in enumerate(items):
         match item.type:
             case "message":
                 turns.say(item.role or "user", _text(item.content))
@@ -75,6 +87,10 @@ def to_messages(instructions: str | None, items: Iterable[Item]) -> tuple[Messag
                 turns.call(PastCall(item.call_id or "", item.name or "", item.arguments or ""))
             case "function_call_output":
                 turns.answer(item.call_id or "", _text(item.output), "input")
+            case "mcp_call" | "web_search_call" | "code_interpreter_call":
+                call, result = past_call(item, f"call{position:05}")  # Mistral's have 9 characters
+                turns.call(call)
+                turns.answer(call.id, result, "input")
     return turns.messages()
 
 
@@ -93,6 +109,8 @@ def describe(item: Item) -> dict[str, Any]:
     status = "incomplete" if item.status == "incomplete" else "completed"
     head = {"type": item.type, "id": item.id, "status": status}
     match item.type:
+        case kind if kind in SERVER_ITEMS:
+            return head | dict(msgspec.to_builtins(item))
         case "message" if item.role == "assistant":
             content = _parts(item.content, "output_text", annotations=[])
             return head | {"role": item.role, "content": content}

@@ -4,6 +4,7 @@ from typing import Any
 
 from gateway.api.errors import openai_error
 from gateway.api.exchange import frame
+from gateway.api.responses.items import SERVER_ITEMS
 from gateway.api.responses.shapes import (
     content_part,
     item_id,
@@ -18,7 +19,9 @@ _STEMS = {
     "message": "response.output_text",
     "reasoning": "response.reasoning_text",
     "function_call": "response.function_call_arguments",
+    "mcp_call": "response.mcp_call_arguments",
 }
+_AT_WORK = {"web_search_call": "searching", "code_interpreter_call": "interpreting"}
 
 
 class Narrator:
@@ -32,6 +35,7 @@ class Narrator:
         self._place: dict[str, Any] = {}  # names that block in its events, once it is opened
         self._deltas = 0  # how many of its deltas have been told
         self._logprobs = 0
+        self._whole = False  # whether the end of a server call's arguments has been told
 
     def tell(self, response: Response) -> bytes:
         """The events since the last call."""
@@ -44,7 +48,10 @@ class Narrator:
             if not self._place:
                 self._open(response, block)
             self._continue(block)
-            if not running or block is not response.blocks[-1]:
+            over = not running or block is not response.blocks[-1] or block.output is not None
+            if block.type in SERVER_ITEMS and (block.sent or over) and not self._whole:
+                self._end_arguments(response, block)
+            if over:
                 self._close(response, block)
         if not running:
             # There is no event for a cancelled response.
@@ -65,12 +72,16 @@ class Narrator:
             "response.output_item.added", output_index=index, item=opened_item(response, index)
         )
         self._place = {"item_id": item_id(response, index), "output_index": index}
-        if block.type != "function_call":
+        if block.type in SERVER_ITEMS:
+            self._emit(f"response.{block.type}.in_progress", **self._place)
+        elif block.type != "function_call":
             self._place["content_index"] = 0
             part = content_part(Block(block.type))
             self._emit("response.content_part.added", **self._place, part=part)
 
     def _continue(self, block: Block) -> None:
+        if block.type not in _STEMS:
+            return
         kind = f"{_STEMS[block.type]}.delta"
         for delta in block.deltas[self._deltas :]:
             if block.type == "message":
@@ -80,9 +91,24 @@ class Narrator:
                 self._emit(kind, **self._place, delta=delta)
         self._deltas = len(block.deltas)
 
+    def _end_arguments(self, response: Response, block: Block) -> None:
+        self._whole, item = True, output_item(response, self._index)
+        if block.type == "mcp_call":
+            self._emit(f"{_STEMS[block.type]}.done", **self._place, arguments=item["arguments"])
+        elif block.type == "code_interpreter_call":
+            self._emit(f"response.{block.type}_code.delta", **self._place, delta=item["code"])
+            self._emit(f"response.{block.type}_code.done", **self._place, code=item["code"])
+        if block.sent and block.type in _AT_WORK:
+            self._emit(f"response.{block.type}.{_AT_WORK[block.type]}", **self._place)
+
     def _close(self, response: Response, block: Block) -> None:
-        kind, item = f"{_STEMS[block.type]}.done", output_item(response, self._index)
-        if block.type == "function_call":
+        kind, item = f"{_STEMS.get(block.type)}.done", output_item(response, self._index)
+        if block.type in SERVER_ITEMS:
+            if item["status"] == "completed":
+                self._emit(f"response.{block.type}.completed", **self._place)
+            elif block.type == "mcp_call":  # the others have no such event
+                self._emit("response.mcp_call.failed", **self._place)
+        elif block.type == "function_call":
             self._emit(kind, **self._place, name=block.name, arguments=item["arguments"])
         else:
             [part] = item["content"]
@@ -91,7 +117,7 @@ class Narrator:
             self._emit("response.content_part.done", **self._place, part=part)
         self._emit("response.output_item.done", output_index=self._index, item=item)
         self._index += 1
-        self._place, self._deltas, self._logprobs = {}, 0, 0
+        self._place, self._deltas, self._logprobs, self._whole = {}, 0, 0, False
 
     def _emit(self, kind: str, **fields: Any) -> None:
         if self._number > self._after:

@@ -7,12 +7,13 @@ from msgspec.structs import replace
 
 from gateway.api.body import convert, refuse_unsupported
 from gateway.api.extras import base_request
-from gateway.api.naming import required, unsupported_type
+from gateway.api.naming import required
 from gateway.api.responses.items import check_items, to_messages
+from gateway.api.responses.server_tools import chosen_name, read_server
 from gateway.errors import ApiError
 from gateway.request import Caller, Conversation, Format, Reasoning, Request, Tool, ToolChoice
 from gateway.sampling import check_range
-from protocol.responses import Function, Item, ResponsesBody, TextFormat
+from protocol.responses import Function, Item, Json, ResponsesBody, TextFormat
 
 FIELD_NAMES = {
     "messages": "input",
@@ -27,7 +28,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "prompt": (),
     "truncation": ("disabled",),
 }
-_ONLY_FUNCTIONS = "function tools only"
 
 
 class Question:
@@ -45,9 +45,19 @@ class Question:
         check_range("max_output_tokens", body.max_output_tokens, 1, 2**63)
         check_range("thinking_budget", body.thinking_budget, 0, 2**31 - 1)
         self.items = check_items(body.input)
-        tools = tuple(_tool(tool, f"tools[{k}]") for k, tool in enumerate(body.tools or ()))
+        check_range("max_tool_calls", body.max_tool_calls, 1, 2**31 - 1)
+        given = {f"tools[{k}]": tool for k, tool in enumerate(body.tools or ())}
+        functions = {at: _function(tool, at) for at, tool in given.items() if _is_function(tool)}
+        servers = tuple(read_server(tool, at) for at, tool in given.items() if at not in functions)
+        if len({(server.kind, server.label) for server in servers}) < len(servers):
+            raise ApiError("`tools` names the same tool server twice.", param="tools")
+        self._tools = [functions.get(at, tool) for at, tool in given.items()]
+        tools = tuple(
+            Tool(f.name or "", f.description, f.parameters, bool(f.strict))
+            for f in functions.values()
+        )
         self._conversation = Conversation(
-            (), tools, _tool_choice(body), body.chat_template_kwargs or {}
+            (), tools, _tool_choice(body), body.chat_template_kwargs or {}, servers=servers
         )
         self._request = _request(body, fields, caller)
 
@@ -66,7 +76,8 @@ class Question:
             "background": bool(body.background),
             "metadata": body.metadata or {},
             "user": body.user,
-            "tools": body.tools or [],
+            "tools": self._tools,
+            "max_tool_calls": body.max_tool_calls,
             "tool_choice": body.tool_choice or "auto",
             "parallel_tool_calls": body.parallel_tool_calls is not False,
             "text": {"format": (body.text and body.text.format) or TextFormat("text")},
@@ -91,7 +102,7 @@ def _request(body: ResponsesBody, fields: dict[str, Any], caller: Caller) -> Req
         max_tokens=body.max_output_tokens or request.options.max_tokens,
         logprobs=(body.top_logprobs or 0) if scored else None,
     )
-    return replace(request, options=options)
+    return replace(request, options=options, max_tool_calls=body.max_tool_calls)
 
 
 def _format(asked: TextFormat | None) -> Format | None:
@@ -103,25 +114,30 @@ def _format(asked: TextFormat | None) -> Format | None:
     return Format("json_schema", schema, bool(asked.strict), "text.format")
 
 
-def _tool(tool: Function, at: str) -> Tool:
-    if tool.type != "function":
-        raise unsupported_type(tool.type, at, _ONLY_FUNCTIONS)
-    name = required(tool.name, f"{at}.name")
-    return Tool(name, tool.description, tool.parameters, bool(tool.strict))
+def _is_function(tool: Json) -> bool:
+    return tool.get("type") in (None, "function")
+
+
+def _function(tool: Json, at: str) -> Function:
+    function = convert(tool, Function, at)
+    required(function.name, f"{at}.name")
+    return function
+
+
+def _chosen(tool: Json, at: str) -> str:
+    return (_function(tool, at).name or "") if _is_function(tool) else chosen_name(tool, at)
 
 
 def _tool_choice(body: ResponsesBody) -> ToolChoice:
     choice, parallel = body.tool_choice or "auto", body.parallel_tool_calls is not False
     if isinstance(choice, str):
         return ToolChoice(choice, parallel=parallel)
-    if choice.type == "function":
-        return ToolChoice("required", (required(choice.name, "tool_choice.name"),), parallel=False)
     if choice.type != "allowed_tools":
-        raise unsupported_type(choice.type, "tool_choice", _ONLY_FUNCTIONS)
+        name = _chosen(msgspec.to_builtins(choice), "tool_choice")
+        return ToolChoice("required", (name,), parallel=False)
     at = "tool_choice.tools"
-    functions = convert(required(choice.tools, at), list[Function], at)
-    names = tuple(_tool(tool, f"{at}[{k}]").name for k, tool in enumerate(functions))
-    return ToolChoice(choice.mode or "auto", names, parallel)
+    names = tuple(_chosen(tool, f"{at}[{k}]") for k, tool in enumerate(required(choice.tools, at)))
+    return ToolChoice(choice.mode or "auto", names, parallel, lasting=True)
 
 
 def _check_metadata(metadata: dict[str, str]) -> None:

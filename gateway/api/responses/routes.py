@@ -21,6 +21,8 @@ from gateway.core import Core
 from gateway.errors import ApiError
 from gateway.generation import Generation
 from gateway.store.records import Records
+from gateway.tools.loop import ToolLoop
+from gateway.tools.servers import ToolServers
 from protocol.responses import Item
 from protocol.stored import Response
 
@@ -38,8 +40,8 @@ class _Page(Struct):
     order: Literal["asc", "desc"] = "desc"
 
 
-def routes(core: Core, records: Records, background: Background) -> list[Route]:
-    api = _Api(core, records, background)
+def routes(core: Core, records: Records, background: Background, tools: ToolServers) -> list[Route]:
+    api = _Api(core, records, background, tools)
     return [
         route("/v1/responses", api.create),
         route("/v1/responses/input_tokens", api.count_tokens),
@@ -51,8 +53,11 @@ def routes(core: Core, records: Records, background: Background) -> list[Route]:
 
 
 class _Api:
-    def __init__(self, core: Core, records: Records, background: Background) -> None:
+    def __init__(
+        self, core: Core, records: Records, background: Background, tools: ToolServers
+    ) -> None:
         self._core = core
+        self._loop = ToolLoop(core, tools)
         self._records = records
         self._background = background
 
@@ -63,7 +68,7 @@ class _Api:
         if question.stored:
             await archive.check()
         with renaming(FIELD_NAMES):
-            generation = await self._core.start(question.request(items))
+            generation = await self._loop.start(question.request(items))
         draft = Draft(question.echo(self._core.model_name), generation.usage)
         if body.background:
             response = await self._background.start(archive, generation, draft, items)
@@ -77,7 +82,7 @@ class _Api:
         previous = question.body.previous_response_id
         items = await self._archive(exchange).conversation(previous, question.items)
         with renaming(FIELD_NAMES):
-            count = await self._core.count_tokens(question.request(items))
+            count = await self._loop.count_tokens(question.request(items))
         await exchange.reply({"object": "response.input_tokens", "input_tokens": count})
 
     async def retrieve(self, exchange: Exchange) -> None:

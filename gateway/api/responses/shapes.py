@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from gateway.api.responses.items import ID_PREFIXES
+from gateway.api.responses.items import ID_PREFIXES, SERVER_ITEMS
+from gateway.api.responses.server_tools import call_fields
 from protocol.stored import Block, Response, TokenCounts
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})[0-9a-f]{4,8}")
@@ -42,6 +43,12 @@ def output_items(response: Response) -> list[dict[str, Any]]:
 
 def output_item(response: Response, index: int) -> dict[str, Any]:
     block, item = response.blocks[index], opened_item(response, index)
+    if block.type in SERVER_ITEMS:
+        if block.output is not None:
+            item["status"] = "failed" if block.failed else "completed"
+        elif response.status != "in_progress":
+            item["status"] = "incomplete"
+        return item | call_fields(block)
     if index < len(response.blocks) - 1 or response.status == "completed":
         item["status"] = "completed"
     elif response.status != "in_progress":
@@ -55,6 +62,8 @@ def opened_item(response: Response, index: int) -> dict[str, Any]:
     """The item as it was before its first delta."""
     block = response.blocks[index]
     head = {"type": block.type, "id": item_id(response, index), "status": "in_progress"}
+    if block.type in SERVER_ITEMS:
+        return head | call_fields(Block(block.type, name=block.name, label=block.label))
     if block.type == "function_call":
         return {**head, "call_id": block.call_id, "name": block.name, "arguments": ""}
     if block.type == "reasoning":

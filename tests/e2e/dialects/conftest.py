@@ -1,10 +1,15 @@
 """A tiny random model that calls tools and thinks when asked, behind two gateways and two keys."""
 
+from types import SimpleNamespace
+
 import anthropic
 import httpx
 import pytest
+from starlette.responses import RedirectResponse
 
+from tests.harness import tool_server
 from tests.harness.server import Server, wait_until
+from tests.harness.tool_server import Served
 
 TEMPLATE = r"""
 {%- if tools %}<|start_of_role|>system<|end_of_role|><tools>
@@ -54,12 +59,36 @@ class Door:
 
 
 @pytest.fixture(scope="session")
-def server(tiny_model, tmp_path_factory):
+def tools():
+    """MCP servers, and the flags that name them. `spare` is down, and `moved` points to `calc`."""
+    log = []
+    with (
+        Served(lambda: tool_server.calculator(log).streamable_http_app()) as calc,
+        Served(lambda: tool_server.python().sse_app()) as python,
+        Served(lambda: tool_server.browser().streamable_http_app()) as browser,
+        Served(lambda: RedirectResponse(f"http://127.0.0.1:{calc.port}/mcp")) as moved,
+    ):
+        with Served(
+            lambda: tool_server.calculator(log).streamable_http_app(json_response=True)
+        ) as spare:
+            pass
+        named = {"calc": calc, "spare": spare, "moved": moved}
+        flags = [
+            f"{name}=http://127.0.0.1:{one.port}/mcp?key=SECRET" for name, one in named.items()
+        ]
+        flags = ["--tool-server", *flags, f"127.0.0.1:{python.port}"]
+        browser_flags = ["--tool-server", f"browser=http://127.0.0.1:{browser.port}/mcp"]
+        yield SimpleNamespace(log=log, spare=spare, flags=flags, browser_flags=browser_flags)
+
+
+@pytest.fixture(scope="session")
+def server(tiny_model, tools, tmp_path_factory):
     template = tmp_path_factory.mktemp("dialects") / "template.jinja"
     template.write_text(TEMPLATE)
     flags = ["--device", "cpu", "--tokenizer-worker-num", 2, "--chat-template", template]
     flags += ["--api-key", "ann-key", "bob-key", "--admin-api-key", "admin-key"]
-    with Server(tiny_model, *flags) as server:
+    flags += ["--max-tool-calls", 3, "--tool-timeout", 4, "--tool-result-characters", 100]
+    with Server(tiny_model, *flags, *tools.flags) as server:
         yield server
 
 

@@ -234,7 +234,7 @@ def test_a_deadline_fails_the_stream_with_its_items_closed(one):
     [
         ({"tools": [{"type": "web_search"}]}, "tools[0]", "web_search"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
-        ({"input": [{"type": "mcp_call", "id": "1"}]}, "input[0]", "mcp_call"),
+        ({"input": [{"type": "shell_call", "id": "1"}]}, "input[0]", "shell_call"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input[0].content[0]",
