@@ -1,6 +1,8 @@
 """Checks a request's options against the model, and fills in the model's defaults."""
 
+import math
 import random
+import sys
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -16,13 +18,13 @@ MAX_N = 128
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_LOGIT_BIASES = 1024
-_MAX_COUNT = 2**31 - 1
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of nearby seeds do not coincide
 
 
-def check_range(name: str, value: float | None, low: float, high: float) -> None:
+def check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
     if value is not None and not low <= value <= high:  # NaN fails too
-        raise ApiError(f"`{name}` must be from {low:,} to {high:,}, not {value}.", param=name)
+        wanted = f"at least {low:,}" if high == math.inf else f"from {low:,} to {high:,}"
+        raise ApiError(f"`{name}` must be {wanted}, not {value}.", param=name)
 
 
 def check_ids(name: str, ids: Collection[int], vocab_size: int) -> None:
@@ -33,11 +35,6 @@ def check_ids(name: str, ids: Collection[int], vocab_size: int) -> None:
         )
 
 
-def check_bias_count(biases: object) -> None:
-    if isinstance(biases, dict) and len(biases) > MAX_LOGIT_BIASES:
-        raise ApiError(f"`logit_bias` may hold at most {MAX_LOGIT_BIASES} ids.", param="logit_bias")
-
-
 def context_exceeded(context_length: int, problem: str, param: str) -> ApiError:
     """Client libraries recognize this error by its code and by "maximum context length"."""
     message = f"This model's maximum context length is {context_length} tokens. {problem}"
@@ -46,17 +43,18 @@ def context_exceeded(context_length: int, problem: str, param: str) -> ApiError:
 
 def check_options(options: Options, vocab_size: int) -> None:
     check_range("n", options.n, 1, MAX_N)
-    check_range("max_tokens", options.max_tokens, 0, 2**63)
-    check_range("min_tokens", options.min_tokens, 0, _MAX_COUNT)
+    check_range("max_tokens", options.max_tokens, 0)
+    check_range("min_tokens", options.min_tokens, 0)
     check_range("temperature", options.temperature, 0, 100)
     check_range("top_p", options.top_p, 0, 1)
-    check_range("top_k", options.top_k, -1, 2**63)
+    check_range("top_k", options.top_k, -1)
     check_range("min_p", options.min_p, 0, 1)
     check_range("presence_penalty", options.presence_penalty, -2, 2)
     check_range("frequency_penalty", options.frequency_penalty, -2, 2)
     check_range("repetition_penalty", options.repetition_penalty, 0.01, 10)
     check_range("logprobs", options.logprobs, 0, MAX_TOP_LOGPROBS)
-    check_bias_count(options.logit_bias)
+    if len(options.logit_bias) > MAX_LOGIT_BIASES:
+        raise ApiError(f"`logit_bias` may hold at most {MAX_LOGIT_BIASES} ids.", param="logit_bias")
     check_ids("logit_bias", options.logit_bias, vocab_size)
     for bias in options.logit_bias.values():
         check_range("logit_bias", bias, -100, 100)
@@ -74,7 +72,7 @@ class SamplingDefaults:
 
     def __init__(self, config: dict[str, Any], eos_ids: tuple[int, ...]) -> None:
         self._eos_ids = eos_ids
-        self._max_tokens: int = config.get("max_new_tokens") or _MAX_COUNT
+        self._max_tokens: int = config.get("max_new_tokens") or sys.maxsize
         self._temperature: float = _first(config.get("temperature"), 1.0)
         self._top_p: float = _first(config.get("top_p"), 1.0)
         self._top_k: int = config.get("top_k") or 0

@@ -16,6 +16,7 @@ from protocol.sampling import LOGPROB_FLOOR, Logprob
 from protocol.wire import Finish
 
 logger = logging.getLogger(__name__)
+_Reason = Literal["stop", "length", "abort"]
 
 
 class Sink(Protocol):
@@ -52,13 +53,14 @@ class Choice:
         self.ticket: Ticket | None = None
         self.flush = sink.flush
         self._options = options
-        self._stop_ids = stop_ids
         self._vocabulary = vocabulary
         self._sink = sink
         self._ended = False
         plan = prompt.plan
         self._hidden = vocabulary.special if options.skip_special_tokens else frozenset()
         self._kept = plan.keep_special
+        # After a constrained answer, a stop token's text would break the answer's shape.
+        self._unsaid_stops = () if options.include_stop and plan.constraint is None else stop_ids
         context = prompt.ids()[-CONTEXT_TOKENS:].tolist() if prompt.continues else []
         self._detokenizer = detokenizer(vocabulary, context)
         self._parser = plan.parser(index)
@@ -87,7 +89,7 @@ class Choice:
         sink.usage.completion_tokens += 1
         if logprob is not None:
             sink.events.append(Logprobs(self.index, [self._describe(id_, logprob)]))
-        silent = id_ in self._stop_ids or (id_ in self._hidden and id_ not in self._kept)
+        silent = id_ in self._unsaid_stops or (id_ in self._hidden and id_ not in self._kept)
         text = "" if silent else self._detokenizer.step(id_)
         if self._parser is None and self._stops is None:
             self._say(text)
@@ -106,7 +108,7 @@ class Choice:
     def failed(self, error: ApiError) -> None:
         self._sink.fail(error)
 
-    def end(self, reason: Literal["stop", "length", "abort"], stop_id: int | None = None) -> None:
+    def end(self, reason: _Reason, stop_id: int | None = None) -> None:
         """Give out whatever was held back, then the last event."""
         if self._ended:
             return
@@ -123,10 +125,7 @@ class Choice:
             return
         if stops is not None:
             self._say(stops.release())
-        if reason == "stop" and parser is not None and parser.calls:
-            self._conclude(Ended(self.index, "tool_calls"))
-        else:
-            self._conclude(Ended(self.index, reason, stop_id))
+        self._conclude(reason, stop_id)
 
     def drop(self) -> None:
         """Take the job back from the worker, if it still runs, and say nothing more."""
@@ -159,16 +158,18 @@ class Choice:
             else:
                 self._say(stops.feed(event.text))
                 if stops.matched is not None:
-                    self._conclude(Ended(self.index, "stop", stops.matched))
+                    self._conclude("stop", stops.matched)
                     return
 
-    def _conclude(self, ended: Ended) -> None:
+    def _conclude(self, reason: _Reason, matched: str | int | None) -> None:
         self.drop()
-        violation = self._parser.violation if self._parser is not None else None
-        if violation and ended.reason in ("stop", "tool_calls"):
-            self._sink.fail(ApiError(violation, status=422, code="schema_violation"))
+        parser = self._parser if reason == "stop" else None
+        if parser is not None and parser.violation:
+            self._sink.fail(ApiError(parser.violation, status=422, code="schema_violation"))
+        elif parser is not None and parser.calls:
+            self._sink.choice_ended(Ended(self.index, "tool_calls"))
         else:
-            self._sink.choice_ended(ended)
+            self._sink.choice_ended(Ended(self.index, reason, matched))
 
     def _say(self, text: str) -> None:
         """Text that piles up behind a slow client or a busy loop becomes one event."""

@@ -26,8 +26,8 @@ class Vocabulary:
             data = self._data[id_] = self._spell(self._tokenizer.id_to_token(id_) or "")
         return data
 
-    def decode(self, ids: list[int], *, skip_special: bool = False) -> str:
-        text: str = self._tokenizer.decode(ids, skip_special_tokens=skip_special)
+    def decode(self, ids: list[int]) -> str:
+        text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
         return text
 
     def _spell(self, token: str) -> bytes:

@@ -27,7 +27,7 @@ class Escaper:
             raise StartupError(
                 f"--escape-special-tokens cannot hide the token {unsafe[0]!r}; drop the flag."
             )
-        self._marked = {ord(token.content[0]): token.content[0] + MARK for token in special}
+        self._openers = {token.content[0] for token in special}
         # Templates look for markup such as </think> in what the model itself wrote.
         self._markup = {self._value(t.content): t.content for t in added if not t.special}
         own = [tokenizer.normalizer] if tokenizer.normalizer else []
@@ -68,7 +68,7 @@ class Escaper:
         try:
             return json.dumps(self._value(msgspec.json.decode(text)), ensure_ascii=False)
         except msgspec.MsgspecError:
-            return text.translate(self._marked)
+            return self._mark(text)
         except RecursionError:
             raise ApiError(
                 "A past call's arguments are nested too deeply.", param="messages"
@@ -76,9 +76,14 @@ class Escaper:
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, str):
-            return value.translate(self._marked)
+            return self._mark(value)
         if isinstance(value, list):
             return [self._value(item) for item in value]
         if isinstance(value, dict):
             return {self._value(key): self._value(item) for key, item in value.items()}
         return value
+
+    def _mark(self, text: str) -> str:
+        for opener in self._openers:  # `translate` would hold the GIL for seconds on a long text
+            text = text.replace(opener, opener + MARK)
+        return text

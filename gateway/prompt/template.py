@@ -9,16 +9,20 @@ from jinja2 import Template, TemplateSyntaxError
 from jinja2.runtime import Context
 
 from gateway.errors import ApiError
+from gateway.prompt.arguments import whole_object
 from gateway.prompt.sandbox import Sandbox
 from gateway.request import Conversation, Message, PastCall, Tool
 from shared.child import StartupError
 
 _CUT_HERE = "TRUNKLINE0FINAL0MESSAGE0ENDS"
+_MAX_MENDED = 65536  # characters of a cut-off call; mending takes Python for each value
 _OWN_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt"})
 # Such a template writes a call's arguments with `+`, so it needs them as JSON text.
 _JOINS_ARGUMENTS = re.compile(
     r"""\+\s*\w+(\.function|\[.function.\])(\.arguments|\[.arguments.\])\s*\+"""
 )
+# Such a template writes them one by one, so it needs an object.
+_LISTS_ARGUMENTS = re.compile(r"""arguments(['"]\])?\s*[|.]\s*(items|dictsort)\b""")
 
 
 class ChatTemplate:
@@ -36,6 +40,7 @@ class ChatTemplate:
         self.source = used.get("tool_use", used.get("default"))
         self._knows_developer = bool(re.search("['\"]developer['\"]", self.source or ""))
         self._wants_argument_text = bool(_JOINS_ARGUMENTS.search(self.source or ""))
+        self._wants_argument_object = bool(_LISTS_ARGUMENTS.search(self.source or ""))
 
     def render(self, conversation: Conversation) -> str:
         if own := _OWN_VARIABLES.intersection(conversation.template_kwargs):
@@ -91,6 +96,10 @@ class ChatTemplate:
             # A cut-off call stays the text that it was, so that the conversation can go on.
             with suppress(msgspec.MsgspecError, RecursionError):
                 arguments = msgspec.json.decode(arguments)
+        if self._wants_argument_object and not isinstance(arguments, dict):
+            arguments = {}
+            with suppress(msgspec.MsgspecError, RecursionError):
+                arguments = msgspec.json.decode(whole_object(call.arguments[:_MAX_MENDED]))
         function = {"name": call.name, "arguments": arguments}
         return {"id": call.id, "type": "function", "function": function}
 

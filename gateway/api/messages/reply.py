@@ -6,10 +6,10 @@ from typing import Any
 import orjson
 
 from gateway.api.exchange import frame
-from gateway.api.messages.arguments import whole_object
 from gateway.api.messages.errors import error_body
 from gateway.errors import ApiError
 from gateway.events import CallArguments, CallOpened, Ended, Event, Text, Thought, Usage
+from gateway.prompt.arguments import whole_object
 from protocol.anthropic import MessagesBody
 
 # Clients insist on a signature and send it back. Nothing here needs to verify one.

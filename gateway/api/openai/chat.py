@@ -4,11 +4,12 @@ from typing import Any
 
 import orjson
 
+from gateway.api.body import convert, refuse_unsupported
 from gateway.api.exchange import Exchange
 from gateway.api.fold import Answer, fold
 from gateway.api.openai.conversation import to_conversation, to_reasoning
-from gateway.api.openai.envelope import Envelope, ending, token_name
-from gateway.api.openai.fields import UNSUPPORTED, read_body, to_options, to_request
+from gateway.api.openai.envelope import Envelope, ending, logprob_entry
+from gateway.api.openai.fields import UNSUPPORTED, to_options, to_request
 from gateway.core import Core
 from gateway.errors import ApiError
 from gateway.events import (
@@ -58,9 +59,10 @@ async def serve(core: Core, exchange: Exchange) -> None:
 
 
 def read_request(fields: dict[str, Any], caller: Caller) -> tuple[ChatBody, Request]:
-    body = read_body(fields, ChatBody, _UNSUPPORTED)
-    check_range("max_tokens", body.max_tokens, 1, 2**63)
-    check_range("max_completion_tokens", body.max_completion_tokens, 1, 2**63)
+    refuse_unsupported(fields, _UNSUPPORTED)
+    body = convert(fields, ChatBody)
+    check_range("max_tokens", body.max_tokens, 1)
+    check_range("max_completion_tokens", body.max_completion_tokens, 1)
     check_range("top_logprobs", body.top_logprobs, 0, MAX_TOP_LOGPROBS)
     if body.top_logprobs and not body.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
@@ -134,9 +136,5 @@ def _call(id_: str, name: str, arguments: str) -> dict[str, Any]:
 
 
 def _logprobs(tokens: list[TokenLogprob], body: ChatBody) -> dict[str, Any]:
-    def entry(token: TokenLogprob) -> dict[str, Any]:
-        name = token_name(token, body.return_tokens_as_token_ids)
-        return {"token": name, "logprob": token.value, "bytes": list(token.data)}
-
-    content = [{**entry(token), "top_logprobs": list(map(entry, token.top))} for token in tokens]
+    content = [logprob_entry(token, body.return_tokens_as_token_ids) for token in tokens]
     return {"content": content, "refusal": None}

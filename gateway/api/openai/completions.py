@@ -6,11 +6,11 @@ from typing import Any
 import orjson
 from msgspec.structs import replace
 
-from gateway.api.body import convert
+from gateway.api.body import convert, refuse_unsupported
 from gateway.api.exchange import Exchange
 from gateway.api.fold import fold
 from gateway.api.openai.envelope import Envelope, ending, token_name
-from gateway.api.openai.fields import UNSUPPORTED, read_body, to_options, to_request
+from gateway.api.openai.fields import UNSUPPORTED, to_options, to_request
 from gateway.core import Core
 from gateway.events import Ended, Event, Logprobs, Text, TokenLogprob
 from gateway.request import Caller, Reasoning, Request
@@ -42,7 +42,8 @@ async def serve(core: Core, exchange: Exchange) -> None:
 
 
 def read_request(fields: dict[str, Any], caller: Caller) -> tuple[CompletionBody, Request]:
-    body = read_body(fields, CompletionBody, _UNSUPPORTED)
+    refuse_unsupported(fields, _UNSUPPORTED)
+    body = convert(fields, CompletionBody)
     logprobs = None if body.logprobs is None or body.logprobs is False else int(body.logprobs)
     options = replace(
         to_options(body, logprobs),

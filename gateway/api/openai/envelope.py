@@ -65,6 +65,15 @@ def ending(ended: Ended) -> dict[str, Any]:
     return {"finish_reason": ended.reason, "matched_stop": ended.matched_stop}
 
 
+def logprob_entry(token: TokenLogprob, by_id: bool | None = False) -> dict[str, Any]:
+    """A token with its alternatives, as chat and Responses list them."""
+
+    def entry(one: TokenLogprob) -> dict[str, Any]:
+        return {"token": token_name(one, by_id), "logprob": one.value, "bytes": list(one.data)}
+
+    return entry(token) | {"top_logprobs": list(map(entry, token.top))}
+
+
 def token_name(token: TokenLogprob, by_id: bool | None) -> str:
     """Part of a character is spelled as OpenAI spells it, so that distinct tokens stay distinct."""
     if by_id or not token.data:

@@ -1,14 +1,11 @@
 """Maps the fields that chat and completions share onto the internal request."""
 
-from typing import Any, TypeVar
+from typing import Any
 
-from gateway.api.body import convert, parse_json, refuse_unsupported
+from gateway.api.body import convert, parse_json
 from gateway.errors import ApiError
 from gateway.request import Caller, Conversation, Format, Options, Reasoning, Request
-from gateway.sampling import check_bias_count
 from protocol.openai import GenerationBody, ResponseFormat
-
-B = TypeVar("B", bound=GenerationBody)
 
 # Other servers' fields that change the result, with the values that leave it alone.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -31,12 +28,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
 }
 _JSON_KINDS = ("json_schema", "structural_tag")
-
-
-def read_body(fields: dict[str, Any], shape: type[B], refused: dict[str, tuple[Any, ...]]) -> B:
-    refuse_unsupported(fields, refused)
-    check_bias_count(fields.get("logit_bias"))  # converting a huge one would hold the GIL
-    return convert(fields, shape)
 
 
 def to_request(

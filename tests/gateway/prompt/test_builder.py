@@ -6,7 +6,7 @@ import dataclasses
 import json
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from gateway.api.openai.chat import read_request
 from gateway.errors import ApiError
@@ -101,6 +101,18 @@ def test_ids_equal_those_of_transformers(name):
             assert build(builder, body).ids().tolist() == ids, label
 
 
+def test_text_is_split_as_the_models_own_file_says():
+    """For SmolLM2, `AutoTokenizer` swaps the file's splitter for GPT-2's; this class keeps it."""
+    reference = PreTrainedTokenizerFast(tokenizer_file=f"{model_folder('smollm2')}/tokenizer.json")
+    text = "a  12\n    3"
+    packed = asyncio.run(
+        PromptBuilder(model_files("smollm2"), Settings()).encode(text, 9, b"", True)
+    )
+    ids = memoryview(packed).cast("i").tolist()
+    assert ids == reference.encode(text)
+    assert reference.convert_ids_to_tokens(ids)[:4] == ["a", "ĠĠ", "1", "2"]
+
+
 @pytest.fixture(scope="module")
 def granite():
     return PromptBuilder(model_files("granite"), Settings())
@@ -125,6 +137,17 @@ def test_malformed_past_arguments_stay_as_they_were(granite, arguments):
     messages = [*ASKED, said("assistant", None, tool_calls=[call("a", "weather", arguments)])]
     ids = build(granite, {"messages": messages}).ids().tolist()
     assert f'"arguments": {arguments}}}' in model_files("granite").tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize("items", ["c.function.arguments|items", "c.function.arguments.items()"])
+def test_a_template_that_lists_arguments_gets_those_that_are_whole(items):
+    source = f"{{% for c in messages[0].tool_calls %}}{{{{ {items} | list }}}}{{% endfor %}}"
+    whole = "[('a', 1)]"
+    cases = {'{"a": 1}': whole, '{"a": 1, "b": "Zü': whole, "null": "[]", "[" * 5000: "[]"}
+    for arguments, text in (cases | {'{"a": "\\ud800"}': "[]", "": "[]"}).items():
+        assert (
+            render(source, [said("assistant", "", tool_calls=[call("a", "f", arguments)])]) == text
+        )
 
 
 def test_the_routing_counts_end_with_the_system_message_and_the_first_question(granite):

@@ -8,9 +8,9 @@ from anthropic.lib.streaming._messages import accumulate_event
 from anthropic.types import Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
-from gateway.api.messages.arguments import whole_object
 from gateway.api.messages.reply import Reply
 from gateway.events import CallArguments, CallOpened, Ended, Text, Thought, Usage
+from gateway.prompt.arguments import whole_object
 from protocol.anthropic import MessagesBody, Thinking
 
 EVENT = TypeAdapter(RawMessageStreamEvent)

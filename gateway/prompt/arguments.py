@@ -1,4 +1,4 @@
-"""A tool's `input`, which must be a JSON object even where the answer was cut off inside it."""
+"""A call's arguments as a JSON object, even where the answer was cut off inside them."""
 
 import re
 
