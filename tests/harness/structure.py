@@ -23,6 +23,7 @@ SPECIAL = [EOS, PAD, "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "[THINK]", "[/T
 MARKUP = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<｜tool▁calls▁begin｜>"]
 # Tokens that cross the borders between a grammar's rules, as a real vocabulary's do.
 PIECES = [
+    *(" fal", " tr", " nu", " N", ' "', '\n"', '",\n', " -", " ["),
     *(
         '{"',
         '":',

@@ -61,7 +61,7 @@ class CallRules:
 
     def only_calls(self) -> Rule:
         form, add = self._form, self._rules.add
-        section = add(*([literal(trigger), rule] for trigger, rule in self._triggers()))
+        section = add(*((literal(trigger), rule) for trigger, rule in self._triggers()))
         if form.separator is not None or not self._parallel:
             return section
         return add([section, Repeat(add([literal(form.joiner), section]), 0, None)])
@@ -74,8 +74,8 @@ class CallRules:
         self._values.fuse_strings()
         form, add = self._form, self._rules.add
         after = literal(form.after_arguments)
-        named = add(*([literal(t + form.after_name), rule] for t, rule in self.arguments.items()))
-        call = [literal(form.before_name), named, after]
+        named = add(*((literal(t + form.after_name), rule) for t, rule in self.arguments.items()))
+        call: Symbols = [literal(form.before_name), named, after]
         end: Symbols = [literal(form.closing)]
         if form.separator is not None and self._parallel:
             end = [Repeat(add([literal(form.separator), *call]), 0, None), *end]

@@ -97,7 +97,8 @@ def other_than(words: Collection[str], work: Work, depth: int | None = None) -> 
         others = complement(chars_of("".join(known)))
         return [(ord(c), ord(c), start + c) for c in known] + [(a, b, None) for a, b in others]
 
-    return explore("", moves, lambda s: s is None or (s not in words and len(s) != depth), work)
+    empty: str | None = ""
+    return explore(empty, moves, lambda s: s is None or (s not in words and len(s) != depth), work)
 
 
 def as_rule(

@@ -60,6 +60,8 @@ def _inside(bound: Bound, inward: int, integral: bool) -> Decimal:
     if (near == value and bound.exclusive) or (near < value if inward > 0 else near > value):
         # Seventeen decimals do not reach the doubles next to zero.
         near = math.nextafter(near, inward * math.inf) if near else inward * 1e-17
+    if math.isinf(near):  # beyond the largest double
+        return Decimal(inward * 10**309)
     return Decimal(near if abs(near) >= 2**53 else repr(near))
 
 

@@ -1,5 +1,6 @@
 """Reads a JSON Schema of any draft from 4 on. Keywords that it does not know are annotations."""
 
+import sys
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -195,7 +196,9 @@ def _names(values: list[Any], keyword: str) -> tuple[str, ...]:
 
 def _number(source: Source, keyword: str) -> int | float | None:
     value = source.get(keyword)
-    if value is not None and (type(value) not in (int, float) or not abs(value) <= 1.8e308):
+    if value is not None and (
+        type(value) not in (int, float) or not abs(value) <= sys.float_info.max
+    ):
         raise GrammarError(f"has a `{keyword}` that is not a number")
     return value
 

@@ -53,6 +53,9 @@ class Values:
             indents = [" " * n for n in range(MAX_INDENT + 1)] + ["\t" * n for n in range(1, 9)]
             breaks = ([literal("\n" + indent)] for indent in indents)
             self._gap = rules.add([], ['" "'], *breaks, follow=follow)
+        # xgrammar takes `follow` for the whole truth about a rule that is used in just one place,
+        # and would allow " fal" before an array. It does not for a rule that ends another.
+        rules.extend(follow, [[literal("\x01"), self._space], [literal("\x02"), self._gap]])
         self._inset: Symbols = [self._gap] if style is Style.INDENTED else []
         self._comma: Symbols = ['","', self._gap]
         self.notation = Notation(
@@ -89,7 +92,7 @@ class Values:
         """The shape's values that are written out one by one."""
         values = shape.values
         if values is None:
-            words = {"boolean": [True, False], "null": [None]}
+            words: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
             values = [word for kind in words if kind in shape.meant for word in words[kind]]
         return [value for value in values if self.shapes.checker.admit(schemas, value)]
 
@@ -165,7 +168,7 @@ class Values:
                 wanted._replace(step=None) if wanted.step else wanted._replace(lower=(), upper=())
             )
             return self._number(looser, unheld)
-        return self.rules.add(*([literal(sign), as_rule(a, self.rules)] for sign, a in signed))
+        return self.rules.add(*((literal(sign), as_rule(a, self.rules)) for sign, a in signed))
 
     def _array(self, shape: Shape) -> Rule:
         rules, parts = self.rules, shape.parts
@@ -176,6 +179,7 @@ class Values:
             self.unheld.add("contains")
 
         def item(index: int) -> Schemas:
+            rules.work.spend(len(parts))
             found = (p.prefix[index] if index < len(p.prefix) else p.items for p in parts)
             return tuple(schema for schema in found if schema)
 

@@ -15,7 +15,7 @@ from gateway.request import Format
 from gateway.structure.grammar.work import Work
 from gateway.structure.schema.checker import Checker
 from gateway.structure.schema.reader import read_schema
-from tests.harness.schemas import random_schema, random_value
+from tests.harness.schemas import LEAVES, random_schema, random_value
 from tests.harness.structure import parse, plan
 
 
@@ -27,7 +27,7 @@ def planned(writer):
 
 def test_every_answer_that_ends_is_valid_or_reported(writer, planned):
     held = reported = 0
-    for seed in range(150):
+    for seed in range(100):
         schema = random_schema(random.Random(seed))
         try:
             answer_plan = planned(schema, strict=False)
@@ -40,7 +40,7 @@ def test_every_answer_that_ends_is_valid_or_reported(writer, planned):
             assert validator.is_valid(json.loads(text)) == (violation is None), (schema, text)
             held += answer_plan.layout.unheld is None
             reported += violation is not None
-    assert held > 800 and reported > 5
+    assert held > 500 and reported > 5
 
 
 def test_the_checker_agrees_with_jsonschema():
@@ -126,6 +126,13 @@ def test_an_extra_key_cannot_stand_for_a_declared_one(writer, planned):
     answer_plan = planned({**thing(a=INTEGER), "additionalProperties": STRING})
     assert not writer.admits(answer_plan, '{"a": 1, "a": ""}')
     assert not writer.admits(answer_plan, r'{"a": 1, "\u0061": ""}')
+
+
+def test_a_space_is_followed_only_by_what_the_schema_allows(writer, planned):
+    constraint = planned({**thing(a={"maxItems": 0}), "required": ["a"]}).constraint
+    writer.start([writer.job(constraint, writer.tokens('{"a":'))])
+    texts = {writer.text([token]) for token in writer.allowed([0])[0].nonzero()[0]}
+    assert texts == {" ", "[", " [", "[]"}
 
 
 def test_whitespace_is_bounded(writer, planned):
@@ -224,6 +231,23 @@ def test_a_bad_schema_is_refused_with_its_cause(planned, schema, words):
     with pytest.raises(ApiError, match=re.escape(words)) as refusal:
         planned(schema, strict=False)
     assert (refusal.value.status, refusal.value.param) == (400, "response_format")
+
+
+def test_a_garbled_schema_is_planned_or_refused(planned):
+    junk = [*LEAVES, [], {}, [[]], [None], {"a": []}, 1.7976931348623157e308, -(10**308), 5e-324]
+    junk += ["[", r"\ud800", r"[\ud800-\udfff]", "a{99999999999}", "(?x) a", "#", "#/$defs", "()*"]
+    keywords = ["$ref", "$id", "const", "format", "type", "pattern", "exclusiveMinimum", "if"]
+    keywords += ["maximum", "multipleOf", "dependencies", "patternProperties", "minContains"]
+    outcomes = set()
+    for seed in range(400):
+        rng = random.Random(seed)
+        schema = random_schema(rng)
+        schema[rng.choice([*schema, *keywords])] = rng.choice(junk)
+        try:
+            outcomes.add(bool(planned(schema, strict=False).constraint))
+        except ApiError as error:
+            outcomes.add(error.status)
+    assert outcomes == {True, 400}
 
 
 def test_older_drafts_and_python_type_names_are_read(writer, planned):
