@@ -38,13 +38,13 @@ Record: TypeAlias = Launch | Measurement
 
 
 def append(path: Path | None, record: object) -> None:
-    """Print the record, and keep it if there is a file."""
+    """Keep the record if there is a file, and print it."""
     line = msgspec.json.encode(record).decode()
-    print(line, flush=True)
     if path is not None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a") as file:
             file.write(line + "\n")
+    print(line, flush=True)  # second, as a closed pipe must not cost the record
 
 
 def read(path: Path) -> list[Record]:
