@@ -32,7 +32,7 @@ class Connection(HttpToolsProtocol):
             return
         if self.scope and "path" in self.scope:  # the head is complete
             self._head_bytes = 0
-            if self.cycle.response_complete:  # the rest of a body that was refused
+            if self.cycle.more_body or self.cycle.response_complete:  # a body may never end
                 self._close_when_idle()
         elif self._head_bytes + len(data) > MAX_HEAD_BYTES:
             self.send_400_response(f"The request's headers exceed {MAX_HEAD_BYTES} bytes.")

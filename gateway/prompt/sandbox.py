@@ -2,6 +2,7 @@
 
 import json
 import time
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -15,7 +16,6 @@ _LOOP_VALUES = frozenset({"first", "last", "index", "index0", "length"})
 _PLAIN_STRING_METHODS = frozenset(
     {"replace", "strip", "lstrip", "rstrip", "split", "startswith", "endswith"}
 )
-_BUILTIN_METHOD = type("".strip)
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -38,9 +38,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (
-            type(obj) is _BUILTIN_METHOD
+            type(obj) is BuiltinMethodType
             and type(obj.__self__) is str
             and obj.__name__ in _PLAIN_STRING_METHODS
             and not kwargs

@@ -21,7 +21,8 @@ ID_BYTES = 4  # ids are packed as int32
 MAX_CHARACTERS_PER_TOKEN = 32  # on average; only padding is sparser, and it is slow to tokenize
 _ALWAYS_TRIED_CHARACTERS = 2**20
 _INLINE_CHARACTERS = 4096  # about a millisecond
-_MAX_SEGMENTS = 2048  # bounds the work on the loop; the rest of the text is one segment
+# These bound the work on the loop; the rest of the text is one segment.
+_MAX_SEGMENTS, _MAX_SEARCHED_CHARACTERS = 2048, 2**21
 _ENTRY_OVERHEAD = 250  # bytes
 _PROBE_CHARACTERS = 32768
 _PROBE_SLACK = 64  # tokens that cutting the text at an arbitrary place may add
@@ -54,7 +55,7 @@ class TokenCache:
 
     def split(self, text: str) -> list[str]:
         segments, start = [], 0
-        for match in islice(self._cuts.finditer(text), _MAX_SEGMENTS):
+        for match in islice(self._cuts.finditer(text, 0, _MAX_SEARCHED_CHARACTERS), _MAX_SEGMENTS):
             if at := match.start():
                 segments.append(text[start:at])
                 start = at

@@ -8,11 +8,11 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, TypeVar
 
-from gateway.api.errors import openai_error
 from gateway.api.exchange import Exchange, frame
 from gateway.api.naming import renaming
 from gateway.api.native.outputs import Outputs
 from gateway.api.native.request import read_prompts
+from gateway.api.openai.envelope import DONE, failure
 from gateway.core import Core
 from gateway.errors import ApiError
 from gateway.request import Request
@@ -25,7 +25,6 @@ _FIELD_NAMES = {
     "max_tokens": "max_new_tokens",
     "min_tokens": "min_new_tokens",
 }
-_DONE = b"data: [DONE]\n\n"
 
 
 async def serve(core: Core, exchange: Exchange) -> None:
@@ -62,12 +61,12 @@ async def _stream(exchange: Exchange, parts: list[Outputs], numbered: bool) -> N
                 await exchange.write(data)
 
     await exchange.open_stream()
-    ending = _DONE
+    ending = DONE
     try:
         firsts = accumulate(map(len, parts), initial=0)
         await _together([partial(send, *pair) for pair in zip(parts, firsts, strict=False)])
     except ApiError as error:
-        ending = frame(openai_error(error)) + _DONE
+        ending = failure(error)
     await exchange.write(ending, last=True)
 
 

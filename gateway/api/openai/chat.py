@@ -8,7 +8,7 @@ from gateway.api.body import convert, refuse_unsupported
 from gateway.api.exchange import Exchange
 from gateway.api.fold import Answer, fold
 from gateway.api.openai.conversation import to_conversation, to_reasoning
-from gateway.api.openai.envelope import Envelope, ending, logprob_entry
+from gateway.api.openai.envelope import Envelope, ending, failure, logprob_entry
 from gateway.api.openai.fields import UNSUPPORTED, to_options, to_request
 from gateway.core import Core
 from gateway.errors import ApiError
@@ -77,7 +77,7 @@ class _Stream:
         self._choices = choices
         self._logprobs: dict[int, list[TokenLogprob]] = {}  # waiting for their choice's next frame
         self.closing = envelope.closing
-        self.failure = envelope.failure
+        self.failure = failure
 
     def opening(self) -> bytes:
         content = orjson.dumps(_no_content(self._body))

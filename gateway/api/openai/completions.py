@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gateway.api.body import convert, refuse_unsupported
 from gateway.api.exchange import Exchange
 from gateway.api.fold import fold
-from gateway.api.openai.envelope import Envelope, ending, token_name
+from gateway.api.openai.envelope import Envelope, ending, failure, token_name
 from gateway.api.openai.fields import UNSUPPORTED, to_options, to_request
 from gateway.core import Core
 from gateway.events import Ended, Event, Logprobs, Text, TokenLogprob
@@ -119,7 +119,7 @@ class _Stream:
         self._frame = envelope.frame
         self._choices = choices
         self.closing = envelope.closing
-        self.failure = envelope.failure
+        self.failure = failure
 
     def opening(self) -> bytes:
         return b""

@@ -12,7 +12,7 @@ from gateway.errors import ApiError
 from gateway.events import Ended, TokenLogprob, Usage
 from protocol.openai import GenerationBody
 
-_DONE = b"data: [DONE]\n\n"
+DONE = b"data: [DONE]\n\n"
 
 
 class Envelope:
@@ -41,10 +41,7 @@ class Envelope:
         return self._head + choice + (self._usage_tail() if self._usage_always else self._tail)
 
     def closing(self) -> bytes:
-        return self._head + self._usage_tail() + _DONE if self._usage_last else _DONE
-
-    def failure(self, error: ApiError) -> bytes:
-        return frame(openai_error(error)) + _DONE
+        return self._head + self._usage_tail() + DONE if self._usage_last else DONE
 
     def _usage_tail(self) -> bytes:
         return b'],"usage":%b}\n\n' % orjson.dumps(self._counts())
@@ -58,6 +55,11 @@ class Envelope:
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
+
+
+def failure(error: ApiError) -> bytes:
+    """The last frames of a stream that failed after its headers."""
+    return frame(openai_error(error)) + DONE
 
 
 def ending(ended: Ended) -> dict[str, Any]:

@@ -109,3 +109,8 @@ def test_hopeless_text_is_given_up_early(cache_of, text):
     with pytest.raises(TooManyTokens):
         asyncio.run(encode(cache_of(tokenizer), text, limit=8192))
     assert sum(map(len, tokenizer.texts)) < 100_000
+
+
+def test_only_the_start_of_a_huge_text_is_searched_for_cuts(cache_of):
+    rest = "<|im_end|>" + "<|" * 2**21 + "<|im_end|>b"
+    assert cache_of(tokenizer_named("smollm2")).split("a" + rest) == ["a", rest]
