@@ -63,6 +63,14 @@ class EndTrial(Struct, tag=True):
     """Give the place back."""
 
 
+class Ping(Struct, tag=True):
+    """Ask the step loop to show that it still runs."""
+
+
+class Pong(Struct, tag=True):
+    """The answer to one `Ping`."""
+
+
 class Finish(IntEnum):
     STOP = 1  # the last token is one of `stop_token_ids`
     LENGTH = 2
@@ -155,5 +163,7 @@ class Heartbeat(Struct, tag=True, omit_defaults=True):
     draining: bool = False
 
 
-ToWorker: TypeAlias = Hello | Submit | Abort | FlushCache | Drain | Cancel | AskTrial | EndTrial
-ToGateway: TypeAlias = Welcome | Goodbye | Heartbeat | Output | Cancel | TrialGranted
+ToWorker: TypeAlias = (
+    Hello | Submit | Abort | FlushCache | Drain | Cancel | AskTrial | EndTrial | Ping
+)
+ToGateway: TypeAlias = Welcome | Goodbye | Heartbeat | Output | Cancel | TrialGranted | Pong

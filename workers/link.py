@@ -31,6 +31,8 @@ from protocol.wire import (
     Load,
     Output,
     Parting,
+    Ping,
+    Pong,
     Refusal,
     Refused,
     Submit,
@@ -243,6 +245,8 @@ class Link:
                 self._send(gateway, TrialGranted())
         elif isinstance(command, EndTrial):
             self._end_trial(gateway)
+        elif isinstance(command, Ping):
+            self._send(gateway, Pong())
 
     def _refuse_unreadable(self, gateway: _Gateway, raw: msgspec.Raw, error: Exception) -> None:
         log.warning("Cannot read a command of gateway %r: %s", gateway.id, error)

@@ -19,19 +19,19 @@ class Cargo:
         self._on_refused = on_refused
         self.tickets: dict[int, Ticket] = {}  # by the number of the attempt
         self.unanswered: dict[int, int] = {}  # lengths of those that no load report counts yet
-        self.replay_tokens = 0  # of moved tickets that have not produced a token here yet
+        self.replay_tokens = 0  # of resumed tickets that have not produced a token here yet
         self._replaying: dict[Ticket, int] = {}  # their lengths
         self._unproven: dict[Ticket, int] = {}  # the length at which each is cleared
 
-    def add(self, ticket: Ticket, *, moved: bool) -> None:
+    def add(self, ticket: Ticket) -> None:
         length = ticket.length
         self.tickets[ticket.number] = ticket
         self.unanswered[ticket.number] = length
-        if moved:
+        if ticket.accepted:  # any other takes its turn in the queue, and would hold up replay
             self._replaying[ticket] = length
             self.replay_tokens += length
-            if ticket.crashes:
-                self._unproven[ticket] = length + PROOF_TOKENS
+        if ticket.crashes:
+            self._unproven[ticket] = length + PROOF_TOKENS
 
     def remove(self, ticket: Ticket) -> None:
         ticket.withdraw = None

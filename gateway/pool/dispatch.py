@@ -21,6 +21,9 @@ LAST_WORKER_GRACE = 30.0
 # Seconds without a crash or a new worker before a suspect's second trial. By then the requests
 # that shared the first crash, any gateway's, have done what harm they can.
 RETRIAL_CALM = 2.0
+# Seconds after a crash for which moves wait until every worker has answered a ping. Without the
+# wait, the first to answer would get them all.
+ROLL_CALL = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +44,7 @@ class Dispatcher:
         self._since_crash = LAST_WORKER_GRACE
         self._calm = 0.0  # seconds since the ready ones last changed
         self._room = 0  # for replay, as `resume` last left it
+        self._closing: ApiError | None = None
 
     def set_members(self, members: Sequence[Member]) -> None:
         """Call whenever one has changed its state."""
@@ -55,8 +59,10 @@ class Dispatcher:
 
     def submit(self, ticket: Ticket) -> ApiError | None:
         """Returns the error that ends it, for the caller to report on a later turn."""
+        if self._closing:
+            return self._closing
         if self._responsive:
-            return _send(self._choose(self._responsive, ticket), ticket, ticket.job, moved=False)
+            return _send(self._choose(self._responsive, ticket), ticket, ticket.job)
         if self._outage >= self._settings.failover_timeout:
             return _no_worker()
         if len(self._waiting) >= MAX_WAITING_REQUESTS or self._waiting_tokens >= MAX_WAITING_TOKENS:
@@ -84,6 +90,9 @@ class Dispatcher:
         tried = self._trial.interrupted(member)
         if crashed:
             self._since_crash = 0.0
+            # Workers often fail together, and a move to a dead one would make a request a suspect.
+            for other in self._ready:
+                other.ping()
         for ticket in tickets:
             if ticket.ended:  # by the listener of an earlier one
                 continue
@@ -133,15 +142,16 @@ class Dispatcher:
 
     def resume(self) -> None:
         """Move what waits, then what is aboard departing workers, as far as the pace allows."""
+        if self._since_crash < ROLL_CALL and any(member.pings for member in self._responsive):
+            return
         aboard = [t for member in self._departing for t in member.cargo.tickets.values()]
         for ticket in [*self._waiting, *aboard]:
             if not self._replay_room():
                 break
             if ticket.ended or ticket.crashes >= SUSPECT_CRASHES or ticket.outcome() is not None:
                 continue
-            limit = self._settings.max_replay_tokens
             able = [m for m in self._able(ticket) if m.url not in ticket.refused_by]
-            if targets := [m for m in able if m.cargo.replay_tokens < limit]:
+            if targets := [m for m in able if self._takes_replay(m)]:
                 if ticket not in self._waiting:
                     self._metrics.failover()
                 self._move(ticket, targets)
@@ -151,8 +161,13 @@ class Dispatcher:
             self._trial.ask(self._able(suspect)[0])
 
     def close(self, error: ApiError) -> None:
+        self._closing = error
         for ticket in list(self._waiting):
             ticket.end(error)
+
+    def _takes_replay(self, member: Member) -> bool:
+        alive = not member.pings and not member.lagging
+        return alive and member.cargo.replay_tokens < self._settings.max_replay_tokens
 
     def _replay_room(self) -> int:
         limit = self._settings.max_replay_tokens
@@ -173,7 +188,7 @@ class Dispatcher:
             ticket.withdraw(ticket)
         member = self._choose(members, ticket)
         assert member.info
-        if error := _send(member, ticket, ticket.next_job(member.info.context_length), moved=True):
+        if error := _send(member, ticket, ticket.next_job(member.info.context_length)):
             ticket.end(error)
 
     def _wait(self, ticket: Ticket, *, first: bool = False) -> None:
@@ -202,9 +217,9 @@ class Dispatcher:
         return None
 
 
-def _send(member: Member, ticket: Ticket, job: Job, *, moved: bool) -> ApiError | None:
+def _send(member: Member, ticket: Ticket, job: Job) -> ApiError | None:
     try:
-        member.submit(ticket, job, moved=moved)
+        member.submit(ticket, job)
     except (OverflowError, UnicodeError) as error:
         return ApiError(f"The request holds a value that cannot be sent to a worker: {error}")
     return None

@@ -25,6 +25,8 @@ from protocol.wire import (
     Load,
     Output,
     Parting,
+    Ping,
+    Pong,
     Refused,
     Submit,
     ToGateway,
@@ -92,6 +94,7 @@ class Member:
         self.load = Load()
         self.cargo = Cargo(lambda ticket, refused: observer.refused(self, ticket, refused))
         self.silence = 0.0
+        self.pings = 0  # that it has not answered
         self._standstill = 0.0
         self._turns = -1
         self._address = address
@@ -128,7 +131,7 @@ class Member:
         held = self.load.used_pages * self.info.page_size if self.info else 0
         return held + self.load.waiting_tokens + sum(self.cargo.unanswered.values())
 
-    def submit(self, ticket: Ticket, job: Job, *, moved: bool) -> None:
+    def submit(self, ticket: Ticket, job: Job) -> None:
         assert self.info
         ticket.weights = self.info.weights_fingerprint
         if not ticket.generated:
@@ -136,11 +139,15 @@ class Member:
         ticket.number = next(self._numbers)
         self.send(Submit(ticket.number, job))
         ticket.withdraw = self.withdraw
-        self.cargo.add(ticket, moved=moved)
+        self.cargo.add(ticket)
 
     def withdraw(self, ticket: Ticket) -> None:
         self.cargo.remove(ticket)
         self.send(Abort([ticket.number]))
+
+    def ping(self) -> None:
+        self.pings += 1
+        self.send(Ping())
 
     def send(self, command: ToWorker) -> None:
         if self._channel:
@@ -171,7 +178,7 @@ class Member:
         if self._channel:
             self._channel.close()
         self._channel = self.worker_id = None
-        self.load = Load()
+        self.load, self.pings = Load(), 0
         tickets = list(self.cargo.tickets.values())
         for ticket in tickets:
             self.cargo.remove(ticket)
@@ -203,6 +210,9 @@ class Member:
         elif isinstance(message, Goodbye):
             states = {Parting.MISMATCH: State.REFUSED, Parting.DRAINING: State.DRAINING}
             self._lose(states.get(message.reason, State.CONNECTING), message.message)
+        elif isinstance(message, Pong):
+            self.pings -= 1
+            self._observer.changed()
         elif isinstance(message, TrialGranted):
             self._observer.trial_granted(self)
         else:

@@ -220,6 +220,19 @@ def test_a_flood_gets_429s_and_does_not_starve_another_key(server, http):
     wait_until(lambda: worker_metric(server.url, "kv_used_ratio") == 0, "the pages to return")
 
 
+def test_a_lower_priority_value_goes_first(server):
+    with ExitStack() as running, ExitStack() as earlier:
+        running.enter_context(stream(server.url, 1500, ALICE))
+        wait_until(lambda: worker_metric(server.url, "running_requests") == 1)
+        for _ in range(2):
+            earlier.enter_context(stream(server.url, 1500, ALICE))
+        with stream(server.url, 2, ALICE, priority=-1) as finish:
+            running.close()
+            assert finish() == 2
+        assert worker_metric(server.url, "queued_requests") >= 1
+    wait_until(lambda: worker_metric(server.url, "kv_used_ratio") == 0, "the pages to return")
+
+
 def exchange(server, *pieces):
     """Send raw bytes, and read until the server closes."""
     with server.connect("gateway-0") as connection:

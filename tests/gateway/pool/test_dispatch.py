@@ -161,6 +161,54 @@ async def test_replay_is_paced(mesh):
     assert max(later - earlier for earlier, later in itertools.pairwise(steps)) == 2
 
 
+@with_mesh
+async def test_refused_requests_that_queue_elsewhere_do_not_hold_up_replay(mesh):
+    first, second = mesh.worker(rows=1, queue=0), mesh.worker(rows=1)
+    pool = await mesh.pool(first, second, max_replay_tokens=100, **SPREAD)
+    stream, blocker = await under_way(pool, 2, tokens=4000)
+    refused = Answer(pool, [7] * 200, 4000 - 200)  # by the first, so it queues at the second
+    await until(lambda: refused.calls)
+    first.kill()
+    await until(lambda: pool.workers()[1].load.waiting == 2, 10)
+    before = len(stream.tokens)
+    blocker.ticket.abort()
+    await until(lambda: len(stream.tokens) > before)
+    assert not refused.tokens
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+@with_mesh
+async def test_workers_that_fail_together_cost_a_request_one_crash(mesh, fate):
+    """As when a host is lost. A second crash would have the requests resume one at a time."""
+    workers = [mesh.worker(step_seconds=0.05) for _ in range(3)]
+    pool = await mesh.pool(*workers, heartbeat_timeout=2, **SPREAD)
+    answers = await under_way(pool, 9)
+    for worker in workers:
+        worker.signal(signal.SIGSTOP)
+    await asyncio.sleep(0.3)  # their last messages arrive
+    for worker in workers:
+        worker.signal(fate)
+        await asyncio.sleep(0.05)
+    await until(lambda: not pool.healthy)
+    assert [answer.ticket.crashes for answer in answers] == [1] * 9
+    for worker in workers:
+        worker.kill()
+    workers[0].start(step_seconds=0)
+    await all_whole(answers)
+
+
+@with_mesh
+async def test_a_drain_moves_nothing_to_a_worker_that_has_fallen_silent(mesh):
+    draining, silent = mesh.worker(), mesh.worker()
+    pool = await mesh.pool(draining, silent, **SPREAD)
+    silent.signal(signal.SIGSTOP)
+    await until(lambda: pool._members[parse_address(silent.url)].lagging)
+    (answer,) = await under_way(pool, 1, tokens=200)
+    draining.signal(signal.SIGTERM)
+    await answer.whole()
+    assert mesh.metrics.totals()[0][FAILOVERS] == 0
+
+
 @pytest.mark.parametrize("size", [1, 3])
 @with_mesh
 async def test_a_poisonous_request_fails_alone(mesh, size):

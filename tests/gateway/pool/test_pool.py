@@ -204,3 +204,11 @@ async def test_only_a_listed_key_with_the_same_model_gets_in(mesh):
 def test_bad_settings_stop_the_start_before_any_connection(settings, words):
     with pytest.raises(StartupError, match=words):
         Pool(PoolSettings(**settings), (), 0, "words", GatewayMetrics())
+
+
+@with_mesh
+async def test_a_request_that_comes_after_the_close_ends_at_once(mesh):
+    pool = await mesh.pool()
+    await pool.close()
+    answer = await Answer(pool).end()
+    assert (answer.error.status, answer.error.code) == (503, "shutting_down")
