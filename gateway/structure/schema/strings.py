@@ -131,7 +131,8 @@ class Quoted:
         rule = self._rules.add(end, follow=follow)
         self._rules.extend(rule, ([*character, rule] for character in self._characters))
         for _ in range(count):
-            rule = self._rules.add(*((*c, rule) for c in self._characters), follow=follow)
+            longer: list[Symbols] = [[*character, rule] for character in self._characters]
+            rule = self._rules.add(*longer, follow=follow)
         return rule
 
 
