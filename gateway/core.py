@@ -46,6 +46,7 @@ class Core:
         self.vocabulary = Vocabulary(files.tokenizer)
         self._tokenizer_size = files.tokenizer.get_vocab_size()
         self._settings = settings.api
+        self._patience = min(settings.pool.failover_timeout, _FIRST_WORKER_SECONDS)
         self._metrics = metrics
         self._prompts = PromptBuilder(files, settings)
         config = files.generation_config if settings.api.sampling_defaults == "model" else {}
@@ -86,15 +87,15 @@ class Core:
     def _abort_here(self, tenant: str, name: str | None) -> None:
         for generation in list(self._running):
             request = generation.request
-            own_name = request.name or request.caller.request_id
-            if request.caller.tenant == tenant and name in (None, own_name):
+            caller = request.caller
+            if caller.tenant == tenant and name in (None, request.name, caller.request_id):
                 generation.abort()
 
     async def limits(self) -> WorkerInfo:
         """What the workers serve. A gateway that has just started waits to hear from one."""
         if self.pool.info is None:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.pool.wait_ready(), _FIRST_WORKER_SECONDS)
+                await asyncio.wait_for(self.pool.wait_ready(), self._patience)
         if self.pool.info is None:
             raise ApiError("No worker is ready yet; try again.", status=503, code="no_worker")
         return self.pool.info

@@ -152,7 +152,8 @@ class Generation:
         self.flush()
         self._wake()
         self._on_over(self)
-        if self.choices:
+        refused = outcome == "error" and self._unaccepted  # its HTTP status counts it
+        if self.choices and not refused:
             usage = self.usage
             self._metrics.generated(
                 Generated(

@@ -117,5 +117,5 @@ class Request(Struct, frozen=True):
     cache_salt: str | None = None
     prompt_cache_key: str | None = None
     timeout: float | None = None  # seconds
-    name: str | None = None  # what an abort calls it. Default: the caller's request id
+    name: str | None = None  # an abort takes this or the caller's request id
     max_tool_calls: int | None = None  # to tool servers

@@ -200,6 +200,16 @@ def test_a_disconnect_frees_the_pages(tiny_server, stream, n):
     assert scrape(tiny_server.url)["output_tokens_total"] - before < 8000
 
 
+@pytest.mark.parametrize("ask", [chat, complete])
+def test_an_abort_takes_the_answers_id_or_the_request_id(tiny_server, ask):
+    assert ask(tiny_server, extra_body={"rid": "mine"}).id == "mine"
+    for by_header in (False, True):
+        chunks = ask(tiny_server, max_tokens=8000, stream=True, extra_body={"ignore_eos": True})
+        name = chunks.response.headers["x-request-id"] if by_header else next(chunks).id
+        httpx.post(f"{tiny_server.url}/abort_request", json={"rid": name}, timeout=60)
+        assert list(chunks)[-1].choices[0].finish_reason == "abort"
+
+
 def test_a_deadline_ends_a_request_before_or_after_its_headers(tiny_server):
     fields = {"max_tokens": 8000, "extra_body": {"ignore_eos": True, "timeout": 0.3}}
     with pytest.raises(openai.APIStatusError, match="deadline") as error:
@@ -208,6 +218,15 @@ def test_a_deadline_ends_a_request_before_or_after_its_headers(tiny_server):
     with pytest.raises(openai.APIError, match="deadline"):
         list(chat(tiny_server, **fields, stream=True))
     wait_until(lambda: not kv_in_use(tiny_server), "its pages to return")
+
+
+def test_a_refused_request_is_not_counted_as_a_generation(tiny_server):
+    before = scrape(tiny_server.url)
+    with pytest.raises(openai.BadRequestError):  # by the worker, which compiles it
+        complete(tiny_server, extra_body={"ebnf": "root ::= undefined"})
+    after = scrape(tiny_server.url)
+    for name in ("prompt_tokens_total", "generations_total:error", "generation_seconds_count"):
+        assert after[name] == before[name], name
 
 
 def test_the_flags_and_the_models_defaults(tmp_path):

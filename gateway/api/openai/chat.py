@@ -8,7 +8,7 @@ from gateway.api.body import convert, refuse_unsupported
 from gateway.api.exchange import Exchange
 from gateway.api.fold import Answer, fold
 from gateway.api.openai.conversation import to_conversation, to_reasoning
-from gateway.api.openai.envelope import Envelope, ending, failure, logprob_entry
+from gateway.api.openai.envelope import Envelope, ending, failure, logprob_entry, new_id
 from gateway.api.openai.fields import UNSUPPORTED, to_options, to_request
 from gateway.core import Core
 from gateway.errors import ApiError
@@ -47,7 +47,7 @@ async def serve(core: Core, exchange: Exchange) -> None:
     body, request = await exchange.read(read_request)
     generation = await core.start(request)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    envelope = Envelope("chatcmpl", kind, core.model_name, body, generation.usage)
+    envelope = Envelope(kind, core.model_name, body, generation)
     if body.stream:
         await exchange.stream(generation, _Stream(envelope, body, request.options.n))
     else:
@@ -67,7 +67,8 @@ def read_request(fields: dict[str, Any], caller: Caller) -> tuple[ChatBody, Requ
     if body.top_logprobs and not body.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
     options = to_options(body, (body.top_logprobs or 0) if body.logprobs else None)
-    return body, to_request(body, (to_conversation(body),), caller, options, to_reasoning(body))
+    prompts, reasoning = (to_conversation(body),), to_reasoning(body)
+    return body, to_request(body, prompts, caller, options, reasoning, new_id("chatcmpl"))
 
 
 class _Stream:

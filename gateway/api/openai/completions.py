@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gateway.api.body import convert, refuse_unsupported
 from gateway.api.exchange import Exchange
 from gateway.api.fold import fold
-from gateway.api.openai.envelope import Envelope, ending, failure, token_name
+from gateway.api.openai.envelope import Envelope, ending, failure, new_id, token_name
 from gateway.api.openai.fields import UNSUPPORTED, to_options, to_request
 from gateway.core import Core
 from gateway.events import Ended, Event, Logprobs, Text, TokenLogprob
@@ -25,7 +25,7 @@ async def serve(core: Core, exchange: Exchange) -> None:
     body, request = await exchange.read(read_request)
     with await core.start(request) as generation:
         echoes = [await _echo(core, prompt, request) for prompt in request.prompts if body.echo]
-        envelope = Envelope("cmpl", "text_completion", core.model_name, body, generation.usage)
+        envelope = Envelope("text_completion", core.model_name, body, generation)
         hidden = core.vocabulary.special if request.options.skip_special_tokens else frozenset()
         choices = [
             _Choice(k, echoes[k // request.options.n] if echoes else "", body, hidden)
@@ -53,7 +53,9 @@ def read_request(fields: dict[str, Any], caller: Caller) -> tuple[CompletionBody
     if options.max_tokens is None:
         length = max(_DEFAULT_MAX_TOKENS, options.min_tokens)
         options = replace(options, max_tokens=length, fit_context=True)
-    return body, to_request(body, _prompts(body.prompt), caller, options, Reasoning())
+    return body, to_request(
+        body, _prompts(body.prompt), caller, options, Reasoning(), new_id("cmpl")
+    )
 
 
 def _prompts(prompt: str | list[Any]) -> tuple[str | list[int], ...]:

@@ -9,7 +9,8 @@ import orjson
 from gateway.api.errors import openai_error
 from gateway.api.exchange import frame
 from gateway.errors import ApiError
-from gateway.events import Ended, TokenLogprob, Usage
+from gateway.events import Ended, TokenLogprob
+from gateway.generation import Generation
 from protocol.openai import GenerationBody
 
 DONE = b"data: [DONE]\n\n"
@@ -18,16 +19,14 @@ DONE = b"data: [DONE]\n\n"
 class Envelope:
     """A stream's frames differ only in their choice, so the rest is encoded once."""
 
-    def __init__(
-        self, prefix: str, kind: str, model: str, body: GenerationBody, usage: Usage
-    ) -> None:
+    def __init__(self, kind: str, model: str, body: GenerationBody, generation: Generation) -> None:
         self._fields = {
-            "id": f"{prefix}-{os.urandom(12).hex()}",
+            "id": generation.request.name,
             "object": kind,
             "created": int(time.time()),
             "model": model,
         }
-        self._usage = usage
+        self._usage = generation.usage
         options = body.stream_options
         self._usage_last = bool(options and options.include_usage)
         self._usage_always = bool(options and options.continuous_usage_stats)
@@ -55,6 +54,11 @@ class Envelope:
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
+
+
+def new_id(prefix: str) -> str:
+    """An answer's id is its request's name, so that a client can abort it by what it has read."""
+    return f"{prefix}-{os.urandom(12).hex()}"
 
 
 def failure(error: ApiError) -> bytes:

@@ -36,7 +36,9 @@ def to_request(
     caller: Caller,
     options: Options,
     reasoning: Reasoning,
+    name: str | None = None,
 ) -> Request:
+    """`name` is the request's unless the client has given it one."""
     return Request(
         prompts,
         caller,
@@ -48,7 +50,7 @@ def to_request(
         cache_salt=body.cache_salt,
         prompt_cache_key=body.prompt_cache_key,
         timeout=body.timeout,
-        name=body.rid or body.request_id,
+        name=body.rid or body.request_id or name,
     )
 
 
