@@ -16,6 +16,7 @@ CHAT = [
 
 
 def reference_text():
+    torch.set_num_threads(1)  # on busy cores, threads spend their time waiting for each other
     tokenizer = AutoTokenizer.from_pretrained(GRANITE)
     model = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
     prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt")

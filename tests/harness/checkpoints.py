@@ -152,7 +152,7 @@ def _shapes(family, config):
 
 
 def _attention(family, config):
-    if "kv_lora_rank" in config:
+    if "v_head_dim" in config:
         return sparse.latent_attention("self_attn", config)
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     head_dim = config.get("head_dim") or hidden // heads

@@ -89,7 +89,7 @@ WRITER = re.compile(r"\.(o_proj|down_proj|w2|output_linear)")
 
 def settle(family, config):
     """Set the fields that follow from others, which a test may have overridden."""
-    if "kv_lora_rank" in config:
+    if "v_head_dim" in config:
         config["num_key_value_heads"] = config["num_attention_heads"]
         config["head_dim"] = config["qk_rope_head_dim"]
     if family == "longcat_flash":

@@ -26,7 +26,7 @@ class Mixture:
     router_bias: bool = False
     float32_router: bool = False
     corrected: str | None = None  # the name of the layer that holds a correction bias
-    zero_experts: int = 0  # numbered after the others; each returns its input
+    zero_experts: int = 0  # each returns its input; numbered last, so not beside shared experts
 
 
 def check_routing(routing: Routing, experts: int) -> None:

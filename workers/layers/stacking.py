@@ -4,13 +4,14 @@ A stack takes one call of `Weights.read`, whose threads copy every part straight
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from workers.kernels.interface import Experts
 from workers.layers.weights import Part, Weights
 
 
-class Cut(NamedTuple):
+@dataclass(frozen=True)
+class Cut:
     """A layer's sizes, and the part of it that one rank holds."""
 
     count: int

@@ -19,16 +19,15 @@ PAIR = {name: {} for name in SPARSE} | {
     "deepseek_v2": {"q_lora_rank": None},
     "deepseek_v3": {"attention_bias": True},
 }
-FOUR = {
-    "deepseek_v2": {"num_hidden_layers": 1, "first_k_dense_replace": 0},
-    "gpt_oss": {"num_hidden_layers": 1},
-}
+FOUR = {"deepseek_v2": {}, "gpt_oss": {}}
+# Collectives take most of the time, above all on busy cores.
+ONE_LAYER = {"num_hidden_layers": 1, "first_k_dense_replace": 0}
 
 
 def run_ranks(folder, size, models, ep_sizes):
     """What each rank saw."""
     for name, config in models.items():
-        tiny_checkpoint(folder / "models" / name, name, tokenizer=None, **config)
+        tiny_checkpoint(folder / "models" / name, name, tokenizer=None, **ONE_LAYER, **config)
     command = [sys.executable, "-m", expert_rank.__name__]
     processes = [
         subprocess.Popen([*command, *map(str, (index, size, folder, *ep_sizes))], cwd=ROOT)
