@@ -50,7 +50,7 @@ class Core:
         self._metrics = metrics
         self._prompts = PromptBuilder(files, settings)
         config = files.generation_config if settings.api.sampling_defaults == "model" else {}
-        self._defaults = SamplingDefaults(config, files.eos_ids)
+        self._defaults = SamplingDefaults(config, self._prompts.eos_ids)
         self._running: set[Generation] = set()
         pool.on_cancel = self._abort_here
 

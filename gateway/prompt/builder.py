@@ -45,6 +45,7 @@ class PromptBuilder:
         self._escaper = Escaper(tokenizer) if settings.api.escape_special_tokens else None
         self._template = ChatTemplate(files.templates, files.named_tokens)
         self._structure = Structure(settings.structure, self._template.source, tokenizer)
+        self.eos_ids = (*files.eos_ids, *self._structure.stop_ids)
         markup = " ".join([*files.templates.values(), *files.named_tokens.values()])
         capacity = settings.api.token_cache_mb * 2**20
         self._cache = TokenCache(tokenizer, markup, capacity, self._threads)
@@ -92,7 +93,7 @@ class PromptBuilder:
         conversation = self._structure.adapt(source, request.reasoning)
         if self._escaper is not None:
             conversation = self._escaper.escape(conversation)
-        text = self._template.render(conversation)
+        text = self._structure.render(conversation, self._template.render)
         tail = text[-_TAIL_CHARACTERS:].replace(MARK, "")
         return text, self._structure.plan(request, source, tail)
 

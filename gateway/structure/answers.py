@@ -4,9 +4,10 @@ A grammar here is an element of xgrammar's structural tags, which can hold a use
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from gateway.errors import ApiError
@@ -36,6 +37,7 @@ class Wish(NamedTuple):
     format: Format | None
     tools: tuple[Tool, ...]
     tool_choice: ToolChoice
+    channels: bool = False  # the answer is a run of Harmony's messages
 
 
 @dataclass(frozen=True)
@@ -54,38 +56,46 @@ class AnswerWriter:
 
     def answer(self, wish: Wish) -> Answer:
         work, choice = Work(MAX_WORK), wish.tool_choice
-        tools = _callable(wish.tools, choice)
-        shaped = None
-        if wish.format is not None:
-            with _blaming(wish.format.field):
-                shaped = self._formatted(wish.format, work)
+        tools = callable_tools(wish.tools, choice)
+        shaped = self.formatted(wish.format, work) if wish.format else None
         if not tools:
             triggers = self._form.triggers([tool.name for tool in wish.tools]) if wish.tools else ()
             text = {"type": "any_text", "excludes": [*self._excludes, *triggers]}
             return shaped or Answer(text, Layout())
 
-        rules = Rules(work)
         free = shaped is None and choice.mode == "auto"
+        in_text = partial(CallRules.text_and_calls, excludes=self._excludes)
+        root = in_text if free else CallRules.only_calls
+        element, calls = self.calls(tools, work, root, parallel=choice.parallel)
+        if shaped is None or choice.mode == "required":
+            return Answer(element, Layout(free, calls, calls_only=not free))
+        either = {"type": "or", "elements": [element, shaped.element]}
+        return Answer(either, Layout(False, calls, shaped.layout.unheld), shaped.ambiguous)
+
+    def calls(
+        self, tools: list[Tool], work: Work, root: Callable[[CallRules], Rule], *, parallel: bool
+    ) -> tuple[Element, Calls]:
+        """`root` puts the markup around the tools' arguments."""
+        rules = Rules(work)
         with _blaming("tools"):
-            writer = CallRules(self._form, rules, parallel=choice.parallel)
+            writer = CallRules(self._form, rules, parallel=parallel)
             for tool in tools:
                 with _blaming("tools", f"The tool `{tool.name}`"):
                     source = _NO_PARAMETERS if tool.parameters is None else tool.parameters
                     unheld = writer.add_tool(tool.name, read_schema(source, work))
                     _refuse_unheld(unheld if tool.strict else set())
-            root = writer.text_and_calls(self._excludes) if free else writer.only_calls()
+            start = root(writer)
         productive = rules.productive()
         for name, rule in writer.arguments.items():
             if rule not in productive:
                 raise ApiError(
                     f"No object obeys the parameters of the tool `{name}`.", param="tools"
                 )
-        element = _ebnf(rules.write(root, productive))
-        calls = Calls(self._form, writer.signatures)
-        if shaped is None or choice.mode == "required":
-            return Answer(element, Layout(free, calls, calls_only=not free))
-        either = {"type": "or", "elements": [element, shaped.element]}
-        return Answer(either, Layout(False, calls, shaped.layout.unheld), shaped.ambiguous)
+        return _ebnf(rules.write(start, productive)), Calls(self._form, writer.signatures)
+
+    def formatted(self, asked: Format, work: Work) -> Answer:
+        with _blaming(asked.field):
+            return self._formatted(asked, work)
 
     def _formatted(self, asked: Format, work: Work) -> Answer:
         value, rules = asked.value, Rules(work)
@@ -126,15 +136,15 @@ class AnswerWriter:
 def after_thinking(answer: Answer, thinking: Thinking) -> Element:
     tags, free = thinking.tags, answer.layout.free
     thought = {"type": "any_text", "excludes": [tags.closing], "max_tokens": thinking.budget}
-    opening = [] if thinking.opened else [_text(tags.opening)]
-    closing = _text(tags.closing + ("" if free else AFTER_THINKING))
+    opening = [] if thinking.opened else [exactly(tags.opening)]
+    closing = exactly(tags.closing + ("" if free else AFTER_THINKING))
     lead: Element = {"type": "sequence", "elements": [*opening, thought, closing]}
     if not (thinking.opened or answer.ambiguous):
         lead = {"type": "optional", "content": lead}
     return {"type": "sequence", "elements": [lead, answer.element]}
 
 
-def _callable(tools: tuple[Tool, ...], choice: ToolChoice) -> list[Tool]:
+def callable_tools(tools: tuple[Tool, ...], choice: ToolChoice) -> list[Tool]:
     if len(tools) > MAX_TOOLS:
         raise ApiError(f"`tools` may hold at most {MAX_TOOLS}.", param="tools")
     names: set[str] = set()
@@ -213,7 +223,7 @@ def _ebnf(grammar: str) -> Element:
     return {"type": "grammar", "grammar": grammar}
 
 
-def _text(text: str) -> Element:
+def exactly(text: str) -> Element:
     return {"type": "const_string", "value": text}
 
 

@@ -37,6 +37,7 @@ class Layout:
     calls: Calls | None = None
     unheld: Schema | None = None  # the text's schema, if its grammar does not hold all of it
     calls_only: bool = False
+    channels: bool = False  # all of it, and the reasoning, is in Harmony's messages
 
 
 class Parser:
@@ -52,6 +53,7 @@ class Parser:
         self._events: list[Content] = []
         self._value: list[str] | None = None  # the text so far of a value that will be checked
         self._direct = False  # all that is left is text
+        self._cut_off = False
         self._reading = self._read(thinking)
 
     def feed(self, text: str) -> list[Content]:
@@ -64,7 +66,7 @@ class Parser:
         return events
 
     def finish(self, cut_off: bool) -> list[Content]:
-        self._stream.ended = True
+        self._stream.ended, self._cut_off = True, cut_off
         next(self._reading, None)
         if self._direct and self._layout.unheld and not cut_off:
             self._check(self._layout.unheld, "The answer breaks its schema")
@@ -80,9 +82,12 @@ class Parser:
             if calls and (expects_calls or (yield from self._opens_with_call(calls))):
                 yield from self._read_text_and_calls(calls)
             else:
-                self._direct = True
-                self._value = [] if layout.unheld else None
-                self._text(stream.text)
+                self._read_rest()
+
+    def _read_rest(self) -> None:
+        self._direct = True
+        self._value = [] if self._layout.unheld else None
+        self._text(self._stream.text)
 
     def _read_thinking(self, thinking: Thinking) -> Reading[bool]:
         stream = self._stream
@@ -139,9 +144,12 @@ class Parser:
             yield from self._expect(form.separator + form.before_name)
             tool = None
 
-    def _read_call(self, form: CallFormat, name: str, signature: Signature) -> Reading[None]:
+    def _open_call(self, form: CallFormat, name: str) -> None:
         call_id = form.id_prefix + "".join(random.choices(_ID_LETTERS, k=form.id_length))
         self._events.append(CallOpened(self._choice, self.calls, call_id, name))
+
+    def _read_call(self, form: CallFormat, name: str, signature: Signature) -> Reading[None]:
+        self._open_call(form, name)
         self._value = [] if signature.unheld else None
         yield from read_arguments(form.arguments, self._stream, signature, self._arguments)
         self.calls += 1

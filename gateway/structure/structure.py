@@ -3,6 +3,7 @@
 import re
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,8 +13,12 @@ from tokenizers import Tokenizer
 from gateway.errors import ApiError
 from gateway.request import Conversation, Reasoning, Request, ToolChoice
 from gateway.structure.answers import Answer, AnswerWriter, Wish, after_thinking
-from gateway.structure.calls.formats import HERMES, call_format
+from gateway.structure.calls.formats import HARMONY, HERMES, call_format
 from gateway.structure.calls.prompting import with_calls_as_text, with_tools_described
+from gateway.structure.harmony.grammar import after_analysis, answer_in_channels
+from gateway.structure.harmony.markup import MARKS, STOPS
+from gateway.structure.harmony.parser import HarmonyParser
+from gateway.structure.harmony.prompt import render_harmony
 from gateway.structure.parser import Layout, Parser
 from gateway.structure.schema.values import Style
 from gateway.structure.thinking import Reasoner, Thinking
@@ -37,6 +42,8 @@ class AnswerPlan:
 
     def parser(self, choice: int) -> Parser | None:
         """None where the answer is nothing but text."""
+        if self.layout.channels:
+            return HarmonyParser(choice, self.thinking, self.layout)
         if self.thinking is None and self.layout.calls is None and self.layout.unheld is None:
             return None
         return Parser(choice, self.thinking, self.layout)
@@ -55,11 +62,12 @@ class Structure:
         self, settings: StructureSettings, template_source: str | None, tokenizer: Tokenizer
     ) -> None:
         template = template_source or ""
-        self._reasoner = Reasoner(settings.reasoning_parser, template)
         own_format = call_format(settings.tool_call_parser, template)
+        self._harmony = harmony = own_format is HARMONY
+        self._reasoner = Reasoner("harmony" if harmony else settings.reasoning_parser, template)
         self._form = own_format or HERMES
         code = " ".join(_MARKUP.findall(template))
-        self._renders_tools = bool(re.search(r"\btools\b", code))
+        self._renders_tools = harmony or bool(re.search(r"\btools\b", code))
         self._renders_calls = self._renders_tools or "tool_calls" in code
         self._unknown_format = own_format is None and self._renders_calls
         one_line = settings.constrained_json_disable_any_whitespace
@@ -73,6 +81,11 @@ class Structure:
         self._special = {token.content: id_ for id_, token in added.items() if token.special}
         self._tag_ids = self._special_in(tags.opening + tags.closing if tags else "")
         self._plain = AnswerPlan()
+        self._plain_channels = AnswerPlan(
+            keep_special=self._special_in("".join(MARKS)), layout=Layout(channels=True)
+        )
+        # Besides the model's own, which may lack one.
+        self.stop_ids = tuple(self._special_in("".join(STOPS) if harmony else ""))
         self._lock = threading.Lock()
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
         self._size = 0
@@ -86,20 +99,26 @@ class Structure:
             conversation = with_tools_described(conversation, self._form)
         return conversation
 
+    def render(self, conversation: Conversation, template: Callable[[Conversation], str]) -> str:
+        """The prompt of an adapted conversation."""
+        return render_harmony(conversation, template) if self._harmony else template(conversation)
+
     def is_new(self, request: Request, conversation: Conversation | None) -> bool:
         """Whether `plan` must write a grammar, which may take a second, not microseconds."""
-        wish = _wish(request, conversation)
+        wish = self._wish(request, conversation)
         return _shapes_answer(wish) and msgspec.json.encode(wish) not in self._entries
 
     def plan(
         self, request: Request, conversation: Conversation | None, prompt_tail: str
     ) -> AnswerPlan:
         """`conversation` is the client's own, not the adapted one."""
-        thinking = None
-        if conversation is not None:
-            thinking = self._reasoner.thinking(conversation, request.reasoning, prompt_tail)
-        wish = _wish(request, conversation)
+        thinking, wish = None, self._wish(request, conversation)
+        if conversation is not None and wish.channels == self._harmony:
+            tail = "" if wish.channels else prompt_tail  # there every prompt ends as reasoning does
+            thinking = self._reasoner.thinking(conversation, request.reasoning, tail)
         if not _shapes_answer(wish) and (thinking is None or thinking.budget is None):
+            if wish.channels:
+                return self._plain_channels
             return AnswerPlan(None, self._tag_ids, thinking=thinking) if thinking else self._plain
         entry = self._entry(wish)
         plan = entry.plans.get(thinking)
@@ -108,6 +127,18 @@ class Structure:
                 entry.plans.clear()
             plan = entry.plans[thinking] = self._new_plan(wish, entry.answer, thinking)
         return plan
+
+    def _wish(self, request: Request, conversation: Conversation | None) -> Wish:
+        if conversation is None:
+            return Wish(request.format, (), _NO_TOOLS)
+        if self._harmony and conversation.continue_final_message:
+            if conversation.tool_choice.mode == "required":
+                raise ApiError(
+                    "This model cannot call a tool in a message that it continues.",
+                    param="tool_choice",
+                )
+            return Wish(request.format, (), _NO_TOOLS)
+        return Wish(request.format, conversation.tools, conversation.tool_choice, self._harmony)
 
     def _entry(self, wish: Wish) -> _Entry:
         key = msgspec.json.encode(wish)
@@ -127,7 +158,8 @@ class Structure:
                 "If it is one of the known ones, start the server with --tool-call-parser.",
                 param="tools",
             )
-        answer = self._writer.answer(wish)
+        writer = self._writer
+        answer = answer_in_channels(writer, wish) if wish.channels else writer.answer(wish)
         entry = _Entry(answer, len(key) + len(msgspec.json.encode(answer.element)), {})
         with self._lock:
             if key not in self._entries:
@@ -140,7 +172,8 @@ class Structure:
     def _new_plan(self, wish: Wish, answer: Answer, thinking: Thinking | None) -> AnswerPlan:
         if thinking and not thinking.expected and (thinking.budget == 0 or answer.ambiguous):
             thinking = None
-        element = after_thinking(answer, thinking) if thinking else answer.element
+        reasoned = after_analysis if wish.channels else after_thinking
+        element = reasoned(answer, thinking) if thinking else answer.element
         grammar = msgspec.json.encode({"type": "structural_tag", "format": element}).decode()
         special = self._special_in(grammar)
         stops_apply = wish.format is None or wish.format.kind in ("regex", "ebnf")
@@ -151,12 +184,6 @@ class Structure:
 
     def _special_in(self, text: str) -> frozenset[int]:
         return frozenset(id_ for content, id_ in self._special.items() if content in text)
-
-
-def _wish(request: Request, conversation: Conversation | None) -> Wish:
-    if conversation is None:
-        return Wish(request.format, (), _NO_TOOLS)
-    return Wish(request.format, conversation.tools, conversation.tool_choice)
 
 
 def _shapes_answer(wish: Wish) -> bool:

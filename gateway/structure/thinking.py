@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gateway.errors import ApiError
 from gateway.request import Conversation, Reasoning
+from gateway.structure.harmony.markup import ANALYSIS, MESSAGE, NEXT
 from shared.child import StartupError
 
 AFTER_THINKING = "\n\n"  # before an answer that has a format
@@ -40,6 +41,7 @@ TAGS = (
     Tags("[THINK]", "[/THINK]", ("mistral",)),
     Tags("◁think▷", "◁/think▷", ("kimi",)),
     Tags("<seed:think>", "</seed:think>", ("seed_oss",)),
+    Tags(ANALYSIS + MESSAGE, NEXT, ("harmony", "gpt-oss", "openai_gptoss")),
 )
 
 

@@ -10,7 +10,7 @@ class StructureSettings:
     tool_call_parser: str | None = setting(
         None,
         "The model's format for tool calls: hermes, llama3, mistral, pythonic, qwen3_coder, "
-        "deepseekv3 or deepseekv31. Default: from the chat template.",
+        "deepseekv3, deepseekv31 or harmony. Default: from the chat template.",
     )
     reasoning_parser: str | None = setting(
         None,

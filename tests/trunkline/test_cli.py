@@ -38,6 +38,8 @@ def test_every_setting_is_set_alike_by_its_flag_its_aliases_and_its_variable():
             value = True
         elif name.startswith("{"):
             value = name[1:-1].split(",")[-1]
+        elif item.name == "tool_server":
+            value = "host:1"
         else:
             value = {"N": int, "X": float, "TEXT": str}[name](item.declaration.minimum or 1)
         if item.type is not bool:

@@ -4,7 +4,7 @@ import secrets
 import time
 from typing import Any, Literal
 
-from gateway.api.openai.envelope import token_name
+from gateway.api.openai.envelope import logprob_entry
 from gateway.errors import ApiError
 from gateway.events import (
     CallArguments,
@@ -41,7 +41,7 @@ class Draft:
                     continue
                 case Text():
                     self._extend("message", event.text)
-                    blocks[-1].logprobs += map(_logprob, self._logprobs)
+                    blocks[-1].logprobs += map(logprob_entry, self._logprobs)
                 case Thought():
                     self._extend("reasoning", event.text)
                 case CallOpened():
@@ -102,14 +102,3 @@ class Draft:
             usage.completion_tokens,
             usage.reasoning_tokens,
         )
-
-
-def _logprob(token: TokenLogprob) -> dict[str, Any]:
-    def entry(token: TokenLogprob) -> dict[str, Any]:
-        return {
-            "token": token_name(token, by_id=False),
-            "logprob": token.value,
-            "bytes": list(token.data),
-        }
-
-    return entry(token) | {"top_logprobs": [entry(other) for other in token.top]}

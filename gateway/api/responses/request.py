@@ -42,7 +42,7 @@ class Question:
         if not body.input and body.input != "" and not body.previous_response_id:
             raise ApiError("`input` is required.", param="input")
         _check_metadata(body.metadata or {})
-        check_range("max_output_tokens", body.max_output_tokens, 1, 2**63)
+        check_range("max_output_tokens", body.max_output_tokens, 1)
         check_range("thinking_budget", body.thinking_budget, 0, 2**31 - 1)
         self.items = check_items(body.input)
         check_range("max_tool_calls", body.max_tool_calls, 1, 2**31 - 1)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from gateway.structure.harmony.markup import CHANNEL, MESSAGE, TO
 from shared.child import StartupError
 
 
@@ -57,8 +58,14 @@ HERMES = CallFormat(
     joiner="\n",
 )
 
+# Its calls are messages, whose markup gateway.structure.harmony has.
+HARMONY = CallFormat(
+    names=("harmony", "gpt-oss", "openai"), signs=(CHANNEL, MESSAGE), marker=TO, after_name=MESSAGE
+)
+
 # The first whose signs a template holds is that template's.
 FORMATS = (
+    HARMONY,
     CallFormat(
         names=("qwen3_coder", "qwen3_xml"),
         signs=("<tool_call>", "<function=", "<parameter="),

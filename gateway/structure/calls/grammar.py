@@ -31,11 +31,11 @@ _TAG_START = '"<" [^</]'
 
 
 class CallRules:
-    """Add every tool that may be called, then take `only_calls` or `text_and_calls`."""
+    """Add every tool that may be called, then take `only_calls`, `text_and_calls` or `finished`."""
 
     def __init__(self, form: CallFormat, rules: Rules, *, parallel: bool) -> None:
         self._form = form
-        self._rules = rules
+        self.rules = rules
         self._parallel = parallel
         style = Style.PYTHON if form.arguments is Arguments.KEYWORDS else Style.ONE_LINE
         self._values = Values(rules, style)
@@ -44,7 +44,7 @@ class CallRules:
 
     def add_tool(self, name: str, schema: Schema) -> set[str]:
         """Returns the keywords that the rules do not hold."""
-        values, rules = self._values, self._rules
+        values, rules = self._values, self.rules
         values.unheld.clear()
         self.signatures[name] = signature = Signature()
         notation = self._notation(signature)
@@ -59,22 +59,27 @@ class CallRules:
             signature.unheld = schema
         return set(values.unheld)
 
+    def finished(self) -> dict[str, Rule]:
+        """The rule of each tool's arguments."""
+        self._values.fuse_strings()
+        return self.arguments
+
     def only_calls(self) -> Rule:
-        form, add = self._form, self._rules.add
+        form, add = self._form, self.rules.add
         section = add(*((literal(trigger), rule) for trigger, rule in self._triggers()))
         if form.separator is not None or not self._parallel:
             return section
         return add([section, Repeat(add([literal(form.joiner), section]), 0, None)])
 
     def text_and_calls(self, excludes: tuple[str, ...]) -> Rule:
-        return self._rules.add([FreeText(excludes, self._triggers(), resumes=self._parallel)])
+        return self.rules.add([FreeText(excludes, self._triggers(), resumes=self._parallel)])
 
     def _triggers(self) -> tuple[tuple[str, Rule], ...]:
         """Each text that begins a section, with the rule for the rest of that section."""
-        self._values.fuse_strings()
-        form, add = self._form, self._rules.add
+        arguments = self.finished()
+        form, add = self._form, self.rules.add
         after = literal(form.after_arguments)
-        named = add(*((literal(t + form.after_name), rule) for t, rule in self.arguments.items()))
+        named = add(*((literal(t + form.after_name), rule) for t, rule in arguments.items()))
         call: Symbols = [literal(form.before_name), named, after]
         end: Symbols = [literal(form.closing)]
         if form.separator is not None and self._parallel:
@@ -94,12 +99,12 @@ class CallRules:
             )
 
         def extra(members: Extra) -> Symbols:
-            keys = pattern_automaton(_EXTRA_KEY, self._rules.work, whole=True)
+            keys = pattern_automaton(_EXTRA_KEY, self.rules.work, whole=True)
             try:
-                keys = intersection(keys, members.keys, self._rules.work) if members.keys else keys
+                keys = intersection(keys, members.keys, self.rules.work) if members.keys else keys
             except TooManyStates:
-                return [self._rules.add()]
-            return write([as_rule(keys, self._rules)], members.schemas, signature.extra)
+                return [self.rules.add()]
+            return write([as_rule(keys, self.rules)], members.schemas, signature.extra)
 
         write: Callable[[Symbols, Schemas, Parameter], Symbols]
         match self._form.arguments:
@@ -132,10 +137,10 @@ class CallRules:
         parameter.bare |= bool(bare)
         if coded:
             parameter.coded.append(schemas)
-        return [literal(XML_KEY[0]), *key, literal(XML_KEY[1]), self._rules.add(*bare, *coded)]
+        return [literal(XML_KEY[0]), *key, literal(XML_KEY[1]), self.rules.add(*bare, *coded)]
 
     def _bare(self, strings: Strings) -> Symbols:
-        rules, end = self._rules, literal(XML_END)
+        rules, end = self.rules, literal(XML_END)
         free = rules.add([FreeText((XML_END.strip(),))])
         if automaton := strings.automaton(rules.work, self._values.unheld):
             untagged = pattern_automaton(_NO_CLOSING_TAG, rules.work, whole=True)

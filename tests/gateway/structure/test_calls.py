@@ -9,7 +9,7 @@ from jsonschema import Draft202012Validator
 
 from gateway.errors import ApiError
 from gateway.request import Conversation, Format, Message, PastCall, Reasoning, Tool
-from gateway.structure.calls.formats import FORMATS, call_format
+from gateway.structure.calls.formats import FORMATS, HARMONY, call_format
 from shared.child import StartupError
 from tests.harness.schemas import random_schema
 from tests.harness.structure import parse, plan
@@ -53,7 +53,7 @@ SAMPLES = {
     "deepseekv31": f"<｜tool▁calls▁begin｜>{BEGIN}weather{SEP}{JSON}{END}{BEGIN}now{SEP}{{}}{END}"
     "<｜tool▁calls▁end｜>",
 }
-each_format = pytest.mark.parametrize("name", [form.names[0] for form in FORMATS])
+each_format = pytest.mark.parametrize("name", [f.names[0] for f in FORMATS if f is not HARMONY])
 
 
 def decoded(parsed):
