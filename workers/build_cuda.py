@@ -5,6 +5,7 @@ import logging
 import numpy as np
 import torch
 
+from shared.child import StartupError
 from shared.launch import WorkerLaunch
 from workers.attention import flashinfer
 from workers.attention.interface import GraphableAttention
@@ -24,13 +25,23 @@ log = logging.getLogger(__name__)
 
 
 def build_cuda_rank(launch: WorkerLaunch, group: Group, device: torch.device) -> Rank:
+    try:
+        return _build(launch, group, device)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"{device} ran out of memory while the worker started, perhaps to another program; "
+            "lower --mem-fraction-static or --max-total-tokens."
+        ) from error
+
+
+def _build(launch: WorkerLaunch, group: Group, device: torch.device) -> Rank:
     torch.cuda.set_device(device)
     torch.set_num_threads(1)  # the host's tensors are tiny, and idle threads spin
     model = load_model(
         launch.model_folder, launch.settings.model, device, CudaKernels(device), group
     )
     limits = choose_limits(launch, model, group)
-    attention = _attention(model, limits, device)
+    attention = _attention(model, limits, group, device)
     runner = CudaRunner(model, attention, limits, device)
 
     log.info("Compiling kernels")
@@ -46,21 +57,29 @@ def build_cuda_rank(launch: WorkerLaunch, group: Group, device: torch.device) ->
     return Rank(runner, fused_draw, limits, model.vocab_size)
 
 
-def _attention(model: Model, limits: Limits, device: torch.device) -> GraphableAttention:
+def _attention(
+    model: Model, limits: Limits, group: Group, device: torch.device
+) -> GraphableAttention:
     layers = model.attention_layers
     if layers[0].latent:
         log.info("Loading FlashInfer's MLA kernel; the first start compiles it, for minutes")
         return LatentAttention(layers, limits, model.dtype, device)
-    return PagedAttention(layers, limits, model.dtype, device, _long_prefill(model, device))
+    return PagedAttention(layers, limits, model.dtype, device, _long_prefill(model, group, device))
 
 
-def _long_prefill(model: Model, device: torch.device) -> flashinfer.FlashInferPrefill | None:
-    if not flashinfer.suits(model.attention_layers, device):
-        return None
-    log.info("Loading FlashInfer's prefill kernel; the first start compiles it, for minutes")
-    try:
-        return flashinfer.FlashInferPrefill(model.attention_layers[0], model.dtype, device)
-    except (RuntimeError, OSError) as error:
-        cause = str(error).strip().splitlines()[0]
-        log.warning("Long prompts will be slower: FlashInfer needs nvcc and ninja (%s)", cause)
-        return None
+def _long_prefill(
+    model: Model, group: Group, device: torch.device
+) -> flashinfer.FlashInferPrefill | None:
+    """Alike on all ranks: an eager step's collectives do not match a padded graph's."""
+    layer, prefill = model.attention_layers[0], None
+    min_pairs = flashinfer.MIN_FLOPS / (4 * group.minimum(layer.heads) * layer.head_dim)
+    if flashinfer.suits(model.attention_layers, device):
+        log.info("Loading FlashInfer's prefill kernel; the first start compiles it, for minutes")
+        try:
+            prefill = flashinfer.FlashInferPrefill(layer, model.dtype, device, min_pairs)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, OSError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            log.warning("Long prompts will be slower: FlashInfer needs nvcc and ninja (%s)", cause)
+    return prefill if group.minimum(int(prefill is not None)) else None

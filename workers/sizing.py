@@ -1,6 +1,8 @@
 """How large a worker is: its rows, its step and its KV cache, from the settings and the memory."""
 
 import logging
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -11,13 +13,15 @@ from shared.pages import PAGE_SIZE
 from workers.models.loader import Model
 from workers.parallel.group import Group
 from workers.runner.graphs import TILE_TOKENS
+from workers.sampling import prompts
 from workers.scheduler.rows import pages_for
 from workers.scheduler.scheduler import Limits
 
 log = logging.getLogger(__name__)
 
 GIB = 2**30
-ROWS = {"cuda": 512, "cpu": 64}
+CPU_ROWS, GPU_ROWS, GPU_ROWS_PER_GIB = 64, 512, 8
+MOST_STEP_TOKENS = 32_768
 STEP_TOKENS = {"cuda": 2048, "cpu": 256}
 CPU_CACHE_SHARE = 0.25  # of the available memory
 CPU_CACHE_TOKENS = 131_072
@@ -26,8 +30,11 @@ CPU_CACHE_TOKENS = 131_072
 def choose_limits(launch: WorkerLaunch, model: Model, group: Group) -> Limits:
     """Call on every rank, once the weights are loaded."""
     settings, device = launch.settings.engine, torch.device(launch.device)
-    rows = settings.max_running_requests or ROWS[device.type]
-    step_tokens = settings.chunked_prefill_size or STEP_TOKENS[device.type]
+    rows = settings.max_running_requests or group.minimum(_default_rows(launch, device))
+    step_tokens = settings.chunked_prefill_size or max(STEP_TOKENS[device.type], rows)
+    if not 0 < step_tokens <= MOST_STEP_TOKENS:
+        log.warning("--chunked-prefill-size is taken as %d, the most.", MOST_STEP_TOKENS)
+        step_tokens = MOST_STEP_TOKENS
     values = sum(layer.cached_values for layer in model.attention_layers)
     page_bytes = PAGE_SIZE * values * model.dtype.itemsize
 
@@ -36,7 +43,7 @@ def choose_limits(launch: WorkerLaunch, model: Model, group: Group) -> Limits:
         room = _gpu_room(launch, device, _step_bytes(model, rows, step_tokens))
     else:
         share = 1.0 if wanted else CPU_CACHE_SHARE
-        room = int(psutil.virtual_memory().available * share / launch.device_sharers)
+        room = int(_host_memory() * share / launch.device_sharers)
         wanted = wanted or max(CPU_CACHE_TOKENS, model.context_length)
     pages = group.minimum(room // page_bytes - 1)
     if wanted:
@@ -48,8 +55,8 @@ def choose_limits(launch: WorkerLaunch, model: Model, group: Group) -> Limits:
     way_out = "--max-total-tokens" if settings.max_total_tokens else "--mem-fraction-static"
     if tokens == 0:
         raise StartupError(
-            f"The weights leave no room for a KV cache on {device}; free its memory, or raise "
-            "--mem-fraction-static or --tp-size."
+            f"The weights leave no room for a KV cache on {device}; free its memory, raise "
+            "--mem-fraction-static or --tp-size, or lower --max-running-requests."
         )
     if tokens < model.context_length:
         if launch.settings.model.context_length:
@@ -73,11 +80,28 @@ def choose_limits(launch: WorkerLaunch, model: Model, group: Group) -> Limits:
     )
 
 
+def _default_rows(launch: WorkerLaunch, device: torch.device) -> int:
+    if device.type != "cuda":
+        return CPU_ROWS
+    memory = torch.cuda.get_device_properties(device).total_memory // launch.device_sharers
+    return int(min(max(GPU_ROWS_PER_GIB * memory // GIB, CPU_ROWS), GPU_ROWS))
+
+
+def _host_memory() -> int:
+    """What is available, within a container's limit if there is one."""
+    available = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no such file, or "max"
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        available = min(available, limit - psutil.Process().memory_info().rss)
+    return int(available)
+
+
 def _step_bytes(model: Model, rows: int, step_tokens: int) -> int:
     """A generous bound on all that is neither weights nor cache."""
-    graphs_and_libraries = 2 * GIB
+    graphs_and_libraries = GIB
     activations = step_tokens * model.hidden_size * 160  # in a graph's pool, and once more outside
-    logits = max(rows, 256) * model.vocab_size * 48  # penalties and logprobs make float32 copies
+    # Penalties and logprobs make several float32 copies of the logits.
+    logits = (40 * rows + 12 * prompts.BLOCK) * model.vocab_size
     return graphs_and_libraries + activations + logits
 
 
@@ -86,6 +110,11 @@ def _gpu_room(launch: WorkerLaunch, device: torch.device, step_bytes: int) -> in
     free, total = torch.cuda.mem_get_info(device)
     weights = torch.cuda.memory_reserved(device)
     if fraction := launch.settings.engine.mem_fraction_static:
+        if fraction * launch.device_sharers > 1:
+            raise StartupError(
+                f"{launch.device_sharers} processes share {device}, so --mem-fraction-static, "
+                f"which is for each, must be below {1 / launch.device_sharers:.2f}."
+            )
         share = int(total * fraction) - weights
     else:
         share = total // launch.device_sharers - weights - step_bytes - GIB  # a CUDA context

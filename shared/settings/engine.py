@@ -9,8 +9,8 @@ from shared.settings.declare import setting
 class EngineSettings:
     mem_fraction_static: float | None = setting(
         None,
-        "The share of a GPU's memory for each worker's weights and KV cache. Default: what is "
-        "free, less room for a step, divided among the workers on that GPU.",
+        "The share of a GPU's memory for each worker's weights and KV cache. Default: an equal "
+        "share for each worker on that GPU, less room for a step, and no more than is free.",
         aliases=("--gpu-memory-utilization",),
         minimum=0.01,
         maximum=1.0,
@@ -20,7 +20,8 @@ class EngineSettings:
     )
     max_running_requests: int | None = setting(
         None,
-        "Requests that each worker runs at once. Default: 512 on a GPU, 64 on the CPU.",
+        "Requests that each worker runs at once, and no more than a step's tokens. Default: 8 for "
+        "each GiB of a GPU, from 64 to 512; 64 on the CPU.",
         aliases=("--max-num-seqs",),
         minimum=1,
         maximum=4096,
@@ -34,10 +35,9 @@ class EngineSettings:
     chunked_prefill_size: int | None = setting(
         None,
         "The most tokens in one step, which bounds how long a prompt pauses other streams. "
-        "Default: 2,048 on a GPU, 256 on the CPU.",
+        "Default: 2,048 on a GPU, 256 on the CPU. -1, or anything above it, means 32,768.",
         aliases=("--max-num-batched-tokens",),
-        minimum=1,
-        maximum=65536,
+        minimum=-1,
     )
     disable_radix_cache: bool = setting(
         False,

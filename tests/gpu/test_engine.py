@@ -81,7 +81,12 @@ def test_grammars_hold_beside_free_requests(engine, folder, reference):
 
 
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"qwen3"}))
-def test_every_family(family, device, tmp_path):
-    folder = tiny_checkpoint(tmp_path, family, tokenizer=None, **SHAPE)
-    with open_engine(folder, str(device), **SETTINGS) as engine:
-        mixed_batch(engine, Reference(folder, ROUNDING))
+def test_every_family_eager_and_in_graphs(family, device, tmp_path):
+    latents = (
+        dict(kv_lora_rank=512, qk_rope_head_dim=64) if "q_lora_rank" in FAMILIES[family] else {}
+    )
+    folder = tiny_checkpoint(tmp_path, family, tokenizer=None, **SHAPE, **latents)
+    reference = Reference(folder, ROUNDING)
+    for eager in (True, False):
+        with open_engine(folder, str(device), disable_cuda_graph=eager, **SETTINGS) as engine:
+            mixed_batch(engine, reference)

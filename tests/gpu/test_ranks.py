@@ -1,6 +1,7 @@
 """Two ranks of one worker. On a single card they use gloo, and so run without graphs."""
 
 import httpx
+import pytest
 
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.engine import Answer
@@ -9,15 +10,16 @@ from tests.harness.server import Server
 from tests.harness.tokenizer import write_byte_tokenizer
 
 
-def test_two_ranks_give_the_references_greedy_tokens(device, tmp_path):
+@pytest.mark.parametrize(("family", "more"), [("llama", ()), ("qwen3_moe", ("--ep-size", 2))])
+def test_two_ranks_give_the_references_greedy_tokens(device, tmp_path, family, more):
     tokenizer = write_byte_tokenizer(tmp_path)
     folder = tiny_checkpoint(
-        tmp_path / "model", tokenizer=tokenizer, head_dim=128, dtype="bfloat16"
+        tmp_path / "model", family, tokenizer=tokenizer, head_dim=128, dtype="bfloat16"
     )
     reference = Reference(folder, tolerance=0.2)
     prompts = [reference.prompt(length, length) for length in (3, 50, 170)]
     sampling = {"temperature": 0, "max_new_tokens": 24, "ignore_eos": True}
-    flags = "--device", device.type, "--tp-size", 2, "--max-total-tokens", 4096
+    flags = "--device", device.type, "--tp-size", 2, "--max-total-tokens", 4096, *more
     with Server(
         folder, *flags, "--chunked-prefill-size", 64, "--tokenizer-worker-num", 1
     ) as server:

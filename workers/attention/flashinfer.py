@@ -31,12 +31,12 @@ class FlashInferPrefill:
         layer: AttentionLayer,
         dtype: torch.dtype,
         device: torch.device,
-        min_flops: float = MIN_FLOPS,
+        min_pairs: float,
     ) -> None:
-        """Compiles FlashInfer's module, unless its cache has it."""
+        """Takes spans of `min_pairs` queries times keys. Compiles its module, if not cached."""
         self._layer = layer
         self._dtype = dtype
-        self._min_pairs = min_flops / (4 * layer.heads * layer.head_dim)
+        self._min_pairs = min_pairs
         workspace = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         self._wrapper = BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend="fa3")
         self._planned = torch.cuda.Event()

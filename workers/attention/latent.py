@@ -22,7 +22,7 @@ from workers.scheduler.plan import Ints, Plan
 from workers.scheduler.scheduler import Limits
 
 WORKSPACE_BYTES = 64 << 20
-TILE_ROWS = 64  # queries times heads; the grid changes if the batch's mean exceeds this
+TILE_ROWS = 64  # queries times heads; doubled, with another grid, if the batch's mean exceeds it
 MOST_TILES = 15_000  # FlashInfer's work list holds 16,384, splits included
 
 
@@ -37,29 +37,25 @@ class LatentAttention:
         device: torch.device,
     ) -> None:
         layer = self._layer = layers[0]
-        if (layer.latent, layer.head_dim) != (512, 576):
+        # The kernel drops a query's own key if a tile ends among that query's heads.
+        if (layer.latent, layer.head_dim) != (512, 576) or 2 * TILE_ROWS % layer.heads:
             raise StartupError(
-                "The GPU's MLA kernel needs kv_lora_rank 512 and qk_rope_head_dim 64."
+                "The GPU's MLA kernel needs kv_lora_rank 512, qk_rope_head_dim 64, and on each "
+                "rank a power of two of heads, up to 128."
             )
-        tiles = triton.cdiv(limits.step_tokens * layer.heads, TILE_ROWS)
+        tiles = triton.cdiv(limits.step_tokens * layer.heads, max(TILE_ROWS, layer.heads))
         if tiles + limits.rows > MOST_TILES:
-            most = (MOST_TILES - limits.rows) * TILE_ROWS // layer.heads
+            most = (MOST_TILES - limits.rows) * max(TILE_ROWS, layer.heads) // layer.heads
             raise StartupError(f"This model's --chunked-prefill-size can be at most {most:,}.")
         self._storage = Storage(len(layers), (PAGE_SIZE, layer.head_dim), limits, dtype, device)
         self._step = self._storage.table.new_zeros(1 + 2 * limits.step_tokens)
-        # Empty spans pad every batch to a size whose mean cannot exceed one tile.
-        self._spans = max(limits.rows, tiles)
-        lists = (self._step.new_zeros(self._spans + extra) for extra in (1, 1, 0))
-        query_offsets, page_offsets, lengths = lists
+        # With many heads the mean is always over a tile. With few, empty spans keep it under.
+        self._least_spans = tiles if layer.heads <= TILE_ROWS else 0
         workspace = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-        # A span's pages are read from the page table where it lies, from the start of its row.
-        pages = self._storage.table.view(-1)
-        self._wrapper = BatchMLAPagedAttentionWrapper(
-            workspace, True, query_offsets, page_offsets, pages, lengths
-        )
+        self._wrapper = BatchMLAPagedAttentionWrapper(workspace)
         self._planned = torch.cuda.Event()
-        none = np.zeros(0, np.int32)
-        self._plan(none, none, none)
+        zero = np.zeros(1, np.int32)
+        self._plan(zero, zero, zero + 1)  # for the runs that compile and capture
 
     def prepare(self, plan: Plan, page_table: Ints) -> None:
         self._storage.apply(plan)
@@ -81,7 +77,7 @@ class LatentAttention:
         return out.view(tokens, -1)
 
     def _plan(self, rows: Ints, starts: Ints, counts: Ints) -> None:
-        lists = np.zeros((3, self._spans + 1), np.int32)
+        lists = np.zeros((3, max(len(rows), self._least_spans) + 1), np.int32)
         lists[0, 1 : len(rows) + 1] = counts
         lists[0] = lists[0].cumsum()
         lists[1, : len(rows)] = rows * self._storage.table.shape[1]
@@ -93,7 +89,7 @@ class LatentAttention:
         self._wrapper.plan(
             query_offsets,
             page_offsets,
-            page_offsets[:0],  # no page list to copy
+            self._storage.table.view(-1),  # a span's pages are read where they lie, from its row
             lengths[:-1],
             layer.heads,
             layer.latent,

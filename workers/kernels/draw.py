@@ -190,6 +190,7 @@ def _choose(
         if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
             total = tl.sum(tl.load(blocks + 2) * tl.exp2(offsets))
             floor = tl.where(min_p > 0, peak + tl.log2(tl.maximum(min_p, 1e-37)) / scale, NEVER)
+            floor = tl.minimum(floor, peak)
             if top_k > 0:
                 kth = _kth_largest(row, top_k, peak, VOCAB, BLOCK)
                 floor = tl.maximum(floor, kth)

@@ -33,7 +33,7 @@ class CudaRunner:
         """Launch each variant of each kernel once, on a step that has no real token."""
         for tokens in {*ladder(self._step_tokens), self._step_tokens}:
             self._forward(tokens)
-            self._model.logits(self._hidden[: min(tokens, len(self.last_tokens))])
+            self._model.logits(self._hidden[: min(tokens, 256)])
 
     def capture(self, *, show_progress: bool) -> None:
         self._graphs = Graphs(self._forward, self._step_tokens, show_progress=show_progress)

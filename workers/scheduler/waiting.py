@@ -15,10 +15,13 @@ class _Tenant:
     requests: list[Request] = field(default_factory=list)
 
 
-def _rank(request: Request) -> tuple[bool, int, int]:
+def _is_new(request: Request) -> bool:
     """A preempted or resumed request, whose client is mid-answer, goes before any new one."""
-    new = request.cached_tokens is None and not request.job.resumed
-    return new, request.job.priority, request.key
+    return request.cached_tokens is None and not request.job.resumed
+
+
+def _rank(request: Request) -> tuple[bool, int, int]:
+    return _is_new(request), request.job.priority, request.key
 
 
 class WaitingQueue:
@@ -62,7 +65,7 @@ class WaitingQueue:
         if len(self._tenants) == 1:
             return next(iter(self._tenants.values())).requests[0]
         waiting = (tenant for tenant in self._tenants.values() if tenant.requests)
-        return min(waiting, key=lambda tenant: tenant.served).requests[0]
+        return min(waiting, key=lambda t: (_is_new(t.requests[0]), t.served)).requests[0]
 
     def admit(self, request: Request, new_tokens: int) -> None:
         """Remove `request`, and charge its tenant for the tokens that it will compute."""

@@ -235,6 +235,14 @@ def test_a_full_queue_refuses_the_flood_but_not_another_tenant_or_a_resumed_requ
     assert simulation.add([1], 1, tenant="flood", resumed=True)
 
 
+def test_a_resumed_request_goes_before_another_tenants_new_one():
+    simulation = Simulation(limits(rows=1))
+    new = simulation.add([1], 1, tenant="a")
+    resumed = [simulation.add([2] * 50, 1, tenant="b", resumed=True) for _ in range(3)]
+    simulation.finish()
+    assert list(simulation.done) == [*resumed, new]
+
+
 def test_the_queue_is_bounded_in_tokens():
     simulation = Simulation(limits(queued_tokens=250))
     assert [simulation.add([1] * 100, 1) is not None for _ in range(3)] == [True, True, False]
