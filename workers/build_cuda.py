@@ -64,16 +64,19 @@ def _attention(
     if layers[0].latent:
         log.info("Loading FlashInfer's MLA kernel; the first start compiles it, for minutes")
         return LatentAttention(layers, limits, model.dtype, device)
-    return PagedAttention(layers, limits, model.dtype, device, _long_prefill(model, group, device))
+    return PagedAttention(
+        layers, limits, model.dtype, device, _long_prefill(model, limits, group, device)
+    )
 
 
 def _long_prefill(
-    model: Model, group: Group, device: torch.device
+    model: Model, limits: Limits, group: Group, device: torch.device
 ) -> flashinfer.FlashInferPrefill | None:
     """Alike on all ranks: an eager step's collectives do not match a padded graph's."""
     layer, prefill = model.attention_layers[0], None
     min_pairs = flashinfer.MIN_FLOPS / (4 * group.minimum(layer.heads) * layer.head_dim)
-    if flashinfer.suits(model.attention_layers, device):
+    reachable = limits.step_tokens * limits.context_length > min_pairs  # else, why compile it
+    if reachable and flashinfer.suits(model.attention_layers, device):
         log.info("Loading FlashInfer's prefill kernel; the first start compiles it, for minutes")
         try:
             prefill = flashinfer.FlashInferPrefill(layer, model.dtype, device, min_pairs)

@@ -3,6 +3,8 @@
 import json
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from protocol.constraints import Constraint
 from protocol.wire import Finish
@@ -80,13 +82,37 @@ def test_grammars_hold_beside_free_requests(engine, folder, reference):
     reference.assert_greedy(prompt, free)
 
 
+def longcat_reference(folder):
+    """Some releases of transformers keep rows for zero experts too, and then load none."""
+    reference = Reference(folder, ROUNDING, ignore_mismatched_sizes=True)
+    stored = load_file(folder / "model.safetensors")
+    for name, stack in reference.model.named_parameters():
+        if name.endswith(".gate_up_proj"):
+            for expert in range(reference.model.config.n_routed_experts):
+                prefix = name.replace("gate_up_proj", str(expert))
+                halves = [stored[f"{prefix}.{half}_proj.weight"] for half in ("gate", "up")]
+                stack.data[expert] = torch.cat(halves)
+    return reference
+
+
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"qwen3"}))
 def test_every_family_eager_and_in_graphs(family, device, tmp_path):
-    latents = (
-        dict(kv_lora_rank=512, qk_rope_head_dim=64) if "q_lora_rank" in FAMILIES[family] else {}
-    )
-    folder = tiny_checkpoint(tmp_path, family, tokenizer=None, **SHAPE, **latents)
-    reference = Reference(folder, ROUNDING)
+    config = dict(SHAPE)
+    if "q_lora_rank" in FAMILIES[family]:
+        config |= dict(kv_lora_rank=512, qk_rope_head_dim=64)
+    if family == "gpt_oss":
+        config["swiglu_limit"] = 7.0  # some releases of transformers use no other
+    folder = tiny_checkpoint(tmp_path, family, tokenizer=None, **config)
+    longcat = family == "longcat_flash"
+    reference = longcat_reference(folder) if longcat else Reference(folder, ROUNDING)
     for eager in (True, False):
         with open_engine(folder, str(device), disable_cuda_graph=eager, **SETTINGS) as engine:
             mixed_batch(engine, reference)
+
+
+@pytest.mark.parametrize("compute", ["bfloat16", "float16"])
+def test_the_shape_of_the_default_model(device, tmp_path, compute):
+    shape = dict(head_dim=64, num_attention_heads=9, num_key_value_heads=3, intermediate_size=1536)
+    folder = tiny_checkpoint(tmp_path, tokenizer=None, tie_word_embeddings=True, **SHAPE | shape)
+    with open_engine(folder, str(device), dtype=compute, max_total_tokens=8192) as engine:
+        mixed_batch(engine, Reference(folder, ROUNDING))

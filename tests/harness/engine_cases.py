@@ -9,16 +9,16 @@ from tests.harness.engine import generate, job
 
 
 class Reference:
-    def __init__(self, folder, tolerance, device="cpu"):
+    def __init__(self, folder, tolerance, **options):
         from transformers import AutoModelForCausalLM
 
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
         self.vocab = self.model.config.vocab_size
         self.tolerance = tolerance
 
     def logits(self, tokens):
         with torch.no_grad():
-            return self.model(torch.tensor([tokens], device=self.model.device)).logits[0].cpu()
+            return self.model(torch.tensor([tokens])).logits[0]
 
     def prompt(self, length, seed):
         rng = random.Random(seed)

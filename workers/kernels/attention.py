@@ -3,6 +3,8 @@
 One layer's cache is [pages, 2, KV_HEADS, PAGE, DIM]: K then V, a head's page contiguous.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -19,7 +21,7 @@ TOKENS = tl.constexpr(int(layout.Header.TOKENS))
 QUERIES_AT = tl.constexpr(int(layout.Header.QUERIES_AT))
 MERGES = tl.constexpr(int(layout.Header.MERGES))
 
-LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(math.log2(math.e))
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that an empty range subtracts to zero and not to NaN
 
 

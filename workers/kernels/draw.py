@@ -5,6 +5,8 @@ filter rejects that token, so does it every token that is no likelier; the next 
 among the rest, with the same noise. That ends at exactly the token that filtering first would give.
 """
 
+import math
+
 import numpy as np
 import torch
 import triton
@@ -23,7 +25,7 @@ TOKEN_MIX = tl.constexpr(definition.TOKEN_MIX)
 FIRST_MIX = tl.constexpr(definition.FIRST_MIX)
 SECOND_MIX = tl.constexpr(definition.SECOND_MIX)
 NEVER = tl.constexpr(-float("inf"))
-LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
