@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import triton
@@ -42,8 +42,8 @@ WIDE = Tiling(rows=64, block=64, warps=4, stages=3, shortest=512, programs_per_s
 def _fitted(tiling: Tiling, head_dim: int, device: torch.device) -> Tiling:
     """Made to fit shared memory, where heads are larger or the GPU has less."""
     block = tiling.block if head_dim <= 128 else tiling.block // 2
-    cuda = device.type == "cuda"
-    small = cuda and torch.cuda.get_device_properties(device).shared_memory_per_block_optin < 2**17
+    properties: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    small = properties is not None and properties.shared_memory_per_block_optin < 2**17
     return replace(tiling, block=block, stages=2 if small else tiling.stages)
 
 

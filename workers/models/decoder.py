@@ -39,7 +39,7 @@ class Block:
 
 
 class Model:
-    """`forward` and `logits` never wait for the device, so CUDA graphs can capture them."""
+    """`forward` and `logits` never wait for the device, and CUDA graphs capture the first."""
 
     def __init__(
         self,
