@@ -18,11 +18,13 @@ The work is one int32 array:
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shared.pages import PAGE_SIZE
-from workers.attention.sharing import MAX_LEVELS, Indices, find_shared
+from workers.attention.sharing import MAX_LEVELS, Indices, Level, find_shared
 from workers.scheduler.plan import Ints, Plan
 
 DIRECT = -1  # the token's only item writes its output
@@ -47,10 +49,25 @@ class Tile:
     items: int  # enough items to keep the GPU busy to the end
 
 
-def _runs(lengths: Indices) -> tuple[Indices, Indices]:
-    """For runs of these lengths laid end to end: each element's run, and its place in the run."""
-    run = np.arange(len(lengths)).repeat(lengths)
-    return run, np.arange(len(run)) - (lengths.cumsum() - lengths)[run]
+class _Segments(NamedTuple):
+    """Some queries and a range of KV, before they are cut: each span's own, then shared ones."""
+
+    first: Indices  # in the list of queries
+    size: Indices
+    row: Indices
+    start: Indices
+    end: Indices  # may lie past a query's position, where the kernel stops
+    common: Indices  # the end of the KV that all the queries see
+
+
+class _Cuts(NamedTuple):
+    """How each segment is cut: into tiles of queries, and pieces of KV."""
+
+    wide: NDArray[np.bool_]
+    height: Indices
+    tiles: Indices
+    length: Indices
+    pieces: Indices
 
 
 class WorkPlanner:
@@ -84,83 +101,38 @@ class WorkPlanner:
         return work
 
     def _lay_out(self, plan: Plan, page_table: Ints, use_wide: bool, skip: slice | None) -> Ints:
-        tokens, spans = len(plan.tokens), len(plan.rows)
-        first_token = plan.counts.cumsum() - plan.counts
-        ours = plan.counts
+        tokens = len(plan.tokens)
+        ours = np.ones(len(plan.rows), np.bool_)
         if skip:
-            ours = ours.copy()
-            ours[skip] = 0
-        levels, own_start = find_shared(plan.rows, plan.starts * (ours > 0), page_table)
+            ours[skip] = False
+        levels, own_start = find_shared(plan.rows, plan.starts * ours, page_table)
+        segments, queries = _segments(plan, ours, levels, own_start)
+        cuts = self._cut(segments, self.narrow.queries if use_wide else tokens)
+        first_part, parts = _number_parts(levels, cuts.pieces, len(plan.rows))
+        items, narrow = _items(segments, cuts, first_part)
 
-        # A segment is some queries and a range of KV: each span's own, then each shared prefix.
-        # [first query, queries, row, KV start, KV end, the end of the KV that all queries see]
-        # A range may run past its queries' positions, where the kernel cuts it.
-        own_end = (plan.starts + plan.counts + (PAGE_SIZE - 1)) & -PAGE_SIZE
-        own = first_token, ours, plan.rows, own_start, own_end, plan.starts + 1
-        columns, queries = [np.array(own)], [np.arange(tokens)]
-        for level in levels:
-            counts = plan.counts[level.spans]
-            span, place = _runs(counts)
-            sizes = np.add.reduceat(counts, level.firsts)
-            first = sum(map(len, queries)) + sizes.cumsum() - sizes
-            row = plan.rows[level.spans[level.firsts]]
-            columns.append(np.array((first, sizes, row, level.start, level.end, level.end)))
-            queries.append(first_token[level.spans][span] + place)
-        first, count, row, start, end, common = np.concatenate(columns, axis=1)
-
-        wide = count > (self.narrow.queries if use_wide else tokens)
-        height = np.where(wide, self.wide.queries, self.narrow.queries)
-        tiles = -(-count // height)
-        pieces, length = self._split(wide, tiles, end - start, common - start)
-
-        # A token's partial results are numbered through its prefixes and then its own span.
-        base, parts, at = np.zeros_like(first), np.zeros(spans, np.int64), spans
-        for level in levels:
-            groups = slice(at, at := at + len(level.firsts))
-            base[groups] = parts[level.spans[level.firsts]]
-            parts[level.spans] += pieces[groups][level.group]
-        base[:spans] = parts
-        parts = ((parts + pieces[:spans]) * (ours > 0)).repeat(plan.counts)
+        parts = (parts * ours).repeat(plan.counts)
         merged = np.flatnonzero(parts > 1)
         parts = parts[merged]
         first_partial = parts.cumsum() - parts
         per_token = np.empty((tokens, TOKEN_SIZE), np.int32)
         per_token[:, 0], per_token[:, 1], per_token[:, 2] = plan.positions, plan.slots, DIRECT
         per_token[merged, 2] = first_partial
+        merges = np.array((merged, first_partial, parts)).T
 
-        # Tiles that read the same KV are neighbours, for L2, and the longest start first.
-        segment, place = _runs(tiles * pieces)
-        piece, tile = np.divmod(place, tiles[segment])
-        items = np.array((first, count, row, start, end, base, height, length, common))[:, segment]
-        first, count, row, start, end, part, height, length, common = items
-        skipped = tile * height
-        first += skipped
-        np.minimum(count - skipped, height, out=count)
-        start += piece * length
-        np.minimum(end, start + length, out=end)
-        part += piece
-        wide = wide[segment]
-        cost = np.minimum(end, common + skipped + count) - start
-        order = ((wide.astype(np.int64) << 32) - cost).argsort(kind="stable")
+        queries_at = HEADER_SIZE + per_token.size
+        narrow_at = queries_at + len(queries)
+        wide_at, merges_at = narrow_at + narrow * ITEM_SIZE, narrow_at + items.size
+        lists = narrow, narrow_at, len(items) - narrow, wide_at, len(merges), merges_at
+        header = np.array((tokens, queries_at, *lists))
+        return np.concatenate((header, per_token, queries, items, merges), None, dtype=np.int32)
 
-        wide_items = int(np.count_nonzero(wide))
-        narrow_items = len(order) - wide_items
-        queries_at = HEADER_SIZE + tokens * TOKEN_SIZE
-        narrow_at = queries_at + sum(map(len, queries))
-        wide_at = narrow_at + narrow_items * ITEM_SIZE
-        merges_at = wide_at + wide_items * ITEM_SIZE
-        header = tokens, queries_at, narrow_items, narrow_at, wide_items, wide_at
-        sections: tuple[Indices, ...] = (
-            np.array((*header, len(merged), merges_at)),
-            per_token,
-            *queries,
-            items[:ITEM_SIZE, order].T,
-            np.array((merged, first_partial, parts)).T,
-        )
-        return np.concatenate(sections, axis=None, dtype=np.int32)
-
-    def _split(self, wide: Ints, tiles: Ints, lengths: Ints, common: Ints) -> tuple[Ints, Ints]:
-        """Into how many pieces each segment's KV is cut, and how long they are."""
+    def _cut(self, segments: _Segments, most_narrow: int) -> _Cuts:
+        """Long ranges are cut until each kernel has about as many items as it wants."""
+        wide = segments.size > most_narrow
+        height = np.where(wide, self.wide.queries, self.narrow.queries)
+        tiles = -(-segments.size // height)
+        lengths = segments.end - segments.start
         work = tiles * lengths
         wide_work = int(work @ wide)
         narrow_work = int(work.sum()) - wide_work
@@ -169,7 +141,62 @@ class WorkPlanner:
             max(self.wide.shortest, -(-wide_work // self.wide.items)),
             max(self.narrow.shortest, -(-narrow_work // self.narrow.items)),
         )
-        pieces = np.maximum((common + chunk // 2) // chunk, 1)
+        pieces = np.maximum((segments.common - segments.start + chunk // 2) // chunk, 1)
         block = np.where(wide, self.wide.block, self.narrow.block)
         length = -(-lengths // (pieces * block)) * block
-        return -(-lengths // length), length
+        return _Cuts(wide, height, tiles, length, -(-lengths // length))
+
+
+def _runs(lengths: Indices) -> tuple[Indices, Indices]:
+    """For runs of these lengths laid end to end: each element's run, and its place in the run."""
+    run = np.arange(len(lengths)).repeat(lengths)
+    return run, np.arange(len(run)) - (lengths.cumsum() - lengths)[run]
+
+
+def _segments(
+    plan: Plan, ours: NDArray[np.bool_], levels: list[Level], own_start: Ints
+) -> tuple[_Segments, Indices]:
+    """The segments, and the list of queries that they index."""
+    first_token = plan.counts.cumsum() - plan.counts
+    own_end = (plan.starts + plan.counts + (PAGE_SIZE - 1)) & -PAGE_SIZE
+    own = first_token, plan.counts * ours, plan.rows, own_start, own_end, plan.starts + 1
+    columns, queries = [np.array(own)], np.arange(len(plan.tokens))
+    for level in levels:
+        counts = plan.counts[level.spans]
+        sizes = np.add.reduceat(counts, level.firsts)
+        first = len(queries) + sizes.cumsum() - sizes
+        row = plan.rows[level.spans[level.firsts]]
+        columns.append(np.array((first, sizes, row, level.start, level.end, level.end)))
+        span, place = _runs(counts)
+        queries = np.concatenate((queries, first_token[level.spans][span] + place))
+    return _Segments(*np.concatenate(columns, axis=1)), queries
+
+
+def _number_parts(levels: list[Level], pieces: Indices, spans: int) -> tuple[Indices, Indices]:
+    """Each segment's first part, and each span's parts: its prefixes' and then its own."""
+    first, parts, at = np.zeros_like(pieces), np.zeros(spans, np.int64), spans
+    for level in levels:
+        groups = slice(at, at := at + len(level.firsts))
+        first[groups] = parts[level.spans[level.firsts]]
+        parts[level.spans] += pieces[groups][level.group]
+    first[:spans] = parts
+    return first, parts + pieces[:spans]
+
+
+def _items(segments: _Segments, cuts: _Cuts, first_part: Indices) -> tuple[Indices, int]:
+    """The narrow items and then the wide, and how many are narrow.
+
+    The longest start first. Tiles that read the same KV stay neighbours, for L2.
+    """
+    segment, place = _runs(cuts.tiles * cuts.pieces)
+    columns = np.array((*segments, *cuts, first_part))[:, segment]
+    first, count, row, start, end, common, wide, height, tiles, length, _, part = columns
+    piece, tile = np.divmod(place, tiles)
+    skipped = tile * height
+    count = np.minimum(count - skipped, height)
+    start = start + piece * length
+    end = np.minimum(end, start + length)
+    cost = np.minimum(end, common + skipped + count) - start
+    order = ((wide << 32) - cost).argsort(kind="stable")
+    items = np.array((first + skipped, count, row, start, end, part + piece))
+    return items.T[order], len(order) - int(np.count_nonzero(wide))

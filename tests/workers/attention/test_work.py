@@ -1,0 +1,66 @@
+"""The work list, read as the kernels read it, on seeded steps of the real scheduler."""
+
+import random
+
+import numpy as np
+import pytest
+
+from shared.pages import PAGE_SIZE
+from tests.harness.engine import job
+from workers.attention.work import DIRECT, HEADER_SIZE, Header, Tile, WorkPlanner
+from workers.scheduler.request import Request
+from workers.scheduler.scheduler import Limits, Scheduler
+
+
+def steps(rng, step_tokens):
+    scheduler = Scheduler(Limits(24, 2000, 2048, step_tokens, 100, 10**6))
+    texts = [[n] * rng.choice([3, 260, 400]) for n in range(4)]
+    for key in range(rng.choice([1, 3, 20])):
+        prompt = [t for _ in range(3) for t in rng.choice(texts[: rng.choice([1, 4])])]
+        prompt += [rng.randrange(9) for _ in range(rng.randrange(40))]
+        request = Request(key, "", key, job(prompt, rng.randint(1, 20)), np.array(prompt, np.int32))
+        scheduler.add(request)
+    while step := scheduler.schedule():
+        yield step.plan, scheduler.rows.page_table
+        rows = step.plan.sample_rows
+        for row in rows[scheduler.confirm(rows, np.zeros_like(rows))[1]].tolist():
+            scheduler.remove(scheduler.rows.requests[row])
+
+
+def entries(work, which, size):
+    count, at = work[which], work[which + 1]
+    return work[at : at + count * size].reshape(count, size).tolist()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_each_token_reads_each_of_its_keys_once_within_the_buffers(seed):
+    rng = random.Random(seed)
+    step_tokens = rng.choice([100, 700])
+    planner = WorkPlanner(Tile(rng.choice([1, 8]), 64, 64, 50), Tile(32, 64, 128, 33))
+    for plan, table in steps(rng, step_tokens):
+        tokens, rows = len(plan.tokens), plan.rows.repeat(plan.counts)
+        work = planner.plan(plan, table, use_wide=tokens > 8, skip=None)
+        assert len(work) <= planner.most_words(step_tokens)
+        position, slot, partial = work[HEADER_SIZE:][: 3 * tokens].reshape(-1, 3).T
+        assert (position == plan.positions).all() and (slot == plan.slots).all()
+
+        reads = np.zeros((tokens, 2048), np.int8)
+        parts = [[] for _ in range(tokens)]
+        for which, tile in ((Header.NARROW, planner.narrow), (Header.WIDE, planner.wide)):
+            for first, count, row, start, end, part in entries(work, which, 6):
+                assert 0 < count <= tile.queries and start % PAGE_SIZE == 0
+                for token in work[work[Header.QUERIES_AT] + first :][:count].tolist():
+                    seen = min(end, position[token] + 1)
+                    pages = slice(start // PAGE_SIZE, -(-seen // PAGE_SIZE))
+                    assert (table[row, pages] == table[rows[token], pages]).all()
+                    reads[token, start:seen] += 1
+                    parts[token].append(part)
+        assert (reads == (np.arange(2048) <= position[:, None])).all()
+
+        merges = {token: (first, n) for token, first, n in entries(work, Header.MERGES, 3)}
+        for token, numbers in enumerate(parts):
+            first, count = merges.get(token, (DIRECT, 1))
+            assert partial[token] == first and sorted(numbers) == list(range(count))
+        used = [first + n for first, count in merges.values() for n in range(count)]
+        assert len(set(used)) == len(used)
+        assert max(used, default=0) < planner.most_partials(step_tokens)
