@@ -14,7 +14,7 @@ from workers.layers.moe import Float32Linear, Mixture, Moe, check_routing
 from workers.layers.parts import Attention, GatedMlp, Linear, Norm, Vocabulary
 from workers.layers.rope import Rope
 from workers.layers.stacking import Cut
-from workers.layers.weights import Part, Weights
+from workers.layers.weights import Part, Source
 from workers.parallel.exchange import AllToAll
 from workers.parallel.group import Group
 from workers.parallel.shares import expert_share, feature_share, head_share, vocabulary_share
@@ -29,7 +29,7 @@ class Heads(NamedTuple):
 class Factory:
     def __init__(
         self,
-        weights: Weights,
+        weights: Source,
         kernels: Kernels,
         group: Group,
         hidden_size: int,

@@ -6,8 +6,10 @@ A stack takes one call of `Weights.read`, whose threads copy every part straight
 from dataclasses import dataclass
 from typing import Protocol
 
+from torch import Tensor
+
 from workers.kernels.interface import Experts
-from workers.layers.weights import Part, Weights
+from workers.layers.weights import Part, Source
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Cut:
 
 
 class Layout(Protocol):
-    def read(self, weights: Weights, cut: Cut) -> Experts: ...
+    def read(self, weights: Source, cut: Cut) -> Experts: ...
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class OneByOne:
     up: str = "up_proj"
     down: str = "down_proj"
 
-    def read(self, weights: Weights, cut: Cut) -> Experts:
+    def read(self, weights: Source, cut: Cut) -> Experts:
         gate_up: list[Part] = []
         down: list[Part] = []
 
@@ -73,7 +75,7 @@ class Stacked:
     gate_up: str
     down: str
 
-    def read(self, weights: Weights, cut: Cut) -> Experts:
+    def read(self, weights: Source, cut: Cut) -> Experts:
         shape, held = (cut.count, 2 * cut.size, cut.hidden), len(cut.experts)
         halves = _rows_of(cut.experts, 2)
         gate_up = [Part(self.gate_up, shape, cut.features_of(half)) for half in halves]
@@ -94,26 +96,48 @@ class Interleaved:
     up_offset: float
     limit: float
 
-    def read(self, weights: Weights, cut: Cut) -> Experts:
+    def read(self, weights: Source, cut: Cut) -> Experts:
         count, size, hidden, held = cut.count, cut.size, cut.hidden, len(cut.experts)
-        pairs, rows = _rows_of(cut.features, 2), _rows_of(cut.experts, hidden)
-        name = f"{self.name}.gate_up_proj"
-        gate_up = weights.read([Part(name, (count, hidden, 2 * size), rows, pairs)])
-        gate_up = gate_up.view(held, hidden, -1, 2).permute(0, 3, 2, 1).contiguous()
+        name, pairs = f"{self.name}.gate_up_proj", _rows_of(cut.features, 2)
+        gate_up = self._gate_up(weights, name, cut)
         gate_up_bias = weights.read([Part(f"{name}_bias", (count, 2 * size), cut.experts, pairs)])
 
-        name, shape = f"{self.name}.down_proj", (count, size, hidden)
-        down = weights.read([Part(name, shape, cut.features_of(each)) for each in cut.experts])
+        name = f"{self.name}.down_proj"
+        down = self._down(weights, name, cut)
         down_bias = weights.read([Part(f"{name}_bias", (count, hidden), cut.experts)])
         return Experts(
             gate_up.view(held, -1, hidden),
-            down.view(held, -1, hidden).mT.contiguous(),
+            down,
             gate_up_bias.view(held, -1, 2).mT.contiguous().view(held, -1),
             down_bias if cut.features.start == 0 else None,  # the sum over ranks counts it once
             self.alpha,
             self.up_offset,
             self.limit,
         )
+
+    # MXFP4 stores a matrix under the name of its blocks, and not transposed.
+
+    def _gate_up(self, weights: Source, name: str, cut: Cut) -> Tensor:
+        """[held, 2, features, hidden]"""
+        hidden, held = cut.hidden, len(cut.experts)
+        if f"{name}_blocks" in weights:
+            shape = (cut.count, 2 * cut.size, hidden)
+            parts = [Part(name, shape, _rows_of(cut.features_of(each), 2)) for each in cut.experts]
+            return weights.read(parts).view(held, -1, 2, hidden).transpose(1, 2).contiguous()
+        rows, pairs = _rows_of(cut.experts, hidden), _rows_of(cut.features, 2)
+        stack = weights.read([Part(name, (cut.count, hidden, 2 * cut.size), rows, pairs)])
+        return stack.view(held, hidden, -1, 2).permute(0, 3, 2, 1).contiguous()
+
+    def _down(self, weights: Source, name: str, cut: Cut) -> Tensor:
+        """[held, hidden, features]"""
+        hidden, held = cut.hidden, len(cut.experts)
+        if f"{name}_blocks" in weights:
+            rows = _rows_of(cut.experts, hidden)
+            part = Part(name, (cut.count, hidden, cut.size), rows, cut.features)
+            return weights.read([part]).view(held, hidden, -1)
+        shape = (cut.count, cut.size, hidden)
+        stack = weights.read([Part(name, shape, cut.features_of(each)) for each in cut.experts])
+        return stack.view(held, -1, hidden).mT.contiguous()
 
 
 def _rows_of(blocks: range, height: int) -> range:

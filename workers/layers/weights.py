@@ -7,13 +7,13 @@ page fault for every few kilobytes, on one core.
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Never
+from typing import Never, Protocol
 
 import torch
 from torch import Tensor
@@ -25,6 +25,14 @@ from shared.tensor_index import StoredTensor, index_tensors
 log = logging.getLogger(__name__)
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_STORED_DTYPES = _DTYPES | {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "U8": torch.uint8,
+}
 _BLOCK_BYTES = 8 << 20
 _THREADS = 8
 
@@ -37,6 +45,19 @@ class Part:
     shape: tuple[int, ...]  # of the whole, according to the config
     rows: range
     columns: range | None = None  # None: all
+
+
+class Source(Protocol):
+    """What layers are built from: `Weights`, or a quantized checkpoint's view of them."""
+
+    dtype: torch.dtype
+    device: torch.device
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def unread(self) -> list[str]: ...
+
+    def read(self, parts: Sequence[Part], dtype: torch.dtype | None = None) -> Tensor: ...
 
 
 class Weights:
@@ -73,7 +94,7 @@ class Weights:
         stacked = torch.empty((sum(heights), *row_shape), dtype=dtype, device=self.device)
         copies = []
         for part, target in zip(parts, stacked.split_with_sizes(heights), strict=True):
-            stored = self._find(part)
+            stored = self._find(part.name, _DTYPES, part.shape)
             rows = range(part.rows.start, min(part.rows.stop, _height(stored)))
             if len(rows) < len(target):
                 target[len(rows) :] = 0
@@ -85,29 +106,44 @@ class Weights:
         for copy in copies:
             copy.result()
 
-        for name in self._unread.intersection(part.name for part in parts):
-            self._unread.remove(name)
-            self._progress.update(self._tensors[name].size)
+        self.count_as_read(part.name for part in parts)
         return stacked
 
-    def _find(self, part: Part) -> StoredTensor:
-        stored = self._tensors.get(part.name)
-        if stored is None:
+    def read_stored(
+        self, name: str, dtypes: Collection[str], shape: tuple[int, ...], index: int | None = None
+    ) -> Tensor:
+        """A tensor in its stored type, on the host: all of it, or one `index` of a stack."""
+        stored = self._find(name, dtypes, shape)
+        raw = torch.empty(stored.size // (1 if index is None else shape[0]), dtype=torch.uint8)
+        _read_into(raw, stored, (index or 0) * len(raw))
+        return raw.view(_STORED_DTYPES[stored.dtype]).view(shape if index is None else shape[1:])
+
+    def count_as_read(self, names: Iterable[str]) -> None:
+        for name in self._unread.intersection(names):
+            self._unread.remove(name)
+            self._progress.update(self._tensors[name].size)
+
+    def stored(self, name: str) -> StoredTensor:
+        if name not in self._tensors:
             raise StartupError(
-                f"The checkpoint has no tensor {part.name}, which its config.json calls for."
+                f"The checkpoint has no tensor {name}, which its config.json calls for."
             )
-        if stored.dtype not in _DTYPES:
+        return self._tensors[name]
+
+    def _find(self, name: str, dtypes: Collection[str], shape: tuple[int, ...]) -> StoredTensor:
+        stored = self.stored(name)
+        if stored.dtype not in dtypes:
             raise StartupError(
-                f"{part.name} is stored as {stored.dtype}. Quantized checkpoints are not "
-                "supported; use the model's 16-bit weights."
+                f"{name} is stored as {stored.dtype}, not as {' or '.join(dtypes)}. Quantized "
+                "weights need their scales, and a quantization_config that describes them."
             )
-        if stored.shape != part.shape:
+        if stored.shape != shape:
             raise StartupError(
-                f"{part.name} has shape {list(stored.shape)}, but config.json calls for "
-                f"{list(part.shape)}. Are they from the same model?"
+                f"{name} has shape {list(stored.shape)}, but config.json calls for "
+                f"{list(shape)}. Are they from the same model?"
             )
-        if stored.size != math.prod(stored.shape) * _DTYPES[stored.dtype].itemsize:
-            raise StartupError(f"{stored.file} is damaged at {part.name}; fetch it again.")
+        if stored.size != math.prod(stored.shape) * _STORED_DTYPES[stored.dtype].itemsize:
+            raise StartupError(f"{stored.file} is damaged at {name}; fetch it again.")
         return stored
 
     @torch.inference_mode()
@@ -116,14 +152,18 @@ class Weights:
         buffer = self._buffers.get()
         try:
             raw = buffer[: len(target) * row_bytes]
-            with stored.file.open("rb") as stream:
-                stream.seek(stored.offset + row * row_bytes)
-                if stream.readinto(raw.numpy().data) != len(raw):
-                    raise StartupError(f"{stored.file} was cut short while it was being read.")
+            _read_into(raw, stored, row * row_bytes)
             block = raw.view(_DTYPES[stored.dtype]).view(-1, *stored.shape[1:][-1:]).to(self.device)
             target.copy_(block if columns is None else block[:, columns.start : columns.stop])
         finally:
             self._buffers.put(buffer)
+
+
+def _read_into(raw: Tensor, stored: StoredTensor, start: int) -> None:
+    with stored.file.open("rb") as stream:
+        stream.seek(stored.offset + start)
+        if stream.readinto(raw.numpy().data) != len(raw):
+            raise StartupError(f"{stored.file} was cut short while it was being read.")
 
 
 def _height(stored: StoredTensor) -> int:

@@ -12,7 +12,7 @@ from shared.settings.model import ModelSettings
 from workers.kernels.interface import Kernels
 from workers.layers.factory import Factory
 from workers.layers.rope import Rope
-from workers.layers.weights import open_weights
+from workers.layers.weights import Source, open_weights
 from workers.models.decoder import Model
 from workers.models.deepseek_v2 import DeepseekV2
 from workers.models.deepseek_v3 import DeepseekV3
@@ -29,6 +29,8 @@ from workers.models.qwen3 import Qwen3
 from workers.models.qwen3_moe import Qwen3Moe
 from workers.models.smollm3 import SmolLM3
 from workers.parallel.group import Group
+from workers.quantization.dequantized import Dequantized
+from workers.quantization.formats import choose_format
 
 __all__ = ["FAMILIES", "Model", "load_model"]
 
@@ -74,12 +76,15 @@ def load_model(
         config = json.loads(path.read_bytes())  # msgspec refuses the `Infinity` that some hold
         header = msgspec.convert(config, _Header)
         family = msgspec.convert(config, _family(header), strict=False)
+        quantization = header.quantization_config
+        stored_as = choose_format(quantization, device) if quantization else None
         positions = _context_length(family.rope, settings.context_length)
     except (OSError, ValueError) as error:
         raise StartupError(f"The model of {path} cannot be served: {error}.") from error
 
     dtype = _dtype(header, settings, device)
-    with open_weights(path.parent, dtype, device, show_progress=group.rank == 0) as weights:
+    with open_weights(path.parent, dtype, device, show_progress=group.rank == 0) as stored:
+        weights: Source = stored if stored_as is None else Dequantized(stored, stored_as)
         make = Factory(
             weights, kernels, group, family.hidden_size, positions, settings.expert_teams
         )
@@ -107,9 +112,6 @@ def _family(header: _Header) -> type[Family]:
             f"its architecture is {' or '.join(names) or 'not named'}, and the known ones are "
             f"{', '.join(FAMILIES)}"
         )
-    if header.quantization_config:
-        method = header.quantization_config.get("quant_method", "an unnamed method")
-        raise ValueError(f"it is quantized with {method}; use the model's 16-bit weights")
     return family
 
 

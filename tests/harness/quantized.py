@@ -1,0 +1,260 @@
+"""Quantized checkpoints laid out as their tools write them, each with a plain twin.
+
+A writer takes a checkpoint's tensors and the new folder. It returns the tensors to store, and the
+plain ones that they stand for, according to code that is not ours wherever there is some.
+"""
+
+import json
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.nn import functional
+
+from tests.harness.checkpoints import tiny_checkpoint
+from tests.harness.sparse_checkpoints import ROUTER
+
+# Left plain beside quantized neighbours, in a fused projection and in a stack of experts.
+IGNORED = r".*(layers\.0\.self_attn\.k_proj|experts\.1\.(up_proj|down_proj|w2))$"
+E4M3_MAX = 448
+
+
+def quantized_checkpoint(folder, twin, family, writer, **config):
+    tiny_checkpoint(twin, family, tokenizer=None, **config)
+    tensors = {name: each.clone() for name, each in load_file(twin / "model.safetensors").items()}
+    rng = torch.Generator().manual_seed(1)
+    for layer in _layers(tensors):  # so that no two parts of a fused projection have like scales
+        tensors[f"{layer}.weight"] *= 0.4 + torch.rand((), generator=rng)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text((twin / "config.json").read_text())
+    for target, written in zip((folder, twin), writer(tensors, folder), strict=True):
+        written = {name: each.contiguous() for name, each in written.items()}
+        save_file(written, target / "model.safetensors", metadata={"format": "pt"})
+
+
+def describe(folder, quantization):
+    file = folder / "config.json"
+    file.write_text(
+        json.dumps(json.loads(file.read_text()) | {"quantization_config": quantization})
+    )
+
+
+def _layers(tensors):
+    """Those that tools quantize by default."""
+    return [
+        name.removesuffix(".weight")
+        for name, tensor in tensors.items()
+        if name.endswith(".weight") and ".layers." in name and tensor.ndim > 1
+        if not ROUTER.search(name) and not re.match(IGNORED, name.removesuffix(".weight"))
+    ]
+
+
+def _layer_by_layer(quantization, quantize):
+    """`quantize` maps a matrix to its stored tensors by suffix, and to what they stand for."""
+
+    def write(tensors, folder):
+        describe(folder, quantization)
+        stored, plain = dict(tensors), dict(tensors)
+        for layer in _layers(tensors):
+            pieces, plain[f"{layer}.weight"] = quantize(stored.pop(f"{layer}.weight"), layer)
+            stored = {f"{layer}.{suffix}": each for suffix, each in pieces.items()} | stored
+        return stored, plain
+
+    return write
+
+
+def _transformers_fp8(values, scales):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    return Fp8Dequantize(None)._dequantize_one(values, scales, torch.float32)
+
+
+def fp8_blocks(scale_fmt="float"):
+    """As DeepSeek-V3 ships. A block at the edge is cut short, which transformers cannot do."""
+
+    def quantize(weight, layer):
+        from transformers import FineGrainedFP8Config
+        from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+        rows, columns = weight.shape
+        padded = functional.pad(weight, (0, -columns % 128, 0, -rows % 128))
+        owner = SimpleNamespace(quantization_config=FineGrainedFP8Config(scale_fmt=scale_fmt))
+        values, scales = Fp8Quantize(owner).convert({"layer.weight": padded}).values()
+        stored = {"weight": values[:rows, :columns], "weight_scale_inv": scales}
+        return stored, _transformers_fp8(values, scales)[:rows, :columns]
+
+    config = dict(quant_method="fp8", fmt="e4m3", activation_scheme="dynamic", scale_fmt=scale_fmt)
+    return _layer_by_layer(config | {"weight_block_size": [128, 128]}, quantize)
+
+
+def fp8(per_channel=False):
+    """As AutoFP8 writes it, with static scales for activations and the KV cache."""
+
+    def quantize(weight, layer):
+        peak = weight.abs().amax(-1, keepdim=True) if per_channel else weight.abs().max()
+        scales = peak / E4M3_MAX
+        values = (weight / scales).to(torch.float8_e4m3fn)
+        stored = {"weight": values, "weight_scale": scales, "input_scale": torch.tensor(0.1)}
+        if layer.endswith("v_proj"):
+            stored["output_scale"] = torch.tensor(0.2)
+        return stored, _transformers_fp8(values, scales)
+
+    return _layer_by_layer({"quant_method": "fp8", "activation_scheme": "static"}, quantize)
+
+
+def _round_in_groups(weight, bits, groups):
+    """Values [inputs, outputs], then scales and zero points [groups, outputs]."""
+    members = [weight.T[groups == group] for group in range(groups.max() + 1)]
+    low = torch.stack([each.amin(0) for each in members]).clamp(max=0)
+    high = torch.stack([each.amax(0) for each in members]).clamp(min=0)
+    scales = ((high - low) / (2**bits - 1)).half()
+    zeros = (-low / scales).round().clamp(0, 2**bits - 1)
+    zeros[0, :2] = torch.tensor([0, 2**bits - 1])
+    values = (weight.T / scales[groups] + zeros[groups]).round().clamp(0, 2**bits - 1)
+    return values, scales, zeros
+
+
+def _pack_columns(values, bits, order):
+    """A word's fields, from its low bits up, hold these of a run of columns."""
+    values = values.numpy().astype(np.uint32)
+    packed = sum(values[:, at :: len(order)] << (bits * field) for field, at in enumerate(order))
+    return torch.from_numpy(packed.view(np.int32)).contiguous()
+
+
+def awq(group_size=32):
+    """AutoAWQ's WQLinear_GEMM. The twin comes from compressed-tensors' reader of that layout."""
+    config = dict(quant_method="awq", bits=4, group_size=group_size, zero_point=True)
+    config |= dict(version="gemm", modules_to_not_convert=None)
+
+    def quantize(weight, layer):
+        from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
+
+        groups, order = torch.arange(weight.shape[1]) // group_size, [0, 2, 4, 6, 1, 3, 5, 7]
+        values, scales, zeros = _round_in_groups(weight, 4, groups)
+        stored = {"qweight": _pack_columns(values, 4, order), "scales": scales}
+        stored["qzeros"] = _pack_columns(zeros, 4, order)
+        reader = AutoAWQConverter.from_autoawq_config(config)
+        values, scales, zeros = reader._convert_gemm_module(**stored)
+        return stored, (values.float() - zeros[:, groups]) * scales[:, groups]
+
+    return _layer_by_layer(config, quantize)
+
+
+def gptq(bits=4, group_size=32, desc_act=False, version="gptq", wide=None):
+    """AutoGPTQ's QuantLinear, idle biases included. Layers that match `wide` have 8 bits."""
+
+    def quantize(weight, layer):
+        own_bits = 8 if wide and re.match(wide, layer) else bits
+        outputs, inputs = weight.shape
+        groups = torch.arange(inputs) // (group_size if group_size > 0 else inputs)
+        if desc_act:
+            groups = groups[weight[0].argsort()]
+        values, scales, zeros = _round_in_groups(weight, own_bits, groups)
+        order = range(32 // own_bits)
+        stored_zeros = (zeros - int(version == "gptq")) % 2**own_bits
+        stored = {
+            "qweight": _pack_columns(values.T, own_bits, order).T,
+            "qzeros": _pack_columns(stored_zeros, own_bits, order),
+            "scales": scales,
+            "g_idx": groups.int(),
+            "bias": torch.zeros(outputs, dtype=torch.float16),
+        }
+        return stored, (scales[groups] * (values - zeros[groups])).T
+
+    config = dict(quant_method="gptq", bits=bits, group_size=group_size, desc_act=desc_act)
+    config |= dict(
+        sym=False, checkpoint_format=version, dynamic=wide and {f"+:{wide}": {"bits": 8}}
+    )
+    return _layer_by_layer(config, quantize)
+
+
+def mxfp4(tensors, folder):
+    """As gpt-oss ships, with every code equally likely."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    plain_layers = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
+    describe(folder, {"quant_method": "mxfp4", "modules_to_not_convert": plain_layers})
+    stored, plain, rng = dict(tensors), dict(tensors), torch.Generator().manual_seed(2)
+    for name in (name for name in tensors if name.endswith("_proj")):
+        count, inputs, outputs = stored.pop(name).shape
+        grid = (count, outputs, inputs // 32)
+        blocks = torch.randint(256, (*grid, 16), generator=rng, dtype=torch.uint8)
+        scales = torch.randint(120, 124, grid, generator=rng, dtype=torch.uint8)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        plain[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    return stored, plain
+
+
+def compressed(*groups, head=False):
+    """compressed-tensors writes the tensors and the config, and then reads them back.
+
+    A group is a preset's name, the fields of its weights to change, and optionally its targets.
+    """
+
+    def write(tensors, folder):
+        from compressed_tensors import ModelCompressor, quantization
+        from compressed_tensors.quantization.utils import is_module_quantized
+
+        schemes = {}
+        for preset, changes, *targets in groups:
+            scheme = quantization.preset_name_to_scheme(preset, targets or ["Linear"])
+            scheme.weights = quantization.QuantizationArgs(**scheme.weights.model_dump() | changes)
+            schemes[f"group_{len(schemes)}"] = scheme
+        model = _module_tree(tensors)
+        ignore = [f"re:{IGNORED}", r"re:.*\.(gate|router|classifier)$", *["lm_head"][head:]]
+        config = quantization.QuantizationConfig(config_groups=schemes, ignore=ignore)
+        quantization.apply_quantization_config(model, config)
+        for module in filter(is_module_quantized, model.modules()):
+            _calibrate(module)
+
+        compressor = ModelCompressor.from_pretrained_model(model)
+        compressor.compress_model(model)
+        compressor.update_config(folder)
+        stored = {name: each.clone() for name, each in model.state_dict().items()}
+        compressor.decompress_model(model)
+        plain = model.state_dict()
+        return stored, {name: plain[name] for name in tensors}
+
+    return write
+
+
+def _module_tree(tensors):
+    """Modules with the checkpoint's names: transformers would stack the experts."""
+    root = nn.Module()
+    for name, tensor in tensors.items():
+        *path, leaf = name.split(".")
+        is_linear = (
+            "embed" not in name and tensors.get(".".join([*path, "weight"]), tensor).ndim == 2
+        )
+        module = root
+        for depth, step in enumerate(path, 1):
+            if not hasattr(module, step):
+                linear = is_linear and depth == len(path)
+                module.add_module(step, nn.Linear(1, 1, bias=False) if linear else nn.Module())
+            module = getattr(module, step)
+        setattr(module, leaf, nn.Parameter(tensor.clone(), requires_grad=False))
+    return root
+
+
+def _calibrate(module):
+    """Scales from each block's extremes, as llm-compressor's simplest observer finds them."""
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    args, weight = module.quantization_scheme.weights, module.weight.data
+    rows, columns = weight.shape
+    block = args.block_structure or (
+        rows if args.strategy == "tensor" else 1,
+        args.group_size or columns,
+    )
+    low, high = (
+        sign * functional.max_pool2d(sign * weight[None], block, ceil_mode=True)[0]
+        for sign in (-1, 1)
+    )
+    scales, zeros = calculate_qparams(low, high, args)
+    module.weight_scale.data.copy_(scales.view_as(module.weight_scale))
+    module.weight_zero_point.data.copy_(zeros.view_as(module.weight_zero_point))
+    if hasattr(module, "input_scale"):
+        module.input_scale.data.fill_(0.1)

@@ -1,0 +1,229 @@
+"""Each format has the logits that transformers gives for its dequantized twin."""
+
+import json
+import subprocess
+import sys
+from dataclasses import fields, is_dataclass
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from shared.child import StartupError
+from shared.settings.model import ModelSettings
+from tests.harness.checkpoints import tiny_checkpoint
+from tests.harness.quantized import (
+    awq,
+    compressed,
+    describe,
+    fp8,
+    fp8_blocks,
+    gptq,
+    mxfp4,
+    quantized_checkpoint,
+)
+from tests.harness.reference import CPU, load, reference_logits, scheduled_logits, sequences
+from tests.harness.server import ROOT
+from tests.workers.models.test_loader import edit_weights
+from tests.workers.parallel import expert_rank
+from workers.kernels.plain import PlainKernels
+from workers.models.loader import Model, load_model
+from workers.parallel.group import Group
+from workers.quantization.formats import FORMATS
+
+SMALL = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "intermediate_size": 96}
+# Two ranks cut 96 features inside a group of 32, and 160 inside a block of 128.
+MLA = {"n_routed_experts": 8, "moe_intermediate_size": 96, "q_lora_rank": 64}
+BLOCKS = MLA | {"hidden_size": 192, "moe_intermediate_size": 160, "q_lora_rank": 144}
+BY_32 = {"group_size": 32}
+MIXED = compressed(
+    ("W4A16", BY_32),
+    ("FP8_DYNAMIC", {}, "re:.*(q_proj|gate_proj)$"),
+    ("W8A16", BY_32, "model.layers.0.self_attn.q_proj"),
+    head=True,
+)
+CASES = {
+    "fp8 tensor": ("qwen2", fp8(), {}),
+    "fp8 channel": ("granite_moe", fp8(per_channel=True), {}),
+    "fp8 blocks": ("deepseek_v3", fp8_blocks(), BLOCKS),
+    "fp8 blocks of powers of two": ("llama", fp8_blocks("ue8m0"), {"hidden_size": 192}),
+    "awq dense": ("qwen2", awq(), {"tie_word_embeddings": True}),
+    "awq experts": ("deepseek_v2", awq(), MLA | {"q_lora_rank": None}),
+    "gptq": ("granite4", gptq(), {}),
+    "gptq act-order": ("mixtral", gptq(desc_act=True), {}),
+    "gptq v2 mixed": ("llama", gptq(version="gptq_v2", wide=".*(v|down)_proj"), {}),
+    "gptq 8 bits by channel": ("qwen2", gptq(bits=8, group_size=-1), {}),
+    "mxfp4": ("gpt_oss", mxfp4, {"num_local_experts": 5}),
+    "compressed fp8 tensor": ("llama", compressed(("FP8", {})), {}),
+    "compressed fp8 channel": ("qwen3_moe", compressed(("FP8_DYNAMIC", {})), {}),
+    "compressed fp8 blocks": (
+        "qwen2",
+        compressed(("FP8_BLOCK", {})),
+        {"hidden_size": 256, "intermediate_size": 384},
+    ),
+    "compressed int8": ("longcat_flash", compressed(("W8A8", {})), {}),
+    "compressed int8 asymmetric": ("llama", compressed(("W8A8", {"symmetric": False})), {}),
+    "compressed int4 asymmetric": ("deepseek_v3", compressed(("W4A16_ASYM", BY_32)), MLA),
+    "compressed w4afp8": ("mixtral", compressed(("W4AFP8", BY_32)), {}),
+    "compressed mixed": ("llama", MIXED, {"vocab_size": 500}),
+}
+Q = "model.layers.0.self_attn.q_proj"
+
+
+def write(folder, twin, case):
+    family, writer, config = CASES[case]
+    quantized_checkpoint(folder, twin, family, writer, **SMALL | config)
+    return folder
+
+
+def assert_logits(seen, twin):
+    vocab_size = json.loads((twin / "config.json").read_text())["vocab_size"]
+    expected = reference_logits(twin, sequences(vocab_size))
+    for keys, positions, logits in seen:
+        torch.testing.assert_close(logits, expected[keys, positions], atol=1e-4, rtol=0)
+
+
+def logits_of(folder, **settings):
+    model = load(folder, **settings)
+    return scheduled_logits(model, sequences(model.vocab_size))
+
+
+class Unpacked(PlainKernels):
+    def pack(self, weight):
+        return weight
+
+
+def tensors_in(part):
+    if torch.is_tensor(part):
+        yield part
+    elif isinstance(part, Model):
+        yield from tensors_in(list(vars(part).values()))
+    elif is_dataclass(part):
+        yield from tensors_in([getattr(part, field.name) for field in fields(part)])
+    elif isinstance(part, list | tuple):
+        for each in part:
+            yield from tensors_in(each)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_format_has_the_logits_and_the_shares_of_its_twin(tmp_path, monkeypatch, case):
+    monkeypatch.setattr("workers.quantization.weight._VALUES_AT_ONCE", 2500)
+    folder = write(tmp_path / "model", tmp_path / "twin", case)
+    stored = load_file(folder / "model.safetensors").values()
+    assert any(each.itemsize == 1 or each.dtype == torch.int32 for each in stored)
+    assert_logits([logits_of(folder)], tmp_path / "twin")
+
+    for rank, size, teams in [(1, 2, 1), (1, 3, 1), (2, 3, 3), (3, 4, 2)]:
+        settings, group = ModelSettings(tp_size=size, ep_size=teams), Group(rank, size, CPU, ())
+        ours, twins = (
+            list(tensors_in(load_model(each, settings, CPU, Unpacked(), group)))
+            for each in (folder, tmp_path / "twin")
+        )
+        assert len(ours) > 8
+        torch.testing.assert_close(ours, twins, atol=0, rtol=0)
+
+
+def test_two_real_ranks_may_divide_a_block(tmp_path):
+    write(tmp_path / "models" / "model", tmp_path / "twin", "fp8 blocks")
+    command = [sys.executable, "-m", expert_rank.__name__]
+    processes = [subprocess.Popen([*command, rank, "2", tmp_path, "1"], cwd=ROOT) for rank in "01"]
+    try:
+        assert [process.wait(280) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    ranks = [torch.load(tmp_path / f"rank-{rank}", weights_only=False) for rank in "01"]
+    assert_logits([seen["model", 1] for seen in ranks], tmp_path / "twin")
+
+
+def test_sixteen_bits_round_each_weight_once(tmp_path):
+    folder = write(tmp_path / "model", tmp_path / "twin", "awq dense")
+    ours, twins = (logits_of(each, dtype="bfloat16")[2] for each in (folder, tmp_path / "twin"))
+    assert ours.dtype == torch.bfloat16 and ours.equal(twins)
+
+
+def test_act_order_is_read_from_older_compressed_tensors(tmp_path):
+    """Up to its removal of `actorder: group`, it stored each input's group as GPTQ does."""
+    folder = write(tmp_path / "model", tmp_path / "twin", "compressed mixed")
+    expected, name = logits_of(folder)[2], "model.layers.0.mlp.down_proj"
+
+    def rotate_groups(tensors):
+        tensors[f"{name}.weight_scale"] = tensors[f"{name}.weight_scale"].roll(1, 1)
+        tensors[f"{name}.weight_g_idx"] = (torch.arange(96, dtype=torch.int32) // 32 + 1) % 3
+
+    edit_weights(folder, rotate_groups)
+    assert logits_of(folder)[2].equal(expected)
+
+
+@pytest.mark.parametrize("method", FORMATS)
+def test_a_gpu_refuses_every_method_by_name(tmp_path, method):
+    describe(tiny_checkpoint(tmp_path, tokenizer=None), {"quant_method": method})
+    with pytest.raises(StartupError, match=f"quantized with {method}.* on the CPU only"):
+        load_model(tmp_path, ModelSettings(), torch.device("cuda"), PlainKernels(), Group.single())
+
+
+def compressed_config(storage="pack-quantized", target="Linear", **weights):
+    groups = {"group_0": {"targets": [target], "weights": {"strategy": "channel"} | weights}}
+    return {"quant_method": "compressed-tensors", "format": storage, "config_groups": groups}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "message"),
+    [
+        ({"quant_method": "bitsandbytes"}, "quantized with bitsandbytes.*known methods are awq"),
+        ({"quant_method": ["awq"]}, "known methods"),
+        ({"bits": 4}, "an unnamed method"),
+        ({"quant_method": "awq", "version": "gemv"}, "awq.*gemv.*version"),
+        ({"quant_method": "awq", "zero_point": False}, "awq.*zero_point"),
+        ({"quant_method": "gptq", "bits": 3}, "gptq.*3.*bits"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:(": {}}}, "regular expression"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fp8.*e5m2"),
+        ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "weight_block_size"),
+        (compressed_config("nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
+        (compressed_config(strategy="tensor_group"), "tensor_group"),
+        (compressed_config(strategy="block"), "block_structure"),
+        (compressed_config(type="float", num_bits=4), "float weights"),
+        (compressed_config(target="re:("), "regular expression"),
+        (compressed_config() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        (compressed_config() | {"transform_config": {"config_groups": {}}}, "transform_config"),
+    ],
+)
+def test_an_unknown_scheme_is_refused_by_name(tmp_path, quantization, message):
+    describe(tiny_checkpoint(tmp_path, tokenizer=None), quantization)
+    with pytest.raises(StartupError, match=message):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("case", "edit", "message"),
+    [
+        ("fp8 tensor", lambda t: t.pop(f"{Q}.weight_scale"), f"{Q}.weight is stored as F8_E4M3"),
+        ("fp8 tensor", lambda t: t.update({f"{Q}.weight": torch.ones(64, 64)}), "not as F8_E4M3"),
+        ("fp8 tensor", lambda t: t.update({f"{Q}.weight_scale": torch.ones(3)}), r"shape \[3\]"),
+        ("awq dense", lambda t: t.pop(f"{Q}.qzeros"), f"no tensor {Q}.qzeros"),
+        ("awq dense", lambda t: t.update({"model.x.qweight": torch.ones(1)}), "no use for"),
+        ("gptq act-order", lambda t: t.pop(f"{Q}.g_idx"), f"no tensor {Q}.g_idx"),
+        ("gptq act-order", lambda t: t[f"{Q}.g_idx"].add_(1), "g_idx names a group"),
+        ("gptq act-order", lambda t: t[f"{Q}.bias"].add_(1), f"no use for, such as {Q}.bias"),
+    ],
+)
+def test_a_wrong_tensor_is_refused(tmp_path, case, edit, message):
+    edit_weights(write(tmp_path / "model", tmp_path / "twin", case), edit)
+    with pytest.raises(StartupError, match=message):
+        load(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("case", "quantization", "message"),
+    [
+        ("awq dense", {"quant_method": "awq", "group_size": 16}, "scales has shape"),
+        ("awq dense", {"quant_method": "gptq", "bits": 4}, "qweight has shape"),
+        ("compressed mixed", compressed_config(target="Embedding"), "lm_head .* no target"),
+    ],
+)
+def test_a_config_that_belies_the_tensors_is_refused(tmp_path, case, quantization, message):
+    describe(write(tmp_path / "model", tmp_path / "twin", case), quantization)
+    with pytest.raises(StartupError, match=message):
+        load(tmp_path / "model")

@@ -1,0 +1,1 @@
+"""Quantized checkpoints: one description of a weight, and one reader for each format."""

@@ -1,0 +1,61 @@
+"""`gptq`, as AutoGPTQ and GPTQModel write it: transposed, with a run of inputs in each word."""
+
+import re
+from typing import ClassVar, Literal
+
+from msgspec import Struct
+
+from workers.quantization.format import (
+    FLOATS,
+    Bits,
+    Format,
+    GroupSize,
+    StoredLayer,
+    check_pattern,
+    words,
+)
+from workers.quantization.weight import QuantizedWeight, as_bytes, unpack
+
+
+class _Override(Struct):
+    bits: Bits | None = None
+    group_size: GroupSize | None = None
+
+
+class Gptq(Format, kw_only=True):
+    suffixes: ClassVar[tuple[str, ...]] = (".qweight", ".qzeros", ".scales", ".g_idx")
+
+    bits: Bits
+    group_size: GroupSize = 128
+    desc_act: bool = False
+    checkpoint_format: Literal["gptq", "gptq_v2"] | None = None
+    format: Literal["gptq", "gptq_v2"] | None = None  # another name for it
+    dynamic: dict[str, _Override] | None = None  # by a pattern of layers; "-:" excludes them
+
+    def __post_init__(self) -> None:
+        for pattern in self.dynamic or ():
+            check_pattern(pattern.removeprefix("+:"))
+
+    def read(self, layer: StoredLayer) -> QuantizedWeight:
+        override = self._override(layer.name)
+        bits = override.bits or self.bits
+        block = layer.group(override.group_size or self.group_size)
+        groups = layer.grid(block)[1]
+        values = layer.read(".qweight", ["I32"], words(layer.inputs, bits), layer.outputs)
+        zeros = unpack(layer.read(".qzeros", ["I32"], groups, words(layer.outputs, bits)), bits)
+        if (self.checkpoint_format or self.format) != "gptq_v2":
+            zeros = (zeros + 1) & (2**bits - 1)  # the first version stores each less one
+        return QuantizedWeight(
+            "uint4" if bits == 4 else "uint8",
+            as_bytes(values.T),
+            block,
+            layer.read(".scales", FLOATS, groups, layer.outputs).T,
+            zeros.T[: layer.outputs],
+            layer.read_input_blocks(".g_idx", block, required=self.desc_act),
+        )
+
+    def _override(self, name: str) -> _Override:
+        for pattern, override in (self.dynamic or {}).items():
+            if re.match(pattern.removeprefix("+:"), name):
+                return override
+        return _Override()
