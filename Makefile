@@ -1,6 +1,7 @@
 # make serve [MODEL=name] [ARGS="--port 8000"], make test, make lint, make bench
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+JOBS ?= 2
 BIN := .venv/bin
 
 ifeq ($(shell nvidia-smi -L >/dev/null 2>&1 && echo yes),yes)
@@ -15,7 +16,7 @@ serve: .venv/.serve
 	$(BIN)/trunkline serve $(MODEL) $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
