@@ -23,6 +23,8 @@ _JOINS_ARGUMENTS = re.compile(
 )
 # Such a template writes them one by one, so it needs an object.
 _LISTS_ARGUMENTS = re.compile(r"""arguments(['"]\])?\s*[|.]\s*(items|dictsort)\b""")
+# Such a template writes the calls only of a message whose content is null.
+_CALLS_NEED_NULL = re.compile(r"""assistant['"] and message\[.content.\] is none\s*-?%}""")
 
 
 class ChatTemplate:
@@ -41,6 +43,7 @@ class ChatTemplate:
         self._knows_developer = bool(re.search("['\"]developer['\"]", self.source or ""))
         self._wants_argument_text = bool(_JOINS_ARGUMENTS.search(self.source or ""))
         self._wants_argument_object = bool(_LISTS_ARGUMENTS.search(self.source or ""))
+        self._calls_need_null = bool(_CALLS_NEED_NULL.search(self.source or ""))
 
     def render(self, conversation: Conversation) -> str:
         if own := _OWN_VARIABLES.intersection(conversation.template_kwargs):
@@ -53,7 +56,7 @@ class ChatTemplate:
             raise ApiError("`messages` must hold at least one message.", param="messages")
         continues = conversation.continue_final_message
         if continues:
-            messages[-1]["content"] += f"{_CUT_HERE} "
+            messages[-1]["content"] = f"{conversation.messages[-1].content}{_CUT_HERE} "
         variables = {
             **self._variables,
             "documents": None,
@@ -84,6 +87,8 @@ class ChatTemplate:
             fields["reasoning_content"] = fields["thinking"] = message.reasoning
         if message.calls:
             fields["tool_calls"] = [self._call(call) for call in message.calls]
+            if self._calls_need_null:
+                fields["content"] = None
         if message.call_id is not None:
             fields["tool_call_id"] = message.call_id
         if message.name is not None:

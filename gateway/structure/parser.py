@@ -25,6 +25,7 @@ class Calls:
         self.form = form
         self.signatures = signatures
         self.triggers = form.triggers(list(signatures))
+        self.openings = form.openings(list(signatures))
         self.trigger = Needles(*self.triggers)
         self.after_name = Needles(form.after_name)
 
@@ -108,8 +109,8 @@ class Parser:
         return True
 
     def _opens_with_call(self, calls: Calls) -> Reading[bool]:
-        for trigger in calls.triggers:
-            if (yield from self._stream.sees(trigger)):
+        for opening in calls.openings:
+            if (yield from self._stream.sees(opening)):
                 return True
         return False
 
@@ -124,14 +125,16 @@ class Parser:
                 if not self.calls:
                     self._text(text.held)
                 raise
-            yield from self._read_section(calls, calls.triggers[trigger])
+            yield from self._read_section(calls, trigger)
             yield from self._expect(calls.form.joiner.strip())
             space = yield from stream.whitespace()
             text.held = (text.held or space) if text.started else ""
 
-    def _read_section(self, calls: Calls, tool: str | None) -> Reading[None]:
-        stream, form = self._stream, calls.form
-        if tool is None:
+    def _read_section(self, calls: Calls, trigger: str) -> Reading[None]:
+        stream, form, tool = self._stream, calls.form, calls.triggers[trigger]
+        if tool is not None:
+            yield from self._expect(form.after_name[1:])
+        elif trigger == form.marker:
             yield from stream.skip(" " * form.padded)
             yield from self._expect(form.opening + form.before_name)
         while True:

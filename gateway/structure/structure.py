@@ -14,7 +14,12 @@ from gateway.errors import ApiError
 from gateway.request import Conversation, Reasoning, Request, ToolChoice
 from gateway.structure.answers import Answer, AnswerWriter, Wish, after_thinking
 from gateway.structure.calls.formats import HARMONY, HERMES, call_format
-from gateway.structure.calls.prompting import with_calls_as_text, with_tools_described
+from gateway.structure.calls.prompting import (
+    with_calls_as_text,
+    with_ids_of_length,
+    with_single_calls,
+    with_tools_described,
+)
 from gateway.structure.harmony.grammar import after_analysis, answer_in_channels
 from gateway.structure.harmony.markup import MARKS, STOPS
 from gateway.structure.harmony.parser import HarmonyParser
@@ -30,6 +35,9 @@ _CACHE_BYTES = 16 * 2**20  # of text; the objects around it take a few times as 
 _PLANS_PER_ANSWER = 8
 _NO_TOOLS = ToolChoice()
 _MARKUP = re.compile(r"{[{%].*?[%}]}", re.DOTALL)
+# Llama 3's and Mistral's templates raise an error unless these hold.
+_SINGLE_CALL = re.compile(r"tool_calls\s*\|\s*length\s*(==|!=)\s*1\b")
+_ID_LENGTH = re.compile(r"id\W{0,2}\s*\|\s*length\s*(!=|<)\s*9\b")
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,8 @@ class Structure:
         self._renders_tools = harmony or bool(re.search(r"\btools\b", code))
         self._renders_calls = self._renders_tools or "tool_calls" in code
         self._unknown_format = own_format is None and self._renders_calls
+        self._single_calls = bool(_SINGLE_CALL.search(code))
+        self._short_ids = bool(_ID_LENGTH.search(code))
         one_line = settings.constrained_json_disable_any_whitespace
         tags = self._reasoner.tags
         # Free text that could open the reasoning itself would slip past the reasoning's rules.
@@ -95,6 +105,10 @@ class Structure:
         conversation = self._reasoner.adapt(conversation, reasoning)
         if not self._renders_calls and any(m.calls or m.call_id for m in conversation.messages):
             conversation = with_calls_as_text(conversation, self._form)
+        if self._single_calls:
+            conversation = with_single_calls(conversation)
+        if self._short_ids:
+            conversation = with_ids_of_length(conversation, 9)
         if conversation.tools and not self._renders_tools:
             conversation = with_tools_described(conversation, self._form)
         return conversation

@@ -41,6 +41,7 @@ TAGS = (
     Tags("[THINK]", "[/THINK]", ("mistral",)),
     Tags("◁think▷", "◁/think▷", ("kimi",)),
     Tags("<seed:think>", "</seed:think>", ("seed_oss",)),
+    Tags("<longcat_think>", "</longcat_think>", ("longcat",)),
     Tags(ANALYSIS + MESSAGE, NEXT, ("harmony", "gpt-oss", "openai_gptoss")),
 )
 

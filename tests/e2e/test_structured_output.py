@@ -140,7 +140,7 @@ def thinking_server(tmp_path_factory):
     from tests.harness.checkpoints import tiny_checkpoint
 
     model = tiny_checkpoint(tmp_path_factory.mktemp("thinking"), "llama", tokenizer="smollm3")
-    flags = ("--device", "cpu", "--tokenizer-worker-num", 2, "--grammar-timeout", 4)
+    flags = ("--device", "cpu", "--tokenizer-worker-num", 2, "--grammar-timeout", 8)
     with Server(model, *flags) as server:
         yield server
 
@@ -176,7 +176,7 @@ def test_hostile_grammars_are_refused_while_other_requests_go_on(thinking_server
         colour("red")
         colour("blue")
         assert not slow.done()
-        assert "within 4 s" in slow.result()
+        assert "within 8 s" in slow.result()
     assert "grammar" in refusal("root ::= " + "(" * 100_000 + '"a"' + ")" * 100_000)
     assert "grammar" in refusal('root ::= c{0,500}\nc ::= [^"\\\\] | "\\\\" [nt]')
     colour("green")

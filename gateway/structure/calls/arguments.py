@@ -82,7 +82,9 @@ def _elements(stream: Stream, signature: Signature, emit: Emit) -> Reading[None]
         emit(comma + _key(name))
         comma = ", "
         parameter = signature.parameters.get(name, signature.extra)
-        if parameter.bare:
+        if parameter.coded and (word := (yield from _python_word(stream, parameter))):
+            emit(word)
+        elif parameter.bare:
             value = _BareValue(parameter, emit)
             yield from stream.until(_AFTER_XML_VALUE, value.add)
             value.end()
@@ -91,6 +93,19 @@ def _elements(stream: Stream, signature: Signature, emit: Emit) -> Reading[None]
     if XML_KEY[0].startswith(stream.text):  # cut off where another parameter might have come
         raise Exhausted
     emit("}")
+
+
+def _python_word(stream: Stream, parameter: Parameter) -> Reading[str | None]:
+    """The JSON for a whole value of `True`, `False` or `None`, if the parameter admits it."""
+    for word, coded in _WORDS.items():
+        if (yield from stream.sees(word + XML_END)) and _admits(parameter, coded):
+            yield from stream.skip(word + XML_END)
+            return coded
+    return None
+
+
+def _admits(parameter: Parameter, coded: str) -> bool:
+    return any(violation(schemas, coded) is None for schemas in parameter.coded)
 
 
 class _BareValue:
@@ -114,7 +129,7 @@ class _BareValue:
         held = self._held
         if held is None:
             self._emit('"')
-        elif any(violation(schemas, held) is None for schemas in self._parameter.coded):
+        elif _admits(self._parameter, held):
             self._emit(held)
         else:
             self._emit(_quoted(held))

@@ -1,6 +1,6 @@
 """How each family of models writes its calls."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from gateway.structure.harmony.markup import CHANNEL, MESSAGE, TO
@@ -26,6 +26,7 @@ class CallFormat:
     signs: tuple[str, ...]  # a chat template of this format holds all of these
     marker: str = ""  # once the model has written it, a call must follow
     unmarked: bool = False  # a section may lack the marker, and is then known by a tool's name
+    other_start: str = ""  # a second marker, which stands for `opening before_name` too
     padded: bool = False  # a space may follow the marker
     opening: str = ""
     before_name: str = ""
@@ -42,9 +43,19 @@ class CallFormat:
         return self.before_name + tool + self.after_name
 
     def triggers(self, tools: list[str]) -> dict[str, str | None]:
-        """The texts that begin a section, each with the tool that it already names."""
-        marked: dict[str, str | None] = {self.marker: None} if self.marker else {}
-        return marked | {self.opening + self.head(tool): tool for tool in tools if self.unmarked}
+        """The texts that begin a section, each with the tool that it already names. They end with
+        the first character after a name, as each character takes milliseconds to compile."""
+        marked: dict[str, str | None] = dict.fromkeys(filter(None, (self.marker, self.other_start)))
+        start, end = self.opening + self.before_name, self.after_name[0]
+        return marked | {start + tool + end: tool for tool in tools if self.unmarked}
+
+    def openings(self, tools: list[str]) -> list[str]:
+        """What tells a section from an answer in JSON, which may begin as a trigger does."""
+        starts = [self.before_name, *filter(None, [self.other_start])] if self.unmarked else []
+        heads = (
+            self.opening + start + tool + self.after_name for start in starts for tool in tools
+        )
+        return [*filter(None, [self.marker]), *heads]
 
 
 HERMES = CallFormat(
@@ -78,6 +89,13 @@ FORMATS = (
         joiner="\n",
     ),
     HERMES,
+    replace(
+        HERMES,
+        names=("longcat",),
+        signs=("<longcat_tool_call>",),
+        marker="<longcat_tool_call>",
+        closing="\n</longcat_tool_call>",
+    ),
     CallFormat(
         names=("deepseekv3", "deepseek_v3"),
         signs=("<｜tool▁calls▁begin｜>", "```json"),
@@ -136,6 +154,7 @@ FORMATS = (
         signs=('"parameters": ', "ipython"),
         marker="<|python_tag|>",
         unmarked=True,
+        other_start='{"type": "function", "name": "',  # the model echoes how tools are listed
         before_name='{"name": "',
         after_name='", "parameters": ',
         after_arguments="}",

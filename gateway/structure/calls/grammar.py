@@ -20,13 +20,14 @@ from gateway.structure.grammar.work import GrammarError
 from gateway.structure.schema.model import Schema
 from gateway.structure.schema.objects import Extra, Notation, object_rule
 from gateway.structure.schema.shapes import Schemas
-from gateway.structure.schema.strings import Strings
+from gateway.structure.schema.strings import Strings, must_count
 from gateway.structure.schema.values import Style, Values
 
 _BARE_KEY = re.compile(r"[^=()<>,\n]+")
 _EXTRA_KEY = r"[A-Za-z_]\w*"
 _NO_CLOSING_TAG = r"([^<]|<+[^</])*<*"
 _UNTAGGED = "[^<]"
+_IN_LINE = r"[^<\n]"  # a counted class that overlaps what follows takes 20 s to compile
 _TAG_START = '"<" [^</]'
 
 
@@ -85,8 +86,10 @@ class CallRules:
         if form.separator is not None and self._parallel:
             end = [Repeat(add([literal(form.separator), *call]), 0, None), *end]
         marked = add(['" "?' if form.padded else '""', literal(form.opening), *call, *end])
+        unnamed = {form.other_start: add([named, after, *end]), form.marker: marked}
+        head = literal(form.after_name[1:])
         return tuple(
-            (trigger, marked if tool is None else add([self.arguments[tool], after, *end]))
+            (trigger, add([head, arguments[tool], after, *end]) if tool else unnamed[trigger])
             for trigger, tool in form.triggers(list(self.arguments)).items()
         )
 
@@ -127,6 +130,8 @@ class CallRules:
             for value in values.literals(schemas, shape):
                 if not isinstance(value, str):
                     coded.append([literal(values.text(value) + XML_END)])
+                    if value is None or isinstance(value, bool):  # as the template writes them
+                        coded.append([literal(f"{value}{XML_END}")])
                 elif XML_END.strip() not in value:
                     bare.append([literal(value + XML_END)])
             for kind in values.kinds(shape):
@@ -150,8 +155,16 @@ class CallRules:
                 self._values.unheld.add("pattern" if strings.patterns else "format")
                 return [free, end]
         least, most = strings.length
-        if most is not None:
-            return [counted(_UNTAGGED, least, most), end] if least <= most else [rules.add()]
-        if least > 1:
-            return [counted(_UNTAGGED, least, None), rules.add([end], [_TAG_START, free, end])]
-        return [rules.add([_UNTAGGED], [_TAG_START]), free, end] if least else [free, end]
+        if most is not None and most < least:
+            return [rules.add()]
+        if must_count(least, most):
+            return [counted(_IN_LINE, least, most), end]
+        if most is None:
+            start = [_UNTAGGED] * max(least - 1, 0)
+            return (
+                [*start, rules.add([_UNTAGGED], [_TAG_START]), free, end] if least else [free, end]
+            )
+        rest = rules.add([])
+        rules.extend(rest, [[_UNTAGGED, rest], [_TAG_START, rest]])
+        # The budget may run out just after a `<`.
+        return [rules.add([*[_UNTAGGED] * least, rest], longest=most - 1), end]

@@ -1,6 +1,8 @@
-"""Tells a model of its tools, and of past calls, where the chat template does not."""
+"""Tells a model of its tools, and of past calls, where the chat template does not or cannot."""
 
+import hashlib
 import json
+from operator import itemgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -45,6 +47,48 @@ def with_calls_as_text(conversation: Conversation, form: CallFormat) -> Conversa
             messages.append(message)
         after_result = message.role == "tool"
     return replace(conversation, messages=tuple(messages))
+
+
+def with_single_calls(conversation: Conversation) -> Conversation:
+    """Each call becomes a message of its own, followed by its result."""
+    messages: list[Message] = []
+    for message, results in _with_results(conversation.messages):
+        if len(message.calls) < 2:
+            messages += message, *results
+            continue
+        places = {call.id: 2 * k for k, call in enumerate(message.calls)}
+        first, *later = message.calls
+        turns = [(0, replace(message, calls=(first,)))]
+        turns += [(2 * k, Message("assistant", calls=(call,))) for k, call in enumerate(later, 1)]
+        turns += [(places.get(r.call_id or "", 2 * k) + 1, r) for k, r in enumerate(results)]
+        messages += (turn for _, turn in sorted(turns, key=itemgetter(0)))
+    return replace(conversation, messages=tuple(messages))
+
+
+def _with_results(messages: tuple[Message, ...]) -> list[tuple[Message, list[Message]]]:
+    groups: list[tuple[Message, list[Message]]] = []
+    for message in messages:
+        if message.role == "tool" and groups:
+            groups[-1][1].append(message)
+        else:
+            groups.append((message, []))
+    return groups
+
+
+def with_ids_of_length(conversation: Conversation, length: int) -> Conversation:
+    """Ids that came from another model, or from a tool server's item, get a stand-in."""
+
+    def fitting(given: str) -> str:
+        digest = hashlib.sha256(given.encode()).hexdigest()
+        return given if len(given) == length else digest[:length]
+
+    def fitted(message: Message) -> Message:
+        if message.role == "tool":
+            return replace(message, call_id=fitting(message.call_id or ""))
+        calls = tuple(replace(call, id=fitting(call.id)) for call in message.calls)
+        return replace(message, calls=calls) if calls else message
+
+    return replace(conversation, messages=tuple(map(fitted, conversation.messages)))
 
 
 def _describe(tool: Tool) -> str:

@@ -28,6 +28,10 @@ class Automaton(NamedTuple):
     moves: list[list[Move[int]]]
     final: list[bool]
 
+    @property
+    def empty(self) -> bool:
+        return not any(self.final)
+
 
 def explore(
     start: State,
@@ -78,6 +82,28 @@ def with_length(automaton: Automaton, least: int, most: int | None, work: Work) 
         return [(low, high, (target, count)) for low, high, target in automaton.moves[inner]]
 
     return explore((0, 0), moves, lambda s: automaton.final[s[0]] and s[1] >= least, work)
+
+
+def opposite(automaton: Automaton, work: Work) -> Automaton:
+    def moves(state: int | None) -> list[Move[int | None]]:
+        known = [] if state is None else automaton.moves[state]
+        others = complement(merged((low, high) for low, high, _ in known))
+        return [*known, *((low, high, None) for low, high in others)]
+
+    start: int | None = 0
+    return explore(start, moves, lambda s: s is None or not automaton.final[s], work)
+
+
+def overrun(automaton: Automaton, most: int, work: Work) -> int | None:
+    """How many more characters a text can take before it first may end. None if over `most`."""
+    unfinished = {state for state, final in enumerate(automaton.final) if not final}
+    for count in range(most + 1):
+        if not unfinished:
+            return count
+        targets = [target for state in unfinished for _, _, target in automaton.moves[state]]
+        work.spend(len(targets) // 8)
+        unfinished = {target for target in targets if not automaton.final[target]}
+    return None
 
 
 def other_than(words: Collection[str], work: Work, depth: int | None = None) -> Automaton:

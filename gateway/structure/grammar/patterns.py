@@ -6,17 +6,26 @@ under both.
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any, Literal, NamedTuple
 
-from gateway.structure.grammar.automata import Automaton, Move, TooManyStates, as_rule, explore
+from gateway.structure.grammar.automata import (
+    Automaton,
+    Move,
+    TooManyStates,
+    as_rule,
+    explore,
+    intersection,
+    opposite,
+)
 from gateway.structure.grammar.chars import LAST, Chars, chars_of, complement, merged
 from gateway.structure.grammar.rules import Repeat, Rule, Rules, Symbol, counted, one_of
 from gateway.structure.grammar.work import GrammarError, Work
 
 MAX_PATTERN_LENGTH = 16384
 _MAX_POSITIONS = 8192
+_MAX_LOOKING_STATES = 48  # they multiply, and most admit nearly every token
 _UNICODE_CLASS = re.compile(r"(?<!\\)((?:\\\\)*)\\[pP]\{[\w=]+\}")
 _NAMED_GROUP = re.compile(r"(?<!\\)\(\?<(?=[A-Za-z_])")
 
@@ -58,15 +67,27 @@ _Node = _Set | _Either | _Loop | Literal["^", "$"]
 
 def pattern_automaton(pattern: str, work: Work, *, whole: bool = False) -> Automaton:
     """The texts that hold a match, or with `whole` those that are one."""
-    return _Positions(_parse(pattern, work), whole, work).automaton()
+    tree, flags = _parse(pattern, work)
+    # Look-aheads right after `^`, as Zod and Pydantic write them, are further patterns to obey.
+    anchored = bool(tree) and tree[0] == (_parser.AT, _parser.AT_BEGINNING)
+    looks = list(takewhile(_looks_ahead, tree[1:])) if anchored else []
+    del tree[1 : 1 + len(looks)]
+    result = _Positions(_nodes(tree, flags), whole, work).automaton()
+    for operator, (_, inner) in looks:
+        forbidden = operator.name == "ASSERT_NOT"
+        found = _Positions(["^", *_nodes(inner, flags, forbidden)], False, work).automaton()
+        result = intersection(result, opposite(found, work) if forbidden else found, work)
+        if len(result.moves) > _MAX_LOOKING_STATES:
+            raise TooManyStates
+    return result
 
 
 def pattern_rule(pattern: str, rules: Rules) -> Rule:
     """The texts that match as a whole."""
-    nodes = _parse(pattern, rules.work)
     try:
-        return as_rule(_Positions(nodes, True, rules.work).automaton(), rules)
+        return as_rule(pattern_automaton(pattern, rules.work, whole=True), rules)
     except TooManyStates:
+        nodes = _nodes(*_parse(pattern, rules.work))
         first, last = nodes[:1] == ["^"], nodes[-1:] == ["$"]
         return rules.add([_symbol(node, rules) for node in nodes[first : len(nodes) - last]])
 
@@ -81,35 +102,46 @@ def parsed(pattern: str) -> Any:
         raise GrammarError(f"has a `pattern` that is no regular expression: {error}") from None
 
 
-def _parse(pattern: str, work: Work) -> list[_Node]:
+def _parse(pattern: str, work: Work) -> tuple[list[tuple[Any, Any]], int]:
     work.spend(4 * len(pattern))
     tree = parsed(pattern)
     if _UNICODE_CLASS.search(pattern):
         raise NotRegular("Unicode properties")
-    return _nodes(tree, tree.state.flags)
+    return list(tree), tree.state.flags
 
 
-def _nodes(tree: Iterable[tuple[Any, Any]], flags: int) -> list[_Node]:
+def _looks_ahead(item: tuple[Any, Any]) -> bool:
+    operator, value = item
+    return operator.name in ("ASSERT", "ASSERT_NOT") and value[0] > 0
+
+
+def _nodes(tree: Iterable[tuple[Any, Any]], flags: int, wide: bool = False) -> list[_Node]:
+    """What every dialect matches, or with `wide` what any may."""
     if flags & re.MULTILINE:
         raise NotRegular("the multi-line flag")
     nodes: list[_Node] = []
     for operator, value in tree:
         match operator.name:
             case "LITERAL":
-                nodes.append(_class([(operator, value)], flags))
+                nodes.append(_class([(operator, value)], flags, wide))
             case "NOT_LITERAL":
-                nodes.append(_class([(_parser.NEGATE, None), (_parser.LITERAL, value)], flags))
+                nodes.append(
+                    _class([(_parser.NEGATE, None), (_parser.LITERAL, value)], flags, wide)
+                )
             case "IN":
-                nodes.append(_class(value, flags))
+                nodes.append(_class(value, flags, wide))
             case "ANY":
-                nodes.append(_Set(complement(() if flags & re.DOTALL else chars_of("\n\r"))))
+                breaks = "" if flags & re.DOTALL else "\n" if wide else "\n\r"
+                nodes.append(_Set(complement(chars_of(breaks))))
             case "BRANCH":
-                nodes.append(_Either([_nodes(branch, flags) for branch in value[1]]))
+                nodes.append(_Either([_nodes(branch, flags, wide) for branch in value[1]]))
             case "SUBPATTERN":
-                nodes += _nodes(value[3], (flags | value[1]) & ~value[2])
+                nodes += _nodes(value[3], (flags | value[1]) & ~value[2], wide)
             case "MAX_REPEAT" | "MIN_REPEAT":
                 most = None if value[1] == _parser.MAXREPEAT else value[1]
-                nodes.append(_Loop(_nodes(value[2], flags), value[0], most))
+                nodes.append(_Loop(_nodes(value[2], flags, wide), value[0], most))
+            case "AT" if wide and value.name == "AT_END":  # Python's also precedes a last break
+                nodes += [_Loop([_Set(chars_of("\n"))], 0, 1), "$"]
             case "AT" if "BOUNDARY" not in value.name:
                 nodes.append("^" if "BEGINNING" in value.name else "$")
             case _:
@@ -117,18 +149,18 @@ def _nodes(tree: Iterable[tuple[Any, Any]], flags: int) -> list[_Node]:
     return nodes
 
 
-def _class(items: list[tuple[Any, Any]], flags: int) -> _Set:
+def _class(items: list[tuple[Any, Any]], flags: int, wide: bool) -> _Set:
     negated = items[0][0].name == "NEGATE"
     ranges: list[tuple[int, int]] = []
     for operator, value in items[negated:]:
         if operator.name == "CATEGORY":
             inverse = "_NOT_" in value.name
-            chars = _CATEGORIES[value.name.rpartition("_")[2]][inverse != negated]
+            chars = _CATEGORIES[value.name.rpartition("_")[2]][inverse ^ negated ^ wide]
             ranges += complement(chars) if inverse else chars
         else:
             ranges.append(value if operator.name == "RANGE" else (value, value))
     if flags & re.IGNORECASE:
-        if negated:
+        if negated or wide:
             raise NotRegular("a negated class that ignores case")
         for start, shift in ((0x41, 0x20), (0x61, -0x20)):
             letters = [(max(low, start), min(high, start + 25)) for low, high in ranges]

@@ -9,6 +9,7 @@ from gateway.structure.grammar.automata import (
     as_rule,
     intersection,
     other_than,
+    overrun,
     with_length,
 )
 from gateway.structure.grammar.chars import Chars, chars_of, complement, has, merged, without
@@ -19,6 +20,7 @@ from gateway.structure.schema.checker import searchable
 from gateway.structure.schema.model import Span
 from gateway.structure.schema.shapes import Shape, tightest
 
+_HEX = "[0-9a-fA-F]"
 _YEAR = r"[1-9]\d{3}"
 _LEAP_YEAR = r"([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)"
 _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
@@ -44,18 +46,25 @@ FORMATS = {
     ),
     "uri": rf"[A-Za-z][A-Za-z0-9+.-]*:{_URI_PART}+(#{_URI_PART}*)?",
     "uuid": "-".join(f"[0-9a-fA-F]{{{count}}}" for count in (8, 4, 4, 4, 12)),
+    # Pydantic's names for a UUID of one version.
+    **{
+        f"uuid{v}": f"{_HEX}{{8}}-{_HEX}{{4}}-{v}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}"
+        for v in "1345678"
+    },
 }
 
 _QUOTE = literal('"')
 _ESCAPES = {'"': '"', "\\": "\\", "\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f"}
 _UNWRITABLE = merged([(0, 0x1F), *chars_of('"\\')])
 _PLAIN = one_of(complement(_UNWRITABLE))
-_HEX = "[0-9a-fA-F]"
 _AFTER_STRING = r"[,:}\]) \n]"
 # xgrammar counts quickly only in a string without escapes. With them, a minimum costs 25 ms of
 # compiling for each character, and a maximum slows the masks of the last few before it.
 _MAX_CHAINED = 20
 _MIN_BUDGETED = 300
+_MAX_UNROLLED = 64  # the largest maximum beside a pattern that gets a state for each character
+_MAX_OVERRUN = 32
+_SHORT_SCHEME = "^[^:]{1,12}:"  # a scheme of any length could overrun any budget
 
 
 class Strings(NamedTuple):
@@ -79,7 +88,10 @@ class Strings(NamedTuple):
         for keyword, text in sources:
             try:
                 part = pattern_automaton(text, work) if text else other_than(self.excluded, work)
-                result = part if result is None else intersection(result, part, work)
+                both = part if result is None else intersection(result, part, work)
+                # Validators hold the pattern; Zod's `time`, for one, has no zone as the format has.
+                if not (both.empty and keyword == "format" and result is not None):
+                    result = both
             except (NotRegular, TooManyStates):
                 searchable(text)  # the finished answer will be checked with it
                 unheld.add(keyword)
@@ -90,6 +102,20 @@ class Strings(NamedTuple):
         except TooManyStates:
             unheld.add("minLength" if self.length.most is None else "maxLength")
             return result
+
+    def budgeted(self, work: Work) -> tuple[Automaton, int] | None:
+        """For a maximum beside a pattern, whose states would take long to compile: an automaton
+        without it, and the length after which the string must take the next chance to end."""
+        least, most = self.length
+        if most is None or most <= _MAX_UNROLLED or self._replace(length=Span()) == Strings():
+            return None
+        unheld: set[str] = set()
+        patterns = self.patterns + (_SHORT_SCHEME,) * ("uri" in self.formats)
+        automaton = self._replace(patterns=patterns, length=Span(least)).automaton(work, unheld)
+        if automaton is None or unheld or automaton.empty:
+            return None
+        spare = overrun(automaton, min(_MAX_OVERRUN, most // 2), work)
+        return None if spare is None else (automaton, most - spare)
 
     def whole_automaton(self, work: Work, unheld: set[str]) -> Automaton:
         """Raises `TooManyStates` for a length that no automaton can count."""
@@ -113,11 +139,16 @@ class Quoted:
         body = as_rule(automaton, self._rules, _spell, [_QUOTE], _AFTER_STRING)
         return self._rules.add([_QUOTE, body])
 
+    def matching_within(self, automaton: Automaton, longest: int) -> Rule:
+        add = self._rules.add
+        body = as_rule(automaton, self._rules, _spell, follow=_QUOTE)
+        return add([_QUOTE, add([body], longest=longest), _QUOTE])
+
     def of_length(self, least: int, most: int | None) -> Rule:
         add = self._rules.add
         if most is not None and most < least:
             return add()
-        if least > _MAX_CHAINED or (most is not None and most < _MIN_BUDGETED):
+        if must_count(least, most):
             return add([_QUOTE, counted(_PLAIN, least, most), _QUOTE])
         if most is None:
             return add([_QUOTE, self._at_least(least, [_QUOTE], _AFTER_STRING)])
@@ -134,6 +165,11 @@ class Quoted:
             longer: list[Symbols] = [[*character, rule] for character in self._characters]
             rule = self._rules.add(*longer, follow=follow)
         return rule
+
+
+def must_count(least: int, most: int | None) -> bool:
+    """Whether only a counted class, with a literal after it, holds this length quickly."""
+    return least > _MAX_CHAINED or (most is not None and most < _MIN_BUDGETED)
 
 
 def _spell(chars: Chars) -> list[str]:

@@ -147,6 +147,8 @@ class Values:
             unheld: set[str] = set()
             if isinstance(wanted, numbers.Numbers):
                 rule = self._number(wanted, unheld)
+            elif budgeted := wanted.budgeted(self.rules.work):
+                rule = self._quoted.matching_within(*budgeted)
             elif automaton := wanted.automaton(self.rules.work, unheld):
                 rule = self._quoted.matching(automaton)
             else:

@@ -2,7 +2,9 @@
 
 import json
 import random
+from contextlib import closing
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -12,7 +14,8 @@ from gateway.request import Conversation, Format, Message, PastCall, Reasoning, 
 from gateway.structure.calls.formats import FORMATS, HARMONY, call_format
 from shared.child import StartupError
 from tests.harness.schemas import random_schema
-from tests.harness.structure import parse, plan
+from tests.harness.structure import Writer, parse, plan
+from tests.harness.texts import model_folder
 
 WEATHER = Tool(
     "weather",
@@ -53,6 +56,8 @@ SAMPLES = {
     "deepseekv31": f"<｜tool▁calls▁begin｜>{BEGIN}weather{SEP}{JSON}{END}{BEGIN}now{SEP}{{}}{END}"
     "<｜tool▁calls▁end｜>",
 }
+SAMPLES["longcat"] = SAMPLES["hermes"].replace("\n<tool_", "\n<longcat_tool_")
+SAMPLES["longcat"] = "<longcat_" + SAMPLES["longcat"][1:].replace("\n</", "\n</longcat_")
 each_format = pytest.mark.parametrize("name", [f.names[0] for f in FORMATS if f is not HARMONY])
 
 
@@ -155,6 +160,7 @@ def test_tool_choice(writer, name):
 def test_xml_tells_strings_from_other_values_by_the_schema(writer):
     properties = {
         "text": {"type": "string"},
+        "flag": {"type": "boolean"},
         "maybe": {"type": ["string", "null"]},
         "size": {"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 10}]},
     }
@@ -166,6 +172,11 @@ def test_xml_tells_strings_from_other_values_by_the_schema(writer):
         ("text", "", ""),
         ("maybe", "null", None),
         ("maybe", "nullable", "nullable"),
+        ("maybe", "None", None),
+        ("maybe", "True", "True"),
+        ("text", "None", "None"),
+        ("flag", "False", False),
+        ("flag", "true", True),
         ("size", "12", 12),
         ("size", "5", "5"),
     ]:
@@ -173,6 +184,39 @@ def test_xml_tells_strings_from_other_values_by_the_schema(writer):
         call = f"<tool_call>\n{call}\n</tool_call>"
         assert writer.admits(answer_plan, call)
         assert decoded(parse_split_anyhow(answer_plan, call)) == [("f", {key: value})]
+
+
+def test_xml_holds_lengths_and_compiles_them_in_time_for_a_real_vocabulary():
+    writer = Writer(Path(model_folder("smollm3")), eos="<|im_end|>")
+    structure = writer.structure(tool_call_parser="qwen3_coder")
+    with closing(writer.grammars):
+        for bounds, good, bad in [
+            ({"maxLength": 100}, ["", "x" * 100], ["x" * 101]),
+            ({"minLength": 50}, ["x" * 50], ["x" * 49]),
+            ({"minLength": 2}, ["x\n", "x<b>"], ["x"]),
+            ({"maxLength": 300}, ["a\n<b>", "x" * 298 + "<b"], ["x" * 301, "x" * 299 + "<b"]),
+        ]:
+            tool = Tool("f", None, {"properties": {"a": {"type": "string", **bounds}}}, strict=True)
+            answer_plan = plan(structure, tools=[tool], mode="required")
+            for text in good + bad:
+                call = f"<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>"
+                call = f"<tool_call>\n{call}\n</tool_call>"
+                assert writer.admits(answer_plan, call) == (text in good), (bounds, text)
+
+
+def test_llama_may_say_that_a_call_is_of_a_function(writer):
+    answer_plan = plan(writer.structure(tool_call_parser="llama3"), tools=TOOLS)
+    call = f'{{"type": "function", "name": "weather", "parameters": {JSON}}}'
+    assert writer.admits(answer_plan, call)
+    assert not writer.admits(answer_plan, call.replace("[1, 2]", "[1, 2.5]"))
+    assert decoded(parse_split_anyhow(answer_plan, call)) == [("weather", ARGUMENTS)]
+
+
+def test_json_that_begins_like_an_unmarked_call_is_still_the_answer(writer):
+    structure = writer.structure(tool_call_parser="llama3")
+    answer_plan = plan(structure, Format("json_object"), tools=TOOLS)
+    for text in ('{"name": "now", "age": 1}', '{"type": "function", "name": "f"}'):
+        assert parse_split_anyhow(answer_plan, text).text == text
 
 
 def test_text_without_calls_is_kept_exactly(writer):
@@ -219,6 +263,7 @@ def test_bad_tools_are_refused(writer, tools, choice, words, param):
         ("<｜tool▁calls▁begin｜> ```json", None, "deepseekv3"),
         ("<｜tool▁calls▁begin｜>", None, "deepseekv31"),
         ("[func_name1(params_name1=params_value1)]", None, "pythonic"),
+        ("<longcat_tool_call>", None, "longcat"),
         ("<tool_call>", "llama3_json", "llama3"),
         ("", "qwen25", "hermes"),
     ],

@@ -64,6 +64,8 @@ INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 CAT = {**thing(kind={"const": "cat"}, lives=INTEGER), "required": ["kind"]}
 DOG = {**thing(kind={"const": "dog"}, tricks=STRING), "required": ["kind"]}
 NODE = thing(next={"anyOf": [{"$ref": "#"}, {"type": "null"}]})
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)[\w'+.-]*[\w+-]@([A-Za-z0-9][A-Za-z0-9-]*\.)+[A-Za-z]{2,}$"
+HTTP_URL = {**STRING, "format": "uri", "minLength": 1, "maxLength": 2083}  # Pydantic's
 CONDITIONAL = {
     **thing(kind={"enum": ["a", "b"]}, size=INTEGER),
     "required": ["kind"],
@@ -81,6 +83,13 @@ CONDITIONAL = {
         ({**STRING, "maxLength": 100}, ["x" * 100, "x" * 101]),
         ({**STRING, "maxLength": 300}, ["x" * 290 + '"y"', "é" * 300, "x" * 301, "x" * 300 + "\n"]),
         ({"pattern": "^[a-z]+$", "maxLength": 3}, ["abc", "abcd", "", "A"]),
+        ({"format": "email", "pattern": ZOD_EMAIL}, ["a.b@c.org", ".a@c.org", "a..b@c.org"]),
+        ({"format": "time", "pattern": r"^\d\d:\d\d$"}, ["12:30", "12:30:00Z"]),
+        ({"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, ["1.5", "-.5", "", "+", "-."]),
+        ({"pattern": r"^(?=.*[A-Z])(?=.*\d).{4,}$"}, ["aB1c", "aB1", "abc1", "ABCD"]),
+        ({"pattern": r"^(?!\s*$)(?!\d)(?!a$)"}, ["b", " b", " ", "\xa0", "٣", "a\n", "a\nb"]),
+        (HTTP_URL, ["https://a.org/b%20c?d", "a:" + "b" * 2000, "a:" + "b" * 2082]),
+        ({"pattern": "^[^<>]*$", "maxLength": 255}, ["", 'a"\n', "é" * 255, "x" * 256, "<"]),
         ({"pattern": "^https://"}, ["https://example.org", "http://a"]),
         ({"pattern": "^.{1,150}$"}, ["x" * 150, "x" * 151, 'a"b']),
         ({**STRING, "not": {"enum": ["root", "ro"]}}, ["root", "ro", "roo", "roots", ""]),
@@ -145,6 +154,25 @@ def test_whitespace_is_bounded(writer, planned):
     assert not writer.admits(plan(one_line, Format("json_object")), '{\n"a": 1}')
 
 
+def test_a_pattern_that_is_never_ended_willingly_ends_within_its_length(writer, planned):
+    schema = {"pattern": r"^[a-cé]+( \n[a-c][a-cé]+)*$", "maxLength": 150}
+    rng, rows = random.Random(0), list(range(16))
+    writer.start([writer.job(planned(schema).constraint)] * len(rows))
+    quotes = {k for k in range(writer.size - 3) if '"' in writer.text([k])}
+    written = [[] for _ in rows]
+    while rows:
+        for row, mask in zip(rows[:], writer.allowed(rows), strict=True):
+            allowed = set(mask.nonzero()[0].tolist())
+            token = rng.choice(sorted(allowed - quotes or allowed))
+            if token == writer.eos:
+                rows.remove(row)
+            else:
+                written[row].append(token)
+                writer.grammars.advance(row, token)
+    for value in (json.loads(writer.text(tokens)) for tokens in written):
+        assert Draft202012Validator(schema).is_valid(value) and len(value) > 100
+
+
 def test_a_bounded_schema_ends(writer, planned):
     item = thing(n={"type": "number"}, s={**STRING, "maxLength": 4})
     assert len(writer.write(planned({"items": item, "maxItems": 2}), count=32, steps=600)) == 32
@@ -156,6 +184,7 @@ def test_a_bounded_schema_ends(writer, planned):
         ("date", date.fromisoformat),
         ("date-time", datetime.fromisoformat),
         ("uuid", UUID),
+        ("uuid4", lambda text: UUID(text).version == 4),
         ("ipv4", IPv4Address),
         ("ipv6", IPv6Address),
         ("email", re.compile(r"[^@\s]+@[^@\s]+\.[^@\s]+").fullmatch),
@@ -177,7 +206,8 @@ def test_formats(writer, planned, name, read):
         ("not", {**INTEGER, "not": {"const": 3}}, 1, 3),
         ("multipleOf", {"multipleOf": 0.01}, 0.25, 0.07),
         ("pattern", {"pattern": r"^(?!a)\p{L}"}, "é", "a"),
-        ("maxLength", {"pattern": "^a", "maxLength": 900}, "a", "a" * 901),
+        ("maxLength", {"pattern": "a$", "maxLength": 900}, "a", "a" * 901),
+        ("pattern", {"pattern": r"^(?=.*a)(?=.*b)(?=.*c).{12,}$"}, "abc" * 4, "ab" * 6),
         ("minProperties", {"minProperties": 2}, {"a": 1, "b": 1}, {"a": 1}),
     ],
 )
@@ -193,7 +223,7 @@ def test_what_no_grammar_holds_is_refused_or_checked(writer, planned, keyword, s
 
 
 def test_a_check_that_would_take_for_ever_is_given_up(planned):
-    lenient = planned({"pattern": "^(?=a)(a|aa)+$"}, strict=False)
+    lenient = planned({"pattern": r"^\b(a|aa)+$"}, strict=False)
     assert "too long" in parse(lenient, [json.dumps("a" * 80 + "b")]).violation
 
 
