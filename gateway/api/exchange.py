@@ -53,6 +53,7 @@ class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.scope = scope
         self.caller: Caller = scope["caller"]
+        self.repeatable = True  # False once the request may have had an effect elsewhere
         self._receive = receive
         self._send = send
         self._body = b""
@@ -137,6 +138,8 @@ class Exchange:
     async def refuse(self, error: ApiError, shape: ErrorShape = openai_error) -> None:
         if not self._started:
             headers = [(b"retry-after", b"1")] if error.status in (429, 503) else []
+            if not self.repeatable:  # the official SDKs would retry a 408, a 429 and a 5xx
+                headers = [(b"x-should-retry", b"false")]
             await self.reply(shape(error), error.status, headers)
         elif not self._answered:
             await self.write(frame(shape(error)), last=True)

@@ -12,7 +12,7 @@ from gateway.errors import ApiError
 from gateway.prompt.escape import MARK, Escaper
 from gateway.prompt.files import ModelFiles
 from gateway.prompt.template import ChatTemplate
-from gateway.prompt.tokens import ID_BYTES, TokenCache
+from gateway.prompt.tokens import ID_BYTES, TokenCache, refuse_hopeless
 from gateway.request import Conversation, Request
 from gateway.structure.structure import AnswerPlan, Structure
 from shared.settings import Settings
@@ -59,6 +59,10 @@ class PromptBuilder:
     ) -> Prompt:
         """Raises `TooManyTokens` for text far over `limit`. The caller checks the exact length."""
         conversation = source if isinstance(source, Conversation) else None
+        if conversation is not None:
+            # A template may leave out much of a past answer: its reasoning.
+            asked = [len(m.content) for m in conversation.messages if m.role != "assistant"]
+            refuse_hopeless(sum(asked), limit)
         if _is_large(request, conversation) or self._structure.is_new(request, conversation):
             loop = asyncio.get_running_loop()
             text, plan = await loop.run_in_executor(self._threads, self._render, request, source)

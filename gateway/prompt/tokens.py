@@ -34,6 +34,11 @@ class TooManyTokens(Exception):
     """The text is so far over its limit that it was not tokenized to the end."""
 
 
+def refuse_hopeless(characters: int, limit: int) -> None:
+    if characters > max(MAX_CHARACTERS_PER_TOKEN * limit, _ALWAYS_TRIED_CHARACTERS):
+        raise TooManyTokens
+
+
 class TokenCache:
     def __init__(
         self, tokenizer: Tokenizer, template: str, capacity: int, executor: Executor
@@ -78,8 +83,7 @@ class TokenCache:
             found |= self._keep(salt, self._tokenize_short(list(missing)))
         else:
             loop = asyncio.get_running_loop()
-            if characters > max(MAX_CHARACTERS_PER_TOKEN * limit, _ALWAYS_TRIED_CHARACTERS):
-                raise TooManyTokens
+            refuse_hopeless(characters, limit)
             if characters > max(8 * limit, _PROBE_CHARACTERS):
                 await loop.run_in_executor(self._executor, self._probe, "".join(missing), limit)
             for job in self._jobs(salt, list(missing)):

@@ -69,6 +69,7 @@ class _Api:
             await archive.check()
         with renaming(FIELD_NAMES):
             generation = await self._loop.start(question.request(items))
+        exchange.repeatable = generation.driver is None  # a tool server's calls must not run twice
         draft = Draft(question.echo(self._core.model_name), generation.usage)
         if body.background:
             response = await self._background.start(archive, generation, draft, items)

@@ -224,7 +224,7 @@ def test_deleting_a_background_response_ends_it(one, other, admin):
 
 
 def test_a_deadline_fails_the_stream_with_its_items_closed(one):
-    response = streamed(one, **ENDLESS | {"extra_body": {"ignore_eos": True, "timeout": 1}})
+    response = streamed(one, **ENDLESS | {"extra_body": {"ignore_eos": True, "timeout": 2}})
     assert response.status == "failed"
     assert "deadline" in response.error.message
 

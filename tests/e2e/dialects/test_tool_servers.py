@@ -142,6 +142,13 @@ def test_a_deadline_spans_the_loop(one, asking):
     assert "deadline" in response.error.message
 
 
+def test_an_sdk_does_not_repeat_a_response_that_may_have_run_a_tool(one, asking):
+    client = one.openai.with_options(max_retries=2)
+    with pytest.raises(openai.APIStatusError, match="deadline") as error:
+        client.responses.create(**asking("hang", extra={"timeout": 3}))
+    assert error.value.response.request.headers["x-stainless-retry-count"] == "0"
+
+
 def test_any_model_can_use_a_built_in_tool(one, asking):
     python = {"type": "code_interpreter"}
     fields = asking("", bias=ENDS | {'"}}Ċ': 20}, tool_choice=python, max_output_tokens=200)

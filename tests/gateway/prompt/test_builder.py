@@ -13,6 +13,7 @@ from gateway.errors import ApiError
 from gateway.prompt.builder import PromptBuilder
 from gateway.prompt.files import ModelFiles, read_model_files
 from gateway.prompt.template import ChatTemplate
+from gateway.prompt.tokens import TooManyTokens
 from gateway.request import Caller
 from shared.child import StartupError
 from shared.settings import Settings
@@ -95,8 +96,8 @@ def test_ids_equal_those_of_transformers(name):
         arguments = as_transformers_takes(body)
         text = reference.apply_chat_template(**arguments, tokenize=False)
         assert template.render(request_of(body).prompts[0]) == text, label
-        # Where a template would drop the tools or the past calls, the prompt gains them.
-        if "tools" not in body or name == "granite" or (name, label) == ("smollm3", "tools"):
+        # Where a template knows no tools, the prompt gains them.
+        if "tools" not in body or name != "smollm2":
             ids = reference.apply_chat_template(**arguments)["input_ids"]
             assert build(builder, body).ids().tolist() == ids, label
 
@@ -157,6 +158,54 @@ def test_the_routing_counts_end_with_the_system_message_and_the_first_question(g
     assert decode(ids[: prompt.system_tokens]) == "systemSay hi to this.\nuser"
     assert decode(ids[prompt.system_tokens : prompt.first_turn_tokens]) == "hi"
     assert build(granite, {"messages": messages[1:]}).system_tokens == 0
+
+
+def prompt_text(template, messages):
+    files = dataclasses.replace(model_files("granite"), templates={"default": template})
+    prompt = build(PromptBuilder(files, Settings()), {"messages": messages})
+    return files.tokenizer.decode(prompt.ids().tolist())
+
+
+TWO_CALLS = [
+    said("user", "Hi"),
+    said("assistant", None, tool_calls=[call("first_one", "f", {}), call("b", "g", {})]),
+    said("tool", "G", tool_call_id="b"),
+    said("tool", "F", tool_call_id="first_one"),
+]
+
+
+def test_a_template_that_takes_one_call_a_message_gets_each_before_its_result():
+    template = (
+        "{% for m in messages %}{% if 'tool_calls' in m %}"
+        "{% if not m.tool_calls|length == 1 %}{{ raise_exception('one') }}{% endif %}"
+        "{{ m.tool_calls[0].function.name }}{% endif %}{{ m.content }};{% endfor %}"
+    )
+    assert prompt_text(template, TWO_CALLS) == "Hi;f;F;g;G;"
+
+
+def test_a_template_that_takes_only_ids_of_nine_characters_gets_such():
+    template = (
+        "{% for m in messages %}{% for c in m.tool_calls %}"
+        "{% if c.id|length != 9 %}{{ raise_exception('nine') }}{% endif %}{{ c.id }} "
+        "{% endfor %}{{ m.tool_call_id }} {% endfor %}"
+    )
+    first, second, *answered = prompt_text(template, TWO_CALLS).split()
+    assert first == "first_one" and answered == [second, first]
+
+
+def test_a_template_that_writes_calls_only_beside_null_content_gets_that():
+    template = (
+        "{% for message in messages %}"
+        "{% if message['role'] == 'assistant' and message['content'] is none %}"
+        "{% for c in message.tool_calls %}{{ c.function.name }}{% endfor %}"
+        "{% else %}{{ message.content }}{% endif %}{% endfor %}"
+    )
+    assert prompt_text(template, TWO_CALLS) == "HifgGF"
+
+
+def test_a_hopeless_conversation_is_not_even_rendered():
+    with pytest.raises(TooManyTokens):
+        prompt_text("{{ raise_exception('rendered') }}", [said("user", "x" * 2**23)] * 5)
 
 
 def test_a_prompt_has_one_bos():
