@@ -94,7 +94,8 @@ def test_ray_places_the_processes_and_replaces_them(tiny_model, cluster):
             assert (first(), second()) == (100, 100)
         wait_until(lambda: len(ours(head, "worker")) == 2, "Ray to move the worker", 120)
         wait_until(lambda: workers_up() == 2, "the moved worker to serve", 120)
-        assert scrape(server.url)["restarts_total:worker"] == 1
+        # Until Ray misses the node it may place the worker there again, which counts too.
+        assert scrape(server.url)["restarts_total:worker"] >= 1
 
         processes = ours(head, "worker") + ours(head, "gateway")
         server.process.send_signal(signal.SIGKILL)
