@@ -44,14 +44,13 @@ class Grammars:
         self._library = Library(model_folder, vocab_size, settings, threads)
         self._rows, self._threads = rows, threads
         self._states: dict[int, _State] = {}
-        self._waiting = 0
         self._arrived: SimpleQueue[int] = SimpleQueue()
         self._holders: dict[int, _State] = {}  # by row
         self._batch: Batch | None = None
 
     @property
     def pending(self) -> bool:
-        return self._waiting > 0
+        return any(state.awaited is not None for state in self._states.values())
 
     def warm_up(self) -> None:
         """Before the step loop starts, load what the first grammar would wait seconds for."""
@@ -63,7 +62,6 @@ class Grammars:
         generated = np.frombuffer(job.tokens, np.int32)[job.prompt_length :].tolist()
         state = _State(job.constraint, job.sampling.stop_token_ids, generated, None)
         self._states[key] = state
-        self._waiting += 1
         self._await(key, self._library.acquire(job.constraint.grammar))
 
     def poll(self) -> list[tuple[int, str | None]]:
@@ -87,10 +85,8 @@ class Grammars:
         state = self._states.pop(key, None)
         if state is None:
             return
-        if state.awaited is not None:
-            self._waiting -= 1
-            if state.matcher is None:
-                self._library.release(state.constraint.grammar)
+        if state.awaited is not None and state.matcher is None:
+            self._library.release(state.constraint.grammar)
         self._unbind(state, keep=False)
 
     def bind(self, key: int, row: int) -> None:
@@ -137,7 +133,6 @@ class Grammars:
                 self._await(key, self._library.replay(state.matcher, state.generated, budget))
                 return False
         state.awaited = None
-        self._waiting -= 1
         return True
 
     def _unbind(self, state: _State, *, keep: bool) -> None:
