@@ -1,10 +1,17 @@
 """`awq`, in AutoAWQ's GEMM layout: transposed, with eight outputs shuffled into each word."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
-from workers.quantization.format import FLOATS, Format, GroupSize, StoredLayer, words
+from workers.quantization.format import (
+    FLOATS,
+    Format,
+    GroupSize,
+    StoredLayer,
+    check_rotation,
+    words,
+)
 from workers.quantization.weight import QuantizedWeight, unpack
 
 
@@ -16,8 +23,10 @@ class Awq(Format, kw_only=True):
     zero_point: bool = True
     version: Literal["gemm", "GEMM"] | None = None
     format: Literal["gemm", "GEMM"] | None = None  # its name since transformers 5
+    rotation: Any = None
 
     def __post_init__(self) -> None:
+        check_rotation(self.rotation)
         if not self.zero_point:
             raise ValueError("zero_point must be true")
 

@@ -96,3 +96,12 @@ def check_pattern(pattern: str) -> None:
         re.compile(pattern)
     except re.error as error:
         raise ValueError(f"{pattern!r} is not a regular expression ({error})") from error
+
+
+def check_rotation(rotation: object) -> None:
+    """Both of GPTQModel's kinds also leave a Hadamard transform in each `down_proj`."""
+    if rotation in ("hadamard", "random"):
+        raise ValueError(
+            f"its {rotation} rotation needs activations to be transformed as the model runs; "
+            "quantize it without a rotation"
+        )

@@ -1,7 +1,7 @@
 """`gptq`, as AutoGPTQ and GPTQModel write it: transposed, with a run of inputs in each word."""
 
 import re
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
@@ -12,6 +12,7 @@ from workers.quantization.format import (
     GroupSize,
     StoredLayer,
     check_pattern,
+    check_rotation,
     words,
 )
 from workers.quantization.weight import QuantizedWeight, as_bytes, unpack
@@ -31,8 +32,10 @@ class Gptq(Format, kw_only=True):
     checkpoint_format: Literal["gptq", "gptq_v2"] | None = None
     format: Literal["gptq", "gptq_v2"] | None = None  # another name for it
     dynamic: dict[str, _Override] | None = None  # by a pattern of layers; "-:" excludes them
+    rotation: Any = None
 
     def __post_init__(self) -> None:
+        check_rotation(self.rotation)
         for pattern in self.dynamic or ():
             check_pattern(pattern.removeprefix("+:"))
 
