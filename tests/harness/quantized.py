@@ -137,6 +137,15 @@ def _round_in_groups(weight, bits, groups):
     return values, scales, zeros
 
 
+def _round_symmetrically(weight, bits, groups):
+    """The same, about the middle code."""
+    weight, middle = weight.float().T, 2 ** (bits - 1)
+    peaks = [weight[groups == group].abs().amax(0) for group in range(groups.max() + 1)]
+    scales = (torch.stack(peaks) / (middle - 1)).half()
+    values = (weight / scales[groups]).round() + middle
+    return values.clamp(0, 2**bits - 1), scales, torch.full(scales.shape, float(middle))
+
+
 def _pack_columns(values, bits, order):
     """A word's fields, from its low bits up, hold these of a run of columns."""
     values = values.numpy().astype(np.uint32)
@@ -165,7 +174,7 @@ def awq(group_size=32, library=True):
     return _layer_by_layer(config, quantize)
 
 
-def gptq(bits=4, group_size=32, desc_act=False, version="gptq", wide=None):
+def gptq(bits=4, group_size=32, desc_act=False, version="gptq", wide=None, sym=False):
     """AutoGPTQ's QuantLinear, idle biases included. Layers that match `wide` have 8 bits."""
 
     def quantize(weight, layer):
@@ -174,7 +183,8 @@ def gptq(bits=4, group_size=32, desc_act=False, version="gptq", wide=None):
         groups = torch.arange(inputs) // (group_size if group_size > 0 else inputs)
         if desc_act:
             groups = groups[weight[0].argsort()]
-        values, scales, zeros = _round_in_groups(weight, own_bits, groups)
+        rounded = _round_symmetrically if sym else _round_in_groups
+        values, scales, zeros = rounded(weight, own_bits, groups)
         order = range(32 // own_bits)
         stored_zeros = (zeros - int(version == "gptq")) % 2**own_bits
         stored = {
@@ -187,9 +197,7 @@ def gptq(bits=4, group_size=32, desc_act=False, version="gptq", wide=None):
         return stored, (scales[groups] * (values - zeros[groups])).T
 
     config = dict(quant_method="gptq", bits=bits, group_size=group_size, desc_act=desc_act)
-    config |= dict(
-        sym=False, checkpoint_format=version, dynamic=wide and {f"+:{wide}": {"bits": 8}}
-    )
+    config |= dict(sym=sym, checkpoint_format=version, dynamic=wide and {f"+:{wide}": {"bits": 8}})
     return _layer_by_layer(config, quantize)
 
 

@@ -3,7 +3,9 @@
 import re
 from typing import Any, ClassVar, Literal
 
+import torch
 from msgspec import Struct
+from torch import Tensor
 
 from workers.quantization.format import (
     FLOATS,
@@ -21,6 +23,7 @@ from workers.quantization.weight import QuantizedWeight, as_bytes, unpack
 class _Override(Struct):
     bits: Bits | None = None
     group_size: GroupSize | None = None
+    sym: bool | None = None
 
 
 class Gptq(Format, kw_only=True):
@@ -29,6 +32,7 @@ class Gptq(Format, kw_only=True):
     bits: Bits
     group_size: GroupSize = 128
     desc_act: bool = False
+    sym: bool | None = None
     checkpoint_format: Literal["gptq", "gptq_v2"] | None = None
     format: Literal["gptq", "gptq_v2"] | None = None  # another name for it
     dynamic: dict[str, _Override] | None = None  # by a pattern of layers; "-:" excludes them
@@ -45,17 +49,28 @@ class Gptq(Format, kw_only=True):
         block = layer.group(override.group_size or self.group_size)
         groups = layer.grid(block)[1]
         values = layer.read(".qweight", ["I32"], words(layer.inputs, bits), layer.outputs)
-        zeros = unpack(layer.read(".qzeros", ["I32"], groups, words(layer.outputs, bits)), bits)
-        if (self.checkpoint_format or self.format) != "gptq_v2":
-            zeros = (zeros + 1) & (2**bits - 1)  # the first version stores each less one
+        symmetric = self.sym if override.sym is None else override.sym
         return QuantizedWeight(
             "uint4" if bits == 4 else "uint8",
             as_bytes(values.T),
             block,
             layer.read(".scales", FLOATS, groups, layer.outputs).T,
-            zeros.T[: layer.outputs],
+            self._zero_points(layer, bits, groups, symmetric=bool(symmetric)).T,
             layer.read_input_blocks(".g_idx", block, required=self.desc_act),
         )
+
+    def _zero_points(
+        self, layer: StoredLayer, bits: int, groups: int, *, symmetric: bool
+    ) -> Tensor:
+        """[groups, outputs]. The first version stores each less one."""
+        packed = layer.read(".qzeros", ["I32"], groups, words(layer.outputs, bits))
+        stored, middle = unpack(packed, bits)[:, : layer.outputs], 1 << (bits - 1)
+        # Some checkpoints name the wrong version, which a symmetric layer need not rely on.
+        if symmetric and bool(((stored == middle) | (stored == middle - 1)).all()):
+            return torch.full_like(stored, middle)
+        if (self.checkpoint_format or self.format) == "gptq_v2":
+            return stored
+        return (stored + 1) & (2**bits - 1)
 
     def _override(self, name: str) -> _Override:
         for pattern, override in (self.dynamic or {}).items():
