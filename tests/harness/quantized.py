@@ -174,8 +174,13 @@ def awq(group_size=32, library=True):
     return _layer_by_layer(config, quantize)
 
 
-def gptq(bits=4, group_size=32, desc_act=False, version="gptq", wide=None, sym=False):
-    """AutoGPTQ's QuantLinear, idle biases included. Layers that match `wide` have 8 bits."""
+def gptq(
+    bits=4, group_size=32, desc_act=False, version="gptq", wide=None, sym=False, borrows=False
+):
+    """GPTQ's layout, with AutoGPTQ's idle biases. Layers that match `wide` have 8 bits.
+
+    In the first version a zero point of 0 wraps within its field, or else `borrows` from the next.
+    """
 
     def quantize(weight, layer):
         own_bits = 8 if wide and re.match(wide, layer) else bits
@@ -186,10 +191,14 @@ def gptq(bits=4, group_size=32, desc_act=False, version="gptq", wide=None, sym=F
         rounded = _round_symmetrically if sym else _round_in_groups
         values, scales, zeros = rounded(weight, own_bits, groups)
         order = range(32 // own_bits)
-        stored_zeros = (zeros - int(version == "gptq")) % 2**own_bits
+        less = torch.full_like(zeros, version == "gptq")
+        if borrows:
+            qzeros = _pack_columns(zeros, own_bits, order) - _pack_columns(less, own_bits, order)
+        else:
+            qzeros = _pack_columns((zeros - less) % 2**own_bits, own_bits, order)
         stored = {
             "qweight": _pack_columns(values.T, own_bits, order).T,
-            "qzeros": _pack_columns(stored_zeros, own_bits, order),
+            "qzeros": qzeros,
             "scales": scales,
             "g_idx": groups.int(),
             "bias": torch.zeros(outputs, dtype=torch.float16),

@@ -19,6 +19,8 @@ from workers.quantization.format import (
 )
 from workers.quantization.weight import QuantizedWeight, as_bytes, unpack
 
+_LAST_TO_BORROW = (7, 7, 0)  # of GPTQModel's releases
+
 
 class _Override(Struct):
     bits: Bits | None = None
@@ -37,6 +39,7 @@ class Gptq(Format, kw_only=True):
     format: Literal["gptq", "gptq_v2"] | None = None  # another name for it
     dynamic: dict[str, _Override] | None = None  # by a pattern of layers; "-:" excludes them
     rotation: Any = None
+    meta: Any = None
 
     def __post_init__(self) -> None:
         check_rotation(self.rotation)
@@ -70,7 +73,16 @@ class Gptq(Format, kw_only=True):
             return torch.full_like(stored, middle)
         if (self.checkpoint_format or self.format) == "gptq_v2":
             return stored
+        if self._borrows():
+            ones = 0x11111111 if bits == 4 else 0x01010101
+            return unpack(packed + ones, bits)[:, : layer.outputs]
         return (stored + 1) & (2**bits - 1)
+
+    def _borrows(self) -> bool:
+        """Whether the ones were taken from a whole word, so that a 0 borrowed from the next."""
+        tools = self.meta.get("quantizer") if isinstance(self.meta, dict) else None
+        release = re.search(r"\bgptqmodel:(\d+)\.(\d+)\.(\d+)", str(tools), re.IGNORECASE)
+        return release is not None and tuple(map(int, release.groups())) <= _LAST_TO_BORROW
 
     def _override(self, name: str) -> _Override:
         for pattern, override in (self.dynamic or {}).items():

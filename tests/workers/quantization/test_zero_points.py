@@ -32,3 +32,19 @@ def test_an_override_may_make_layers_symmetric(tmp_path):
 
 def test_other_zero_points_count_although_the_config_says_symmetric(tmp_path):
     assert_reads_exactly(tmp_path, gptq(), sym=True)
+
+
+@pytest.mark.parametrize(
+    ("version", "meta", "borrows"),
+    [
+        ("gptq", {"quantizer": "gptqmodel:0.9.10-dev0"}, True),
+        ("gptq", {"quantizer": ["optimum:2.0.0", "gptqmodel:7.7.0"]}, True),
+        ("gptq", {"quantizer": ["gptqmodel:7.10.0"]}, False),
+        ("gptq", {"quantizer": ["another:1.0.0"]}, False),
+        ("gptq", "a remark", False),
+        ("gptq_v2", {"quantizer": ["gptqmodel:7.7.0"]}, False),
+    ],
+)
+def test_a_zero_point_of_0_is_read_as_its_tool_wrote_it(tmp_path, version, meta, borrows):
+    writer = gptq(version=version, wide=".*down_proj", borrows=borrows)
+    assert_reads_exactly(tmp_path, writer, meta=meta)
