@@ -153,14 +153,15 @@ def _pack_columns(values, bits, order):
     return torch.from_numpy(packed.view(np.int32)).contiguous()
 
 
-def awq(group_size=32, library=True):
+def awq(group_size=32, library=True, sym=False):
     """AutoAWQ's WQLinear_GEMM. The twin comes from compressed-tensors' reader of that layout."""
-    config = dict(quant_method="awq", bits=4, group_size=group_size, zero_point=True)
+    config = dict(quant_method="awq", bits=4, group_size=group_size, zero_point=not sym)
     config |= dict(version="gemm", modules_to_not_convert=None)
 
     def quantize(weight, layer):
         groups, order = torch.arange(weight.shape[1]) // group_size, [0, 2, 4, 6, 1, 3, 5, 7]
-        values, scales, zeros = _round_in_groups(weight, 4, groups)
+        rounded = _round_symmetrically if sym else _round_in_groups
+        values, scales, zeros = rounded(weight, 4, groups)
         stored = {"qweight": _pack_columns(values, 4, order), "scales": scales}
         stored["qzeros"] = _pack_columns(zeros, 4, order)
         if not library:

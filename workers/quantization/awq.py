@@ -16,19 +16,18 @@ from workers.quantization.weight import QuantizedWeight, unpack
 
 
 class Awq(Format, kw_only=True):
+    """`zero_point` does not matter: a symmetric layer stores zero points too, all of them 8."""
+
     suffixes: ClassVar[tuple[str, ...]] = (".qweight", ".qzeros", ".scales")
 
     bits: Literal[4] = 4
     group_size: GroupSize = 128
-    zero_point: bool = True
     version: Literal["gemm", "GEMM"] | None = None
     format: Literal["gemm", "GEMM"] | None = None  # its name since transformers 5
     rotation: Any = None
 
     def __post_init__(self) -> None:
         check_rotation(self.rotation)
-        if not self.zero_point:
-            raise ValueError("zero_point must be true")
 
     def read(self, layer: StoredLayer) -> QuantizedWeight:
         block = layer.group(self.group_size)

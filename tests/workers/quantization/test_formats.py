@@ -206,7 +206,6 @@ def compressed_config(storage="pack-quantized", target="Linear", **weights):
         ({"quant_method": ["awq"]}, "known methods"),
         ({"bits": 4}, "an unnamed method"),
         ({"quant_method": "awq", "version": "gemv"}, "awq.*gemv.*version"),
-        ({"quant_method": "awq", "zero_point": False}, "awq.*zero_point"),
         ({"quant_method": "awq", "rotation": "random"}, "awq.*random rotation"),
         ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "gptq.*hadamard rotation"),
         ({"quant_method": "gptq", "bits": 3}, "gptq.*3.*bits"),

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests.harness.quantized import describe, gptq, quantized_checkpoint
+from tests.harness.quantized import awq, describe, gptq, quantized_checkpoint
 from tests.workers.quantization.test_formats import SMALL, logits_of
 
 
@@ -48,3 +48,7 @@ def test_other_zero_points_count_although_the_config_says_symmetric(tmp_path):
 def test_a_zero_point_of_0_is_read_as_its_tool_wrote_it(tmp_path, version, meta, borrows):
     writer = gptq(version=version, wide=".*down_proj", borrows=borrows)
     assert_reads_exactly(tmp_path, writer, meta=meta)
+
+
+def test_symmetric_awq_stores_zero_points_like_any_other(tmp_path):
+    assert_reads_exactly(tmp_path, awq(library=False, sym=True))
