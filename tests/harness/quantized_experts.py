@@ -1,6 +1,7 @@
 """Quantized sparse checkpoints that need no quantization library, and one layer's experts."""
 
 import json
+from functools import partial
 
 import msgspec
 import torch
@@ -37,9 +38,9 @@ def _fp8(block, suffix):
     return quantize
 
 
-def _int8(weight, layer):
-    values, scales, plain = _scaled(weight, (1, None), 127, lambda x: x.round().char())
-    return {"weight": values, "weight_scale": scales}, plain
+def _int8(weight, layer, block=(1, None), suffix="weight_scale"):
+    values, scales, plain = _scaled(weight, block, 127, lambda x: x.round().char())
+    return {"weight": values, suffix: scales}, plain
 
 
 def _w4afp8(weight, layer):
@@ -79,6 +80,10 @@ WRITERS = {
     ),
     "int8": _layer_by_layer(
         _compressed(dict(num_bits=8, type="int", strategy="token", dynamic=True)), _int8
+    ),
+    "int8 blocks": _layer_by_layer(
+        {"quant_method": "blockwise_int8", "weight_block_size": [128, 128]},
+        partial(_int8, block=(128, 128), suffix="weight_scale_inv"),
     ),
     "int8 weights": _layer_by_layer(_compressed(None), _int8),
     "4 bits": gptq(group_size=128),

@@ -76,7 +76,7 @@ def read_footprint(settings: Settings) -> Footprint:
             )
         family = msgspec.convert(config, FAMILIES[name], strict=False)
         _ = family.rope  # which checks the scaling
-        quantization = declared_quantization(config, folder)
+        quantization = declared_quantization(config, folder, model.quantization)
         choose_format(quantization, model.quantization)
     except ValueError as error:
         raise StartupError(f"{model.model_path} cannot be served: {error}") from None
@@ -106,5 +106,5 @@ def _bits(quantization: dict[str, Any]) -> int:
     groups = (quantization.get("config_groups") or {}).values()
     stated = [quantization.get("bits"), quantization.get("w_bit")]
     stated += [(group.get("weights") or {}).get("num_bits") for group in groups]
-    usual = 8 if quantization["quant_method"] in ("fp8", "modelopt") else 4
+    usual = 4 if quantization["quant_method"] in ("awq", "mxfp4", "w4afp8") else 8
     return int(min(filter(None, stated), default=usual))

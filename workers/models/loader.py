@@ -80,7 +80,8 @@ def load_model(
         config = json.loads(path.read_bytes())  # msgspec refuses the `Infinity` that some hold
         header = msgspec.convert(config, _Header)
         family = msgspec.convert(config, _family(header), strict=False)
-        stored_as = choose_format(declared_quantization(config, path.parent), settings.quantization)
+        declared = declared_quantization(config, path.parent, settings.quantization)
+        stored_as = choose_format(declared, settings.quantization)
         positions = _context_length(family.rope, settings.context_length)
     except (OSError, ValueError) as error:
         raise StartupError(f"The model of {path} cannot be served: {error}.") from error

@@ -16,15 +16,24 @@ class _Places(msgspec.Struct):
     compression_config: Any = None  # compressed-tensors' first name for it
 
 
-def declared_quantization(config: Mapping[str, object], folder: Path) -> dict[str, Any]:
-    """Empty for a plain checkpoint. Raises ValueError if it is no mapping."""
+def declared_quantization(
+    config: Mapping[str, object], folder: Path, asked: str | None
+) -> dict[str, Any]:
+    """Empty for a plain checkpoint. `asked` is `--quantization`. Raises ValueError."""
+    declared = _in_configs(config, folder)
+    if asked == "w8a8_int8" and not declared and _may_store(folder, (".weight_scale",)):
+        return {"quant_method": asked}  # such checkpoints are published without a config
+    return declared
+
+
+def _in_configs(config: Mapping[str, object], folder: Path) -> dict[str, Any]:
     places = msgspec.convert(config, _Places)
     if declared := places.quantization_config:
         early_modelopt = declared.get("quant_library") == "modelopt"
         return {"quant_method": "modelopt"} | declared if early_modelopt else declared
     older = _under_older_names(places, folder)
     # A model that was turned back into 16 bits may well have kept these.
-    return older if older and _may_have_scales(folder) else {}
+    return older if older and _may_store(folder, ("_scale", "_scale_inv")) else {}
 
 
 def _under_older_names(places: _Places, folder: Path) -> dict[str, Any]:
@@ -40,8 +49,8 @@ def _under_older_names(places: _Places, folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _may_have_scales(folder: Path) -> bool:
+def _may_store(folder: Path, suffixes: tuple[str, ...]) -> bool:
     try:
-        return any(name.endswith(("_scale", "_scale_inv")) for name in index_tensors(folder))
+        return any(name.endswith(suffixes) for name in index_tensors(folder))
     except StartupError:  # the weights have not been fetched
         return True

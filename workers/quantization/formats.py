@@ -9,18 +9,21 @@ from workers.quantization.compressed import CompressedTensors
 from workers.quantization.format import Format
 from workers.quantization.fp8 import Fp8
 from workers.quantization.gptq import Gptq
+from workers.quantization.int8 import Int8
 from workers.quantization.modelopt import ModelOpt
 from workers.quantization.mxfp4 import Mxfp4
 from workers.quantization.w4afp8 import W4afp8
 
 FORMATS: Mapping[str, type[Format]] = {
     "awq": Awq,
+    "blockwise_int8": Int8,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "gptq": Gptq,
     "modelopt": ModelOpt,
     "mxfp4": Mxfp4,
     "w4afp8": W4afp8,
+    "w8a8_int8": Int8,
 }
 
 # Other servers' values of --quantization that name a kernel, and the methods that each reads.
@@ -31,7 +34,7 @@ _ALSO_CALLED: Mapping[str, tuple[str, ...]] = {
     "modelopt_fp8": ("modelopt",),
     "moe_wna16": ("awq", "gptq"),
     "w8a8_fp8": ("compressed-tensors", "fp8"),
-    "w8a8_int8": ("compressed-tensors",),
+    "w8a8_int8": ("blockwise_int8", "compressed-tensors", "w8a8_int8"),
 }
 
 

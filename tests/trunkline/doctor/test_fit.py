@@ -6,6 +6,7 @@ import pytest
 from tests.harness import quantized
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.flags import read
+from tests.harness.quantized_experts import WRITERS
 from tests.harness.reference import load
 from trunkline.doctor.finding import GIB
 from trunkline.doctor.fit import Memory, check_fit
@@ -20,7 +21,9 @@ def test_the_cache_is_what_the_loaded_model_declares(tmp_path, family):
     assert read_footprint(read(str(tmp_path))).cached_values(1) == declared
 
 
-@pytest.mark.parametrize("writer", [quantized.awq(), quantized.gptq(8), quantized.fp8()])
+@pytest.mark.parametrize(
+    "writer", [quantized.awq(), quantized.gptq(8), quantized.fp8(), WRITERS["int8 blocks"]]
+)
 def test_on_the_cpu_a_quantized_model_is_as_large_as_its_plain_twin(tmp_path, writer):
     quantized.quantized_checkpoint(tmp_path / "packed", tmp_path / "plain", "llama", writer)
     packed, plain = (read_footprint(read(str(tmp_path / name))) for name in ("packed", "plain"))

@@ -20,6 +20,7 @@ from tests.harness.quantized import (
     mxfp4,
     quantized_checkpoint,
 )
+from tests.harness.quantized_experts import WRITERS
 from tests.harness.ranks import run_ranks
 from tests.harness.reference import CPU, load, reference_logits, scheduled_logits, sequences
 from tests.workers.models.test_loader import edit_weights
@@ -45,6 +46,7 @@ CASES = {
     "fp8 channel": ("granite_moe", fp8(per_channel=True), {}),
     "fp8 blocks": ("deepseek_v3", fp8_blocks(), BLOCKS),
     "fp8 blocks of powers of two": ("llama", fp8_blocks("ue8m0"), {"hidden_size": 192}),
+    "int8 blocks": ("deepseek_v3", WRITERS["int8 blocks"], BLOCKS),
     "awq dense": ("qwen2", awq(), {"tie_word_embeddings": True}),
     "awq experts": ("deepseek_v2", awq(), MLA | {"q_lora_rank": None}),
     "gptq": ("granite4", gptq(), {}),
@@ -67,6 +69,7 @@ CASES = {
 }
 # For test_packing.py: the dense layers of what the cases above have in sparse models.
 DENSE_CASES = {
+    "int8 blocks dense": ("llama", WRITERS["int8 blocks"], {"hidden_size": 192}),
     "gptq act-order dense": ("llama", gptq(desc_act=True), {}),
     "compressed latent": (
         "deepseek_v3",
@@ -185,6 +188,12 @@ def test_modelopt_is_found_wherever_its_versions_declare_it(tmp_path):
     redeclare(folder, {"quant_algo": "NVFP4"})
     with pytest.raises(StartupError, match=r"modelopt quantization is not supported.*NVFP4"):
         load(folder)
+
+
+def test_int8_without_a_config_is_named_by_the_flag(tmp_path):
+    folder = write(tmp_path / "model", tmp_path / "twin", "compressed int8")
+    redeclare(folder)
+    assert_logits([logits_of(folder, quantization="w8a8_int8")], tmp_path / "twin")
 
 
 def test_plain_weights_ignore_what_an_older_tool_left_beside_them(tmp_path):

@@ -20,6 +20,7 @@ from workers.parallel.group import Group
 DENSE = [
     "fp8 tensor",
     "fp8 blocks of powers of two",
+    "int8 blocks dense",
     "awq dense",
     "gptq",
     "gptq act-order dense",
@@ -149,6 +150,7 @@ def test_the_flag_may_repeat_what_the_checkpoint_says(tmp_path):
     ("method", "asked", "message"),
     [
         (None, "awq", "--quantization is awq, but the checkpoint is not quantized"),
+        (None, "w8a8_int8", "w8a8_int8, but the checkpoint is not quantized"),
         ("awq", "fp8", "--quantization is fp8, but the checkpoint is quantized with awq"),
         ("awq", "gptq_marlin", "gptq_marlin, but the checkpoint is quantized with awq"),
     ],
