@@ -9,6 +9,7 @@ import msgspec
 
 from shared.child import StartupError
 from shared.tensor_index import index_tensors
+from workers.quantization.formats import choose_format
 
 
 class _Places(msgspec.Struct):
@@ -23,6 +24,9 @@ def declared_quantization(
     declared = _in_configs(config, folder)
     if asked == "w8a8_int8" and not declared and _may_store(folder, (".weight_scale",)):
         return {"quant_method": asked}  # such checkpoints are published without a config
+    if asked == "fp8" and (named := choose_format(declared, None)):
+        # The config may have outlived its weights, or describe only the KV cache.
+        return declared if _may_store(folder, named.suffixes) else {}
     return declared
 
 

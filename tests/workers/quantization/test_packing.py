@@ -140,9 +140,30 @@ def test_the_benchmarks_4_bit_checkpoint_stands_for_its_16_bit_one(tmp_path):
     assert 0.005 < (logits(load(folder)) - plain).norm() / plain.norm() < 0.1
 
 
-def test_the_flag_may_repeat_what_the_checkpoint_says(tmp_path):
-    folder = write(tmp_path / "model", tmp_path / "twin", "awq dense")
-    for asked in ("awq", "awq_marlin"):
+@pytest.mark.parametrize(
+    "declared",
+    [
+        {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        {"quant_method": "compressed-tensors", "format": "dense"},
+    ],
+)
+def test_weights_without_scales_are_converted_whatever_the_config_says(tmp_path, declared):
+    folder = tiny_checkpoint(tmp_path, tokenizer=None)
+    converted = logits(load(folder, quantization="fp8"))
+    describe(folder, declared)
+    scale = "model.layers.0.self_attn.kv_scale"
+    edit_weights(folder, lambda tensors: tensors.update({scale: torch.tensor(0.5)}))
+    model = load(folder, quantization="fp8")
+    assert logits(model).equal(converted)
+    assert model.attention_layers[0].kv_scales.unique().tolist() == [0.5]
+
+
+@pytest.mark.parametrize(
+    ("case", "names"), [("awq dense", ["awq", "awq_marlin"]), ("fp8 tensor", ["fp8"])]
+)
+def test_the_flag_may_repeat_what_the_checkpoint_says(tmp_path, case, names):
+    folder = write(tmp_path / "model", tmp_path / "twin", case)
+    for asked in names:
         assert logits(load(folder, quantization=asked)).equal(logits(load(folder)))
 
 
@@ -156,9 +177,9 @@ def test_the_flag_may_repeat_what_the_checkpoint_says(tmp_path):
     ],
 )
 def test_a_flag_that_contradicts_the_checkpoint_is_refused(tmp_path, method, asked, message):
-    describe(tiny_checkpoint(tmp_path, tokenizer=None), method and {"quant_method": method})
+    write(tmp_path / "model", tmp_path / "twin", "awq dense")
     with pytest.raises(StartupError, match=message):
-        load(tmp_path, quantization=asked)
+        load(tmp_path / ("model" if method else "twin"), quantization=asked)
 
 
 @pytest.mark.parametrize(
