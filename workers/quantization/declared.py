@@ -48,8 +48,8 @@ def _under_older_names(places: _Places, folder: Path) -> dict[str, Any]:
         match msgspec.json.decode((folder / "hf_quant_config.json").read_bytes()):
             case {"quantization": {"quant_algo": "MIXED_PRECISION"}}:
                 return {"quant_method": "w4afp8"}
-            case {"quantization": {"quant_algo": algorithm}}:
-                return {"quant_method": "modelopt", "quant_algo": algorithm}
+            case {"quantization": dict(described)}:
+                return {"quant_method": "modelopt", "quant_algo": described.get("quant_algo")}
     return {}
 
 

@@ -18,6 +18,7 @@ FORMATS: Mapping[str, type[Format]] = {
     "awq": Awq,
     "blockwise_int8": Int8,
     "compressed-tensors": CompressedTensors,
+    "fbgemm_fp8": Fp8,
     "fp8": Fp8,
     "gptq": Gptq,
     "modelopt": ModelOpt,

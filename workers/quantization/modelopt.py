@@ -6,4 +6,5 @@ from workers.quantization.fp8 import Fp8
 
 
 class ModelOpt(Fp8, kw_only=True):
-    quant_algo: Literal["FP8"] | None  # None: only the KV cache has scales
+    # None: only the KV cache has scales
+    quant_algo: Literal["FP8", "FP8_PER_CHANNEL_PER_TOKEN"] | None = None

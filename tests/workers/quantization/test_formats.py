@@ -190,6 +190,29 @@ def test_modelopt_is_found_wherever_its_versions_declare_it(tmp_path):
         load(folder)
 
 
+def test_fp8_by_channel_is_known_by_other_tools_names(tmp_path):
+    folder, seen = write(tmp_path / "model", tmp_path / "twin", "fp8 channel"), []
+    for declared in (
+        {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0},
+        {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+    ):
+        describe(folder, declared)
+        seen.append(logits_of(folder))
+    assert_logits(seen, tmp_path / "twin")
+
+
+def test_modelopt_may_scale_only_the_cache(tmp_path):
+    scales = {"k_proj.k_scale": 0.5, "v_proj.v_scale": 2.0}
+    stored = {f"model.layers.0.self_attn.{name}": torch.tensor(x) for name, x in scales.items()}
+    edit_weights(tiny_checkpoint(tmp_path, tokenizer=None, **SMALL), lambda t: t.update(stored))
+    for place in (
+        {"beside": {"kv_cache_quant_algo": "FP8"}},
+        {"quantization_config": {"quant_method": "modelopt", "kv_cache_scheme": {"num_bits": 8}}},
+    ):
+        redeclare(tmp_path, **place)
+        assert load(tmp_path).attention_layers[0].kv_scales[:, 0].tolist() == [0.5, 2.0]
+
+
 def test_int8_without_a_config_is_named_by_the_flag(tmp_path):
     folder = write(tmp_path / "model", tmp_path / "twin", "compressed int8")
     redeclare(folder)
@@ -212,6 +235,7 @@ def compressed_config(storage="pack-quantized", target="Linear", **weights):
     ("quantization", "message"),
     [
         ({"quant_method": "bitsandbytes"}, "quantized with bitsandbytes.*known methods are awq"),
+        ({"quant_method": "auto-round"}, "quantized with auto-round"),
         ({"quant_method": ["awq"]}, "known methods"),
         ({"bits": 4}, "an unnamed method"),
         ({"quant_method": "awq", "version": "gemv"}, "awq.*gemv.*version"),
