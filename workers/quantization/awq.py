@@ -12,7 +12,7 @@ from workers.quantization.format import (
     check_rotation,
     words,
 )
-from workers.quantization.weight import QuantizedWeight, unpack
+from workers.quantization.weight import QuantizedWeight, from_nibbles, unpack
 
 
 class Awq(Format, kw_only=True):
@@ -35,7 +35,7 @@ class Awq(Format, kw_only=True):
         values = _by_output(layer.read(".qweight", ["I32"], layer.inputs, width))
         return QuantizedWeight(
             "uint4",
-            values[:, 0::2] | values[:, 1::2] << 4,
+            from_nibbles(values),
             block,
             layer.read(".scales", FLOATS, groups, layer.outputs).T,
             _by_output(layer.read(".qzeros", ["I32"], groups, width)),

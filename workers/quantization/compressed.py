@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from msgspec import Struct, field
 from torch import Tensor
+from torch.nn.functional import pad
 
 from shared.child import StartupError
 from workers.kernels.packed import Rounding
@@ -19,7 +20,7 @@ from workers.quantization.format import (
     check_pattern,
     words,
 )
-from workers.quantization.weight import Element, QuantizedWeight, as_bytes, unpack
+from workers.quantization.weight import Element, QuantizedWeight, as_bytes, from_nibbles, unpack
 
 _STORAGES = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
 
@@ -106,10 +107,14 @@ class CompressedTensors(Format, kw_only=True):
         elif layer.has(".weight"):
             element = "int8"
             values = layer.read(".weight", ["I8"], layer.outputs, layer.inputs)
+            if bits == 4 and values.min() >= -8 and values.max() < 8:  # stored one to a byte
+                codes = pad(values + _middle(4), (0, layer.inputs % 2)).view(torch.uint8)
+                element, values = "uint4", from_nibbles(codes)
         else:
             element = "uint4" if bits == 4 else "uint8"
             width = words(layer.inputs, bits)
             values = as_bytes(layer.read(".weight_packed", ["I32"], layer.outputs, width))
+        if element in ("uint4", "uint8"):
             zeros = _middle(bits) + (torch.zeros_like(scales) if zeros is None else zeros).short()
         rounding = inputs.rounding if inputs else None
         return QuantizedWeight(element, values, block, scales, zeros, order, rounding)

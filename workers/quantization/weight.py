@@ -68,6 +68,11 @@ def nibbles(packed: Tensor) -> Tensor:
     return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(1)
 
 
+def from_nibbles(codes: Tensor) -> Tensor:
+    """The inverse of `nibbles`."""
+    return codes[:, 0::2] | codes[:, 1::2] << 4
+
+
 def as_bytes(words: Tensor) -> Tensor:
     """int32 [rows, n] -> uint8 [rows, 4 * n], each word's low byte first."""
     return words.flatten().view(torch.uint8).view(len(words), -1)

@@ -76,6 +76,12 @@ DENSE_CASES = {
         compressed(("W4A16_ASYM", BY_32)),
         MLA | {"first_k_dense_replace": 1},
     ),
+    "compressed w4afp8 dense": ("llama", compressed(("W4AFP8", BY_32)), {}),
+    "compressed w4afp8 asymmetric": (
+        "llama",
+        compressed(("W4AFP8", BY_32 | {"symmetric": False})),
+        {},
+    ),
     "compressed fp8 weights only": ("llama", compressed(("W8A16", FLOAT_CHANNELS)), {}),
 }
 Q = "model.layers.0.self_attn.q_proj"

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.nn import functional
 
 from bench.checkpoint import GPTQ, as_gptq
@@ -11,7 +12,7 @@ from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.quantized import describe
 from tests.harness.reference import CPU, load, scheduled_logits, sequences
 from tests.workers.models.test_loader import edit_weights
-from tests.workers.quantization.test_formats import write
+from tests.workers.quantization.test_formats import Q, write
 from workers.kernels.packed import Rounded
 from workers.kernels.plain import PlainKernels
 from workers.models.loader import load_model
@@ -112,6 +113,18 @@ def test_every_rank_holds_its_share_of_a_format(tmp_path, case):
         ours = load_packed(folder, Decoding(), group, tp_size=size)
         twin = load(tmp_path / "twin", group, tp_size=size)
         torch.testing.assert_close(logits(ours), logits(twin), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("case", ["compressed w4afp8 dense", "compressed w4afp8 asymmetric"])
+def test_4_bit_values_that_are_stored_in_bytes_take_4_bits(tmp_path, case):
+    class FourBits(Decoding):
+        def check(self, weight):
+            assert weight.values.nbytes == len(weight) * weight.inputs // 2
+
+    folder = write(tmp_path / "model", tmp_path / "twin", case)
+    assert load_file(folder / "model.safetensors")[f"{Q}.weight"].dtype == torch.int8
+    ours, twin = load_packed(folder, FourBits()), load(tmp_path / "twin")
+    torch.testing.assert_close(logits(ours), logits(twin), atol=1e-4, rtol=0)
 
 
 def test_conversion_is_alike_on_the_cpu_and_rounds_inside_norms_and_gates(tmp_path):
