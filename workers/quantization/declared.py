@@ -33,8 +33,8 @@ def declared_quantization(
 def _in_configs(config: Mapping[str, object], folder: Path) -> dict[str, Any]:
     places = msgspec.convert(config, _Places)
     if declared := places.quantization_config:
-        early_modelopt = declared.get("quant_library") == "modelopt"
-        return {"quant_method": "modelopt"} | declared if early_modelopt else declared
+        method = declared.get("quant_method", declared.get("quant_library"))
+        return _from_modelopt(declared) if method == "modelopt" else declared
     older = _under_older_names(places, folder)
     # A model that was turned back into 16 bits may well have kept these.
     return older if older and _may_store(folder, ("_scale", "_scale_inv")) else {}
@@ -46,11 +46,23 @@ def _under_older_names(places: _Places, folder: Path) -> dict[str, Any]:
             return dict(places.compression_config)
     with suppress(OSError, msgspec.DecodeError):
         match msgspec.json.decode((folder / "hf_quant_config.json").read_bytes()):
-            case {"quantization": {"quant_algo": "MIXED_PRECISION"}}:
-                return {"quant_method": "w4afp8"}
             case {"quantization": dict(described)}:
-                return {"quant_method": "modelopt", "quant_algo": described.get("quant_algo")}
+                kept = described.keys() & {"quant_algo", "quantized_layers"}
+                return _from_modelopt({key: described[key] for key in kept})
     return {}
+
+
+def _from_modelopt(described: dict[str, Any]) -> dict[str, Any]:
+    """Of its mixtures only `w4afp8` is read. Any other is named by what else it holds."""
+    if described.get("quant_algo") != "MIXED_PRECISION":
+        return described | {"quant_method": "modelopt"}
+    layers = described.get("quantized_layers")
+    schemes = layers.values() if isinstance(layers, dict) else ()
+    used = {str(each.get("quant_algo")) for each in schemes if isinstance(each, dict)}
+    if others := sorted(each for each in used if not each.startswith(("FP8", "W4A8_AWQ"))):
+        mixture = f"MIXED_PRECISION with {' and '.join(others)}"
+        return {"quant_method": "modelopt", "quant_algo": mixture}
+    return {"quant_method": "w4afp8"}
 
 
 def _may_store(folder: Path, suffixes: tuple[str, ...]) -> bool:

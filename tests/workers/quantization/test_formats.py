@@ -196,6 +196,16 @@ def test_modelopt_is_found_wherever_its_versions_declare_it(tmp_path):
         load(folder)
 
 
+def test_a_mixture_of_modelopt_is_refused_by_what_it_holds(tmp_path):
+    folder = write(tmp_path / "model", tmp_path / "twin", "fp8 tensor")
+    layers = {Q: {"quant_algo": "FP8"}, "lm_head": {"quant_algo": "NVFP4", "group_size": 16}}
+    mixed = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    for place in ({"beside": mixed}, {"quantization_config": mixed | {"quant_method": "modelopt"}}):
+        redeclare(folder, **place)
+        with pytest.raises(StartupError, match=r"not supported.*MIXED_PRECISION with NVFP4'"):
+            load(folder)
+
+
 def test_fp8_by_channel_is_known_by_other_tools_names(tmp_path):
     folder, seen = write(tmp_path / "model", tmp_path / "twin", "fp8 channel"), []
     for declared in (
