@@ -1,7 +1,6 @@
 """Finds a checkpoint's `quantization_config`, which older tools kept in other places."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,20 +34,24 @@ def _in_configs(config: Mapping[str, object], folder: Path) -> dict[str, Any]:
     if declared := places.quantization_config:
         method = declared.get("quant_method", declared.get("quant_library"))
         return _from_modelopt(declared) if method == "modelopt" else declared
-    older = _under_older_names(places, folder)
     # A model that was turned back into 16 bits may well have kept these.
-    return older if older and _may_store(folder, ("_scale", "_scale_inv")) else {}
+    if (older := _under_older_names(places, folder)) and _may_store(
+        folder, ("_scale", "_scale_inv")
+    ):
+        return older
+    if (older := _from_gptq_or_awq(folder)) and _may_store(folder, (".qweight",)):
+        return older
+    return {}
 
 
 def _under_older_names(places: _Places, folder: Path) -> dict[str, Any]:
     match places.compression_config:
         case {"quant_method": "compressed-tensors"}:
             return dict(places.compression_config)
-    with suppress(OSError, msgspec.DecodeError):
-        match msgspec.json.decode((folder / "hf_quant_config.json").read_bytes()):
-            case {"quantization": dict(described)}:
-                kept = described.keys() & {"quant_algo", "quantized_layers"}
-                return _from_modelopt({key: described[key] for key in kept})
+    match _read_file(folder / "hf_quant_config.json"):
+        case {"quantization": dict(described)}:
+            kept = described.keys() & {"quant_algo", "quantized_layers"}
+            return _from_modelopt({key: described[key] for key in kept})
     return {}
 
 
@@ -63,6 +66,23 @@ def _from_modelopt(described: dict[str, Any]) -> dict[str, Any]:
         mixture = f"MIXED_PRECISION with {' and '.join(others)}"
         return {"quant_method": "modelopt", "quant_algo": mixture}
     return {"quant_method": "w4afp8"}
+
+
+def _from_gptq_or_awq(folder: Path) -> dict[str, Any]:
+    """AutoGPTQ's and AutoAWQ's own files, which at first named no method."""
+    match _read_file(folder / "quantize_config.json") or _read_file(folder / "quant_config.json"):
+        case {"w_bit": bits, "q_group_size": size, **others}:
+            return {"quant_method": "awq", "bits": bits, "group_size": size, **others}
+        case {"bits": _} as described:
+            return {"quant_method": "gptq", "group_size": -1, **described}
+    return {}
+
+
+def _read_file(file: Path) -> Any:
+    try:
+        return msgspec.json.decode(file.read_bytes())
+    except (OSError, msgspec.DecodeError):
+        return None
 
 
 def _may_store(folder: Path, suffixes: tuple[str, ...]) -> bool:

@@ -235,6 +235,21 @@ def test_int8_without_a_config_is_named_by_the_flag(tmp_path):
     assert_logits([logits_of(folder, quantization="w8a8_int8")], tmp_path / "twin")
 
 
+@pytest.mark.parametrize(
+    ("case", "file", "described"),
+    [
+        ("gptq act-order", "quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": True}),
+        ("awq dense", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "version": "GEMM"}),
+    ],
+)
+def test_gptq_and_awq_are_found_in_their_tools_own_files(tmp_path, case, file, described):
+    folder, twin = write(tmp_path / "model", tmp_path / "twin", case), tmp_path / "twin"
+    redeclare(folder)
+    (folder / file).write_text(json.dumps(described))
+    (twin / file).write_text(json.dumps(described | {"quant_method": "left behind"}))
+    assert_logits([logits_of(folder), logits_of(twin)], twin)
+
+
 def test_plain_weights_ignore_what_an_older_tool_left_beside_them(tmp_path):
     expected = logits_of(tiny_checkpoint(tmp_path, tokenizer=None, **SMALL))[2]
     for left in (None, compressed_config("marlin-24")):
