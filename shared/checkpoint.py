@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shared.child import StartupError
-from shared.tensor_index import index_tensors, weight_files
+from shared.tensor_index import GPTQ_FILE, SINGLE_FILE, index_tensors, weight_files
 
 _TOKENIZER_SOURCES = ("tokenizer.model", "vocab.json", "merges.txt", "*.tiktoken")
 _SAMPLE_BYTES = 4096
@@ -75,9 +75,11 @@ def _download(name: str, revision: str | None, weights: bool, cache: str | None)
     wanted = weight_files(folder) if weights else []
     if not (folder / "tokenizer.json").is_file():
         wanted += _TOKENIZER_SOURCES
+    commit = folder.name  # in case the branch has moved meanwhile
     if any(not (folder / file).is_file() for file in wanted):
-        commit = folder.name  # in case the branch has moved meanwhile
         fetch(name, commit, cache, wanted, show_progress=True)
+    if SINGLE_FILE in wanted and not (folder / SINGLE_FILE).is_file():
+        fetch(name, commit, cache, [GPTQ_FILE], show_progress=True)
     return folder
 
 

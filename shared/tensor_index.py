@@ -13,6 +13,7 @@ from shared.child import StartupError
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+GPTQ_FILE = "gptq_model-*.safetensors"  # AutoGPTQ names its one file after the scheme
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -39,8 +40,11 @@ class _ShardIndex(msgspec.Struct):
 def weight_files(folder: Path) -> list[str]:
     """The names of the files that hold the weights, whether or not they are there yet."""
     index = folder / SHARD_INDEX
-    if (folder / SINGLE_FILE).is_file() or not index.is_file():
+    if (folder / SINGLE_FILE).is_file():
         return [SINGLE_FILE]
+    if not index.is_file():
+        named = [file.name for file in folder.glob(GPTQ_FILE)]
+        return named if len(named) == 1 else [SINGLE_FILE]
     try:
         shards = msgspec.json.decode(index.read_bytes(), type=_ShardIndex)
     except (OSError, msgspec.DecodeError) as error:
@@ -53,6 +57,11 @@ def index_tensors(folder: Path) -> dict[str, StoredTensor]:
     for name in weight_files(folder):
         file = folder / name
         if not file.is_file():
+            if name == SINGLE_FILE and (found := sorted(folder.glob("*.safetensors"))):
+                raise StartupError(
+                    f"{folder} has neither {name} nor {SHARD_INDEX}, but has {found[0].name}. "
+                    f"If one file holds the whole model, name it {name}."
+                )
             raise StartupError(
                 f"{folder} has no {name}. Weights must be safetensors files; pickled ones "
                 "(.bin, .pth) and GGUF are not read."

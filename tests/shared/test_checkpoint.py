@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
@@ -77,13 +78,37 @@ def test_what_is_no_model_is_refused(folder):
         ("config.json", "no config.json"),
         ("tokenizer.json", "no tokenizer"),
         ("part-1.safetensors", "no part-1.safetensors"),
-        ("model.safetensors.index.json", "must be safetensors"),
+        ("model.safetensors.index.json", "but has part-0.safetensors"),
     ],
 )
 def test_a_missing_file_is_named(folder, file, message):
     shard(folder)
     (folder / file).unlink()
     with pytest.raises(StartupError, match=message):
+        resolve(str(folder), None, weights=True)
+
+
+def test_pickled_weights_are_refused(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(StartupError, match="must be safetensors"):
+        resolve(str(folder), None, weights=True)
+
+
+def test_the_one_file_of_autogptq_is_fetched_and_read(folder, tmp_path, monkeypatch):
+    expected, snapshot = weights_fingerprint(folder), tmp_path / "snapshot"
+    file = (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
+
+    def fetch(name, revision, cache, patterns, show_progress):
+        snapshot.mkdir(exist_ok=True)
+        for each in folder.iterdir():
+            if any(fnmatch(each.name, pattern) for pattern in patterns):
+                shutil.copy(each, snapshot)
+        return snapshot
+
+    monkeypatch.setattr("shared.checkpoint.fetch", fetch)
+    assert weights_fingerprint(resolve("some/model", None, weights=True)) == expected
+    shutil.copy(file, folder / "gptq_model-8bit-32g.safetensors")
+    with pytest.raises(StartupError, match="but has gptq_model-4bit-32g"):
         resolve(str(folder), None, weights=True)
 
 
