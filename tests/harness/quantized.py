@@ -266,14 +266,12 @@ def _module_tree(tensors):
     root = nn.Module()
     for name, tensor in tensors.items():
         *path, leaf = name.split(".")
-        is_linear = (
-            "embed" not in name and tensors.get(".".join([*path, "weight"]), tensor).ndim == 2
-        )
+        is_matrix = tensors.get(".".join([*path, "weight"]), tensor).ndim == 2
         module = root
         for depth, step in enumerate(path, 1):
             if not hasattr(module, step):
-                linear = is_linear and depth == len(path)
-                module.add_module(step, nn.Linear(1, 1, bias=False) if linear else nn.Module())
+                layer = nn.Embedding(1, 1) if "embed" in name else nn.Linear(1, 1, bias=False)
+                module.add_module(step, layer if is_matrix and depth == len(path) else nn.Module())
             module = getattr(module, step)
         setattr(module, leaf, nn.Parameter(tensor.clone(), requires_grad=False))
     return root

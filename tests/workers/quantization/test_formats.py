@@ -41,6 +41,7 @@ MIXED = compressed(
     ("W8A16", BY_32, "model.layers.0.self_attn.q_proj"),
     head=True,
 )
+EMBEDDING = compressed(("W4A16", BY_32), ("W8A16", BY_32, "Embedding"))
 CASES = {
     "fp8 tensor": ("qwen2", fp8(), {}),
     "fp8 channel": ("granite_moe", fp8(per_channel=True), {}),
@@ -66,6 +67,8 @@ CASES = {
     "compressed int4 asymmetric": ("deepseek_v3", compressed(("W4A16_ASYM", BY_32)), MLA),
     "compressed w4afp8": ("mixtral", compressed(("W4AFP8", BY_32)), {}),
     "compressed mixed": ("llama", MIXED, {"vocab_size": 500}),
+    "compressed embedding": ("llama", EMBEDDING, {"vocab_size": 500}),
+    "compressed tied embedding": ("llama", EMBEDDING, {"tie_word_embeddings": True}),
 }
 # For test_packing.py: the dense layers of what the cases above have in sparse models.
 DENSE_CASES = {
@@ -126,8 +129,9 @@ def tensors_in(part):
 def test_a_format_has_the_logits_and_the_shares_of_its_twin(tmp_path, monkeypatch, case):
     monkeypatch.setattr("workers.quantization.weight._VALUES_AT_ONCE", 2500)
     folder = write(tmp_path / "model", tmp_path / "twin", case)
-    stored = load_file(folder / "model.safetensors").values()
-    assert any(each.itemsize == 1 or each.dtype == torch.int32 for each in stored)
+    stored = load_file(folder / "model.safetensors")
+    assert any(each.itemsize == 1 or each.dtype == torch.int32 for each in stored.values())
+    assert ("model.embed_tokens.weight_packed" in stored) == ("embedding" in case)
     assert_logits([logits_of(folder)], tmp_path / "twin")
 
     for rank, size, teams in [(1, 2, 1), (1, 3, 1), (2, 3, 3), (3, 4, 2)]:

@@ -29,6 +29,7 @@ DENSE = [
     "gptq 8 bits by channel",
     "compressed int8 asymmetric",
     "compressed mixed",
+    "compressed tied embedding",
     "compressed latent",
 ]
 
