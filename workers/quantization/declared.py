@@ -35,13 +35,11 @@ def _in_configs(config: Mapping[str, object], folder: Path) -> dict[str, Any]:
         method = declared.get("quant_method", declared.get("quant_library"))
         return _from_modelopt(declared) if method == "modelopt" else declared
     # A model that was turned back into 16 bits may well have kept these.
-    if (older := _under_older_names(places, folder)) and _may_store(
-        folder, ("_scale", "_scale_inv")
-    ):
+    older = _under_older_names(places, folder)
+    if older and _may_store(folder, ("_scale", "_scale_inv")):
         return older
-    if (older := _from_gptq_or_awq(folder)) and _may_store(folder, (".qweight",)):
-        return older
-    return {}
+    older = _from_gptq_or_awq(folder)
+    return older if older and _may_store(folder, (".qweight",)) else {}
 
 
 def _under_older_names(places: _Places, folder: Path) -> dict[str, Any]:
@@ -71,8 +69,8 @@ def _from_modelopt(described: dict[str, Any]) -> dict[str, Any]:
 def _from_gptq_or_awq(folder: Path) -> dict[str, Any]:
     """AutoGPTQ's and AutoAWQ's own files, which at first named no method."""
     match _read_file(folder / "quantize_config.json") or _read_file(folder / "quant_config.json"):
-        case {"w_bit": bits, "q_group_size": size, **others}:
-            return {"quant_method": "awq", "bits": bits, "group_size": size, **others}
+        case {"w_bit": bits, "q_group_size": size} as described:
+            return {"quant_method": "awq", "bits": bits, "group_size": size, **described}
         case {"bits": _} as described:
             return {"quant_method": "gptq", "group_size": -1, **described}
     return {}

@@ -76,7 +76,7 @@ class Gptq(Format, kw_only=True):
         if self._borrows():
             ones = 0x11111111 if bits == 4 else 0x01010101
             return unpack(packed + ones, bits)[:, : layer.outputs]
-        return (stored + 1) & (2**bits - 1)
+        return (stored + 1).bitwise_and(2**bits - 1)
 
     def _borrows(self) -> bool:
         """Whether the ones were taken from a whole word, so that a 0 borrowed from the next."""
