@@ -55,6 +55,8 @@ def _under_older_names(places: _Places, folder: Path) -> dict[str, Any]:
 
 def _from_modelopt(described: dict[str, Any]) -> dict[str, Any]:
     """Of its mixtures only `w4afp8` is read. Any other is named by what else it holds."""
+    if isinstance(nested := described.get("quantization"), dict):  # as in hf_quant_config.json
+        described = nested | described
     if described.get("quant_algo") != "MIXED_PRECISION":
         return described | {"quant_method": "modelopt"}
     layers = described.get("quantized_layers")

@@ -279,6 +279,7 @@ def compressed_config(storage="pack-quantized", target="Linear", **weights):
         ({"quant_method": "gptq", "bits": 3}, "gptq.*3.*bits"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:(": {}}}, "regular expression"),
+        ({"quant_method": "modelopt", "quantization": {"quant_algo": "NVFP4"}}, "modelopt.*NVFP4"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fp8.*e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "weight_block_size"),
         (compressed_config("nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
