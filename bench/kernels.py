@@ -15,7 +15,8 @@ import torch
 from torch.nn import functional
 
 from shared.pages import PAGE_SIZE
-from workers.attention.interface import AttentionLayer
+from workers.attention.interface import AttentionBackend, AttentionLayer
+from workers.attention.latent import LatentAttention
 from workers.attention.paged import PagedAttention
 from workers.kernels import skinny
 from workers.scheduler.plan import Ints, Plan
@@ -91,7 +92,7 @@ def time_attention(batch: Batch, heads: int, device: torch.device) -> tuple[floa
     attention = PagedAttention(layers, limits, DTYPE, device)
     attention.storage.pages.normal_()
     attention.prepare(plan, table)
-    again = replace(plan, page_edits=plan.page_edits[:, :0])
+    again = replace(plan, page_edits=plan.page_edits[:, :1])  # or the last list would be reused
     host = host_microseconds(lambda: attention.prepare(again, table))
     shape = len(plan.tokens), (heads + 2 * KV_HEADS) * HEAD_DIM
     qkv = torch.randn(shape, dtype=DTYPE, device=device)
@@ -129,6 +130,24 @@ def time_flashinfer(
     return microseconds(lambda: [run(cache) for cache in caches for run in runs], LAYERS), host
 
 
+def time_latent(batch: Batch, heads: int, device: torch.device, cache: torch.dtype | None) -> float:
+    """Microseconds per layer of latent attention: ours on such a cache, or else FlashInfer's."""
+    from workers.attention.flashinfer_latent import FlashInferLatent
+
+    plan, table, limits = lay_out(batch)
+    rope = torch.rand((limits.context_length, 64), device=device)
+    layers = [AttentionLayer(n, heads, 1, 576, 0.07, rope=rope, latent=512) for n in range(LAYERS)]
+    attention: AttentionBackend
+    if cache:
+        attention = LatentAttention(layers, limits, DTYPE, device, cache)
+    else:
+        attention = FlashInferLatent(layers, limits, DTYPE, device)
+    attention.pages.copy_(torch.randn(attention.pages.shape[1:], device=device))
+    attention.prepare(plan, table)
+    qkv = torch.randn((len(plan.tokens), (heads + 1) * 576), dtype=DTYPE, device=device)
+    return microseconds(lambda: [attention(layer, qkv) for layer in layers], LAYERS, repeats=3)
+
+
 def host_microseconds(call: Callable[[], object]) -> float:
     times = []
     for _ in range(5):
@@ -157,6 +176,11 @@ def main() -> None:
         times = [time_attention(batch, heads, device)]
         times += [time_flashinfer(batch, heads, device, backend) for backend in ("fa2", "fa3")]
         print(f"{heads} heads, {name}:", " | ".join(f"{t:.1f} ({h:.0f})" for t, h in times))
+    print("latent attention, µs per layer: ours in FP8 | ours in 16 bits | FlashInfer in 16 bits")
+    for heads, (name, batch) in itertools.product((16, 128), BATCHES.items()):
+        caches = torch.float8_e4m3fn, DTYPE, None
+        row = (f"{time_latent(batch, heads, device, cache):.1f}" for cache in caches)
+        print(f"{heads} heads, {name}:", " | ".join(row))
     print("linear, one token, µs: ours | cuBLAS")
     for outputs, inputs in ((4096, 1024), (1024, 3072), (6144, 4096), (4096, 14336)):
         times_of_both = time_linear(outputs, inputs, device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shared.launch import WorkerLaunch
-from workers.attention import flashinfer
+from workers.attention import flashinfer, flashinfer_latent
 from workers.attention.interface import GraphableAttention, cache_dtype_of
 from workers.attention.latent import LatentAttention
 from workers.attention.paged import PagedAttention
@@ -50,10 +50,18 @@ class CudaBackend:
     def _attention(self, model: Network, limits: Limits) -> GraphableAttention:
         layers, cached = model.attention_layers, cache_dtype_of(self._settings, model.dtype)
         if layers[0].latent:
-            log.info("Loading FlashInfer's MLA kernel; the first start compiles it, for minutes")
-            return LatentAttention(layers, limits, model.dtype, self._device, cached)
+            return self._latent_attention(model, limits, cached)
         prefill = self._long_prefill(model, limits) if cached == model.dtype else None
         return PagedAttention(layers, limits, model.dtype, self._device, prefill, cached)
+
+    def _latent_attention(
+        self, model: Network, limits: Limits, cached: torch.dtype
+    ) -> GraphableAttention:
+        layers = model.attention_layers
+        if cached == model.dtype and flashinfer_latent.suits(layers[0], limits):
+            log.info("Loading FlashInfer's MLA kernel; the first start compiles it, for minutes")
+            return flashinfer_latent.FlashInferLatent(layers, limits, model.dtype, self._device)
+        return LatentAttention(layers, limits, model.dtype, self._device, cached)
 
     def _long_prefill(self, model: Network, limits: Limits) -> flashinfer.FlashInferPrefill | None:
         """Alike on all ranks: an eager step's collectives do not match a padded graph's."""

@@ -29,20 +29,23 @@ def make_layer(device, heads, kv_heads, dim, dtype, *, rope=True, norm=False, si
     return AttentionLayer(0, heads, kv_heads, dim, scale, **more)
 
 
-def compare(layer, device, dtype, arrivals, step_tokens, long_prefill=None, cache_dtype=None):
-    """Run each round of prompts for a few steps. Returns the most levels of sharing seen."""
+def attention_for(layer, limits, dtype, device, long_prefill=None, cache_dtype=None):
+    from workers.attention.latent import LatentAttention
     from workers.attention.paged import PagedAttention
+
+    if layer.latent:
+        return LatentAttention([layer], limits, dtype, device, cache_dtype)
+    return PagedAttention([layer], limits, dtype, device, long_prefill, cache_dtype)
+
+
+def compare(layer, device, dtype, arrivals, step_tokens, build=attention_for, **options):
+    """Run each round of prompts for a few steps. Returns the most levels of sharing seen."""
     from workers.attention.sharing import find_shared
 
     limits = Limits(64, 4096, 8192, step_tokens, 1000, 10**7)
     scheduler = Scheduler(limits)
-    if layer.latent:
-        from workers.attention.latent import LatentAttention
-
-        ours = LatentAttention([layer], limits, dtype, device)
-    else:
-        ours = PagedAttention([layer], limits, dtype, device, long_prefill, cache_dtype)
-    plain = PlainAttention([layer], limits.pages, torch.float32, device, cache_dtype)
+    ours = build(layer, limits, dtype, device, **options)
+    plain = PlainAttention([layer], limits.pages, torch.float32, device, options.get("cache_dtype"))
     if layer.q_norm is not None:
         wide = replace(layer, q_norm=layer.q_norm.float(), k_norm=layer.k_norm.float())
     else:
@@ -84,6 +87,7 @@ SHAPES = {
     "sinks in a window": dict(heads=16, kv_heads=2, dim=64, sinks=True, window=128),
     "latent": dict(heads=16, kv_heads=1, dim=576, latent=512),
     "latent, many heads": dict(heads=128, kv_heads=1, dim=576, latent=512),
+    "latent, odd heads": dict(heads=43, kv_heads=1, dim=288, latent=256),
     "window, odd size, no rope": dict(heads=7, kv_heads=1, dim=96, window=200, rope=False),
 }
 
@@ -113,6 +117,26 @@ def test_small_steps(device, dtype, window):
     assert compare(layer, device, dtype, arrivals, 300) == 2
 
 
+@pytest.mark.interpretable
+def test_small_steps_of_latent_attention(device, dtype):
+    shared = text(260, 0)
+    arrivals = [[[*shared, 1]], [[*shared, 2, 3], [*shared, 4]], [[5]]]
+    layer = make_layer(device, 3, 1, 48, dtype, latent=32)
+    assert compare(layer, device, dtype, arrivals, 300) == 1
+
+
+@pytest.mark.parametrize("shape", ["latent", "latent, many heads"])
+def test_latent_attention_through_flashinfer(device, dtype, shape):
+    from workers.attention.flashinfer_latent import FlashInferLatent, suits
+
+    def build(layer, limits, dtype, device):
+        assert suits(layer, limits) and not suits(replace(layer, heads=43), limits)
+        return FlashInferLatent([layer], limits, dtype, device)
+
+    layer = make_layer(device, dtype=dtype, **SHAPES[shape])
+    compare(layer, device, dtype, mixed_arrivals(), 2048, build)
+
+
 def with_scales(layer, device):
     """Far from 1 and from each other. The first head's values saturate in E4M3."""
     scales = torch.logspace(-2.3, 0.5, 2 * layer.kv_heads, device=device)
@@ -134,6 +158,20 @@ def test_an_fp8_cache_in_mixed_split_and_cascaded_steps(device, dtype, shape, ca
     assert compare(layer, device, dtype, mixed_arrivals(), 2048, cache_dtype=cache_dtype) >= 2
 
 
+@pytest.mark.parametrize(
+    ("shape", "cache_dtype"),
+    [
+        ("latent", torch.float8_e4m3fn),
+        ("latent, many heads", torch.float8_e4m3fn),
+        ("latent, odd heads", torch.float8_e5m2),
+    ],
+    ids=str,
+)
+def test_latent_attention_with_an_fp8_cache(device, dtype, shape, cache_dtype):
+    layer = make_layer(device, dtype=dtype, **SHAPES[shape])
+    assert compare(layer, device, dtype, mixed_arrivals(), 2048, cache_dtype=cache_dtype) >= 2
+
+
 def test_an_fp8_cache_without_scales(device, dtype):
     layer, arrivals = make_layer(device, 4, 2, 64, dtype), [[text(70, 0), [1]], [text(41, 0)]]
     compare(layer, device, dtype, arrivals, 300, cache_dtype=torch.float8_e4m3fn)
@@ -150,4 +188,5 @@ def test_long_prompts_through_flashinfer(device, dtype):
         [text(3001, 2), text(9, 3)],
         [text(3001, 2) + text(700, 4)],
     ]
-    compare(layer, device, dtype, arrivals, 1024, FlashInferPrefill(layer, dtype, device, 0))
+    prefill = FlashInferPrefill(layer, dtype, device, 0)
+    compare(layer, device, dtype, arrivals, 1024, long_prefill=prefill)

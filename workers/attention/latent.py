@@ -1,29 +1,43 @@
-"""Latent attention (MLA) on a GPU: a compressed cache, read by FlashInfer's kernel.
+"""Latent attention (MLA) on a GPU, in our own kernel, which also reads a cache in FP8."""
 
-That kernel is persistent and reads its work from memory, so one plan's graph runs any other plan,
-provided that both have the same grid.
-"""
-
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
-import numpy as np
 import torch
 import triton
-from flashinfer.mla import BatchMLAPagedAttentionWrapper
 from torch import Tensor
 
 from shared.child import StartupError
 from shared.pages import PAGE_SIZE
 from workers.attention.interface import AttentionLayer
 from workers.attention.storage import Storage
+from workers.attention.worklist import Tiling, WorkList, has_shared_memory
 from workers.kernels.cache import rotate_and_store_latent
-from workers.runner.transfer import upload_into
+from workers.kernels.chain import can_chain
+from workers.kernels.latent import attend_latent
 from workers.scheduler.plan import Ints, Plan
 from workers.scheduler.scheduler import Limits
 
-WORKSPACE_BYTES = 64 << 20
-TILE_ROWS = 64  # queries times heads; doubled, with another grid, if the batch's mean exceeds it
-MOST_TILES = 15_000  # FlashInfer's work list holds 16,384, splits included
+# Chosen on an H100, for a latent of 512 in FP8.
+NARROW = Tiling(rows=16, block=32, warps=4, stages=2, shortest=64, programs_per_sm=2)
+WIDE = Tiling(rows=64, block=64, warps=8, stages=3, shortest=64, programs_per_sm=1)
+WIDE_SHARED_MEMORY = 220 << 10
+
+
+def _tilings(heads: int, cached: torch.dtype, device: torch.device) -> tuple[Tiling, Tiling]:
+    """Blocks of 16 bits are half as long, to fit shared memory."""
+    narrow, wide = (replace(each, block=each.block // cached.itemsize) for each in (NARROW, WIDE))
+    if not has_shared_memory(device, WIDE_SHARED_MEMORY):
+        return narrow, narrow
+    return narrow if heads <= narrow.rows else wide, wide
+
+
+def store_latent(layer: AttentionLayer, qkv: Tensor, cache: Tensor, work: Tensor) -> None:
+    block = triton.next_power_of_2(layer.heads)
+    rotate_and_store_latent[(len(qkv),)](
+        qkv, cache, work, layer.rope, layer.heads, layer.head_dim, layer.latent, block
+    )
 
 
 class LatentAttention:
@@ -37,74 +51,50 @@ class LatentAttention:
         device: torch.device,
         cache_dtype: torch.dtype | None = None,
     ) -> None:
-        if cache_dtype not in (None, dtype):
+        heads, latent, dim = layers[0].heads, layers[0].latent, layers[0].head_dim
+        if any(size.bit_count() > 1 or not 16 <= size <= 512 for size in (latent, dim - latent)):
             raise StartupError(
-                "The GPU's kernel for latent attention (MLA) reads only a cache of the model's own "
-                "type; leave out --kv-cache-dtype."
+                "On a GPU, kv_lora_rank and qk_rope_head_dim must be powers of two, from 16 to 512."
             )
-        layer = self._layer = layers[0]
-        # The kernel drops a query's own key if a tile ends among that query's heads.
-        if (layer.latent, layer.head_dim) != (512, 576) or 2 * TILE_ROWS % layer.heads:
-            raise StartupError(
-                "The GPU's MLA kernel needs kv_lora_rank 512, qk_rope_head_dim 64, and on each "
-                "rank a power of two of heads, up to 128."
-            )
-        tiles = triton.cdiv(limits.step_tokens * layer.heads, max(TILE_ROWS, layer.heads))
-        if tiles + limits.rows > MOST_TILES:
-            most = (MOST_TILES - limits.rows) * max(TILE_ROWS, layer.heads) // layer.heads
-            raise StartupError(f"This model's --chunked-prefill-size can be at most {most:,}.")
-        self._storage = Storage(len(layers), (PAGE_SIZE, layer.head_dim), limits, dtype, device)
+        tilings = _tilings(heads, cache_dtype or dtype, device)
+        self._group = min(heads, tilings[0].rows)
+        self._chain = can_chain(device)
+        self._storage = Storage(len(layers), (PAGE_SIZE, dim), limits, cache_dtype or dtype, device)
         self.pages = self._storage.pages
-        self._step = self._storage.table.new_zeros(1 + 2 * limits.step_tokens)
-        # With many heads the mean is always over a tile. With few, empty spans keep it under.
-        self._least_spans = tiles if layer.heads <= TILE_ROWS else 0
-        workspace = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-        self._wrapper = BatchMLAPagedAttentionWrapper(workspace)
-        self._planned = torch.cuda.Event()
-        zero = np.zeros(1, np.int32)
-        self._plan(zero, zero, zero + 1)  # for the runs that compile and capture
+        self._list = WorkList(tilings, self._group, (heads, latent), limits, dtype, device)
 
     def prepare(self, plan: Plan, page_table: Ints) -> None:
         self._storage.apply(plan)
-        step = np.empty(1 + 2 * len(plan.tokens), np.int32)
-        step[0], step[1::2], step[2::2] = len(plan.tokens), plan.positions, plan.slots
-        upload_into(self._step[: len(step)], step)
-        self._plan(plan.rows, plan.starts, plan.counts)
+        self._list.prepare(plan, page_table)
 
     def __call__(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        tokens, cache = len(qkv), self._storage.layers[layer.index]
-        block = triton.next_power_of_2(layer.heads + 1)
-        rotate_and_store_latent[(tokens,)](
-            qkv, cache, self._step, layer.rope, layer.heads, layer.head_dim, layer.latent, block
-        )
-        sizes = layer.latent, layer.head_dim - layer.latent
-        q = qkv.view(tokens, -1, layer.head_dim)[:, : layer.heads]
-        out = qkv.new_empty((tokens, layer.heads, layer.latent))
-        self._wrapper.run(*q.split(sizes, dim=-1), *cache.split(sizes, dim=-1), out=out)
-        return out.view(tokens, -1)
-
-    def _plan(self, rows: Ints, starts: Ints, counts: Ints) -> None:
-        lists = np.zeros((3, max(len(rows), self._least_spans) + 1), np.int32)
-        lists[0, 1 : len(rows) + 1] = counts
-        lists[0] = lists[0].cumsum()
-        lists[1, : len(rows)] = rows * self._storage.table.shape[1]
-        lists[2, : len(rows)] = starts + counts
-        query_offsets, page_offsets, lengths = torch.from_numpy(lists).pin_memory()
-        layer, dtype = self._layer, self._storage.pages.dtype
-        # `plan` copies from one pinned buffer, which the step before may not have read yet.
-        self._planned.synchronize()
-        self._wrapper.plan(
-            query_offsets,
-            page_offsets,
-            self._storage.table.view(-1),  # a span's pages are read where they lie, from its row
-            lengths[:-1],
-            layer.heads,
-            layer.latent,
-            layer.head_dim - layer.latent,
-            PAGE_SIZE,
-            causal=True,
-            sm_scale=layer.scale,
-            q_data_type=dtype,
-            kv_data_type=dtype,
-        )
-        self._planned.record()
+        cache, table = self._storage.layers[layer.index], self._storage.table
+        out = qkv.new_empty((len(qkv), layer.heads * layer.latent))
+        store_latent(layer, qkv, cache, self._list.work)
+        for launch in self._list.launches(len(qkv)):
+            attend_latent[(launch.programs,)](
+                qkv,
+                out,
+                cache,
+                table,
+                self._list.work,
+                self._list.partials,
+                self._list.log_totals,
+                table.shape[1],
+                layer.scale * math.log2(math.e),
+                LIST=int(launch.which),
+                HEADS=layer.heads,
+                GROUP=self._group,
+                DIM=layer.head_dim,
+                LATENT=layer.latent,
+                BLOCK_M=launch.tiling.rows,
+                BLOCK_N=launch.tiling.block,
+                STAGES=launch.tiling.stages,
+                CHAIN=self._chain,
+                ALONGSIDE=launch.alongside,
+                num_warps=launch.tiling.warps,
+                num_stages=launch.tiling.stages,
+                launch_pdl=self._chain,
+            )
+        self._list.merge(out)
+        return out

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from shared.child import StartupError
 from workers.kernels.cache import copy_pages
 from workers.runner.transfer import upload
 from workers.scheduler.plan import Ints, Plan
@@ -20,6 +21,12 @@ class Storage:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
+        e4m3 = device.type == "cuda" and dtype == torch.float8_e4m3fn
+        if e4m3 and torch.cuda.get_device_capability(device) < (8, 9):
+            raise StartupError(
+                "--kv-cache-dtype fp8_e4m3 needs a GPU of compute capability 8.9 or later; use "
+                "fp8_e5m2 on this one."
+            )
         self.pages = torch.zeros((layers, limits.pages, *page_shape), dtype=dtype, device=device)
         self.layers = self.pages.unbind()
         self.table = torch.zeros(limits.table_shape, dtype=torch.int32, device=device)

@@ -191,21 +191,21 @@ def merge(
     for index in range(tl.program_id(0), count, tl.num_programs(0)):
         entry = merges + index * MERGE_SIZE
         token, first, parts = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+        results = partials + first.to(tl.int64) * (HEADS * DIM) + cells
+        logs = log_totals + first * HEADS + cells // DIM
         wait(CHAIN)
         weighted, total = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
         peak = tl.full([BLOCK], NO_SCORE, tl.float32)
-        for some in range(first, first + parts, 8):
+        for some in range(0, parts, 8):
             for offset in tl.static_range(8):  # unrolled, so that the loads are in flight together
                 part = some + offset
-                real = inside & (tl.full([BLOCK], part, tl.int32) < first + parts)
-                log = tl.load(
-                    log_totals + part * HEADS + cells // DIM, mask=real, other=2 * NO_SCORE
-                )
-                values = tl.load(partials + part * (HEADS * DIM) + cells, mask=real, other=0.0)
+                real = inside & (tl.full([BLOCK], part, tl.int32) < parts)
+                log = tl.load(logs + part * HEADS, mask=real, other=2 * NO_SCORE)
+                values = tl.load(results + part * (HEADS * DIM), mask=real, other=0.0)
                 new_peak = tl.maximum(peak, log)
                 weight, decay = tl.exp2(log - new_peak), tl.exp2(peak - new_peak)
                 weighted, total = weighted * decay + values * weight, total * decay + weight
                 peak = new_peak
-        tl.store(out + token * (HEADS * DIM) + cells, weighted / total, mask=inside)
+        tl.store(out + token.to(tl.int64) * (HEADS * DIM) + cells, weighted / total, mask=inside)
     if tl.program_id(0) == 0:
         wait(CHAIN)

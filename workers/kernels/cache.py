@@ -28,9 +28,12 @@ def _norm_and_rotate(
 
 
 @triton.jit
-def _saturated(values: tl.tensor, fp8: tl.constexpr) -> tl.tensor:
-    MOST: tl.constexpr = 448.0 if fp8 == tl.float8e4nv else 57344.0
-    return tl.clamp(values.to(tl.float32), -MOST, MOST)
+def _stored(values: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+    """What is too large for an FP8 cache saturates."""
+    if STORED.is_fp8():
+        MOST: tl.constexpr = 448.0 if tl.float8e4nv == STORED else 57344.0
+        values = tl.clamp(values.to(tl.float32), -MOST, MOST)
+    return values
 
 
 @triton.jit
@@ -85,9 +88,8 @@ def rotate_and_store(
         k_low, k_high = k_low / k_scale, k_high / k_scale
         v_low, v_high = v_low / v_scale, v_high / v_scale
     STORED: tl.constexpr = cache.dtype.element_ty
-    if STORED.is_fp8():
-        k_low, k_high = _saturated(k_low, STORED), _saturated(k_high, STORED)
-        v_low, v_high = _saturated(v_low, STORED), _saturated(v_high, STORED)
+    k_low, k_high = _stored(k_low, STORED), _stored(k_high, STORED)
+    v_low, v_high = _stored(v_low, STORED), _stored(v_high, STORED)
 
     # With few heads, several warps hold one value, and all must read it before one rewrites it.
     tl.debug_barrier()
@@ -106,7 +108,7 @@ def rotate_and_store(
 def rotate_and_store_latent(
     qk: tl.tensor,  # [tokens, HEADS + 1, DIM]; Q is rewritten in place
     cache: tl.tensor,  # [slots, DIM]
-    step: tl.tensor,  # the number of real tokens, then each one's position and slot
+    work: tl.tensor,  # of which only the tokens' count, positions and slots are read
     rope: tl.tensor,  # [positions, DIM - LATENT]
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -114,27 +116,29 @@ def rotate_and_store_latent(
     BLOCK: tl.constexpr,
 ) -> None:
     HALF: tl.constexpr = (DIM - LATENT) // 2
+    STORED: tl.constexpr = cache.dtype.element_ty
     token = tl.program_id(0)
-    if token >= tl.load(step):
+    if token >= tl.load(work + TOKENS):
         return
-    position, slot = tl.load(step + 1 + 2 * token), tl.load(step + 2 + 2 * token)
+    position = tl.load(work + HEADER_SIZE + token * TOKEN_SIZE)
+    slot = tl.load(work + HEADER_SIZE + token * TOKEN_SIZE + 1)
     qk += token.to(tl.int64) * (HEADS + 1) * DIM
     cache += slot.to(tl.int64) * DIM
-    latent = tl.arange(0, LATENT)
-    tl.store(cache + latent, tl.load(qk + HEADS * DIM + latent))
+    column = tl.arange(0, LATENT)
+    tl.store(cache + column, _stored(tl.load(qk + HEADS * DIM + column), STORED))
 
     head, d = tl.arange(0, BLOCK)[:, None], tl.arange(0, HALF)[None, :]
-    cos, sin = (
-        tl.load(rope + 2 * HALF * position + d),
-        tl.load(rope + 2 * HALF * position + HALF + d),
-    )
-    cells = qk + head * DIM + LATENT + d
-    low, high = tl.load(cells, mask=head <= HEADS), tl.load(cells + HALF, mask=head <= HEADS)
-    low, high = _norm_and_rotate(low, high, None, 0.0, cos, sin, HALF, HALF)
+    cos = tl.load(rope + 2 * HALF * position + d)
+    sin = tl.load(rope + 2 * HALF * position + HALF + d)
+    q, k, in_q = qk + head * DIM + LATENT + d, qk + HEADS * DIM + LATENT + d, head < HEADS
+    q_low, q_high = tl.load(q, mask=in_q), tl.load(q + HALF, mask=in_q)
+    q_low, q_high = _norm_and_rotate(q_low, q_high, None, 0.0, cos, sin, HALF, HALF)
+    k_low, k_high = _norm_and_rotate(tl.load(k), tl.load(k + HALF), None, 0.0, cos, sin, HALF, HALF)
     tl.debug_barrier()  # as above
-    cells = tl.where(head < HEADS, qk + head * DIM, cache) + LATENT + d
-    tl.store(cells, low, mask=head <= HEADS)
-    tl.store(cells + HALF, high, mask=head <= HEADS)
+    tl.store(q, q_low, mask=in_q)
+    tl.store(q + HALF, q_high, mask=in_q)
+    tl.store(cache + LATENT + d, _stored(k_low, STORED))
+    tl.store(cache + LATENT + HALF + d, _stored(k_high, STORED))
 
 
 @triton.jit(do_not_specialize=["pages"])
