@@ -58,7 +58,7 @@ def random_layer(scheme: str, device: torch.device) -> Callable[[Tensor, Tensor]
         weights = [random_packed(scheme, *shape, device) for shape in SHAPES]
         packed = [PackedLinear(kernels.packed, weight, None) for weight in weights]
         qkv, out, mlp = packed[0], packed[1], PackedMlp(packed[2], packed[3], Group.single())
-        first.reader, second.reader = packed[0], packed[2]
+        first.reader, second.reader = packed[0].input, packed[2].input
 
     def layer(x: Tensor, residual: Tensor) -> Tensor:
         attended = qkv(first(x, residual)[0]).flatten()[: x.numel()].view_as(x)
@@ -75,7 +75,7 @@ def forward(layers: list[Callable[[Tensor, Tensor], Tensor]], x: Tensor, residua
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.quantized", description=__doc__)
     parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=SCHEMES)
-    parser.add_argument("--tokens", nargs="+", type=int, default=(1, 16, 64, 512, 2048))
+    parser.add_argument("--tokens", nargs="+", type=int, default=(1, 16, 64, 128, 256, 512, 2048))
     args, device = parser.parse_args(), torch.device("cuda:0")
     print("µs per layer, by tokens in the step:", *args.tokens)
     for scheme in args.schemes:

@@ -16,6 +16,7 @@ SCHEMES = {
     "fp8 blocks": ("e4m3", (128, 128), False, "e4m3"),
     "fp8 weights only": ("e4m3", (1, None), False, None),
     "int8": ("int8", (1, None), False, "int8"),
+    "int8 blocks": ("int8", (128, 128), False, "int8"),
     "uint8 groups": ("uint8", (1, 64), True, None),
     "uint4 groups": ("uint4", (1, 128), True, None),
     "uint4 act-order": ("uint4", (1, 32), True, None),
@@ -91,7 +92,7 @@ def check(kernels, packed, plain, tokens, dtype, *, gated):
 
     x, bias = random(plain.device, dtype, (tokens, plain.shape[1]), (len(plain),))
     seen, kept = x.float(), x.clone()
-    if kernels.rounds(packed, tokens):
+    if kernels.rounds(packed, tokens, experts=False):
         seen = unrounded(round_rows(x, packed.activations, packed.group))
     expected = functional.linear(seen, plain, bias.float() if gated else None)
     expected = PlainKernels().gate(expected) if gated else expected
@@ -117,7 +118,7 @@ def test_inputs_split_among_programs(kernels, device, dtype, scheme):
     check(kernels, packed, plain, 7, dtype, gated=True)
 
 
-@pytest.mark.parametrize("tokens", [(1, 16), (17, 64), (65, 1001)], ids=str)
+@pytest.mark.parametrize("tokens", [(1, 16), (17, 64), (65, 150), (250, 300), (1001, 500)], ids=str)
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_steps_of_every_size(kernels, device, dtype, scheme, tokens):
     weight = random_weight(scheme, 1280, 1536, device)
@@ -160,5 +161,5 @@ def test_norms_and_gates_round_what_they_make(kernels, device, dtype, scheme):
 def test_only_a_checkpoint_that_asks_for_it_has_its_inputs_rounded(kernels, device, dtype):
     weight = random_weight("int8", 32, 64, device)
     packed, _ = both_forms(weight, range(32), range(64), dtype)
-    assert kernels.rounds(packed, 300)
-    assert not kernels.rounds(replace(packed, activations=None), 300)
+    assert kernels.rounds(packed, 300, experts=False)
+    assert not kernels.rounds(replace(packed, activations=None), 300, experts=False)

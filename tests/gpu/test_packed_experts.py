@@ -40,7 +40,8 @@ def compare(scheme, packed, plain, tokens, dtype, run=in_triton):
 
 @pytest.mark.parametrize("tokens", [5, 70, 700])
 @pytest.mark.parametrize(
-    "scheme", ["fp8 channel", "fp8 blocks", "int8", "int8 weights", "4 bits", "mxfp4"]
+    "scheme",
+    ["fp8 channel", "fp8 blocks", "int8", "int8 blocks", "int8 weights", "4 bits", "mxfp4"],
 )
 def test_each_kernel_with_each_tile(device, dtype, tmp_path, monkeypatch, scheme, tokens):
     hidden, size = (352, 288) if scheme == "mxfp4" else (384, 256)  # gpt-oss's fill no tile either
@@ -113,6 +114,8 @@ def whole_model(path, monkeypatch, family, scheme):
     monkeypatch.setattr(quantized, "IGNORED", "$^")
     config = dict(head_dim=128, dtype="bfloat16", max_position_embeddings=1024)
     config |= dict(num_hidden_layers=1, intermediate_size=128)
+    if family == "deepseek_v3":  # whose first layer is dense
+        config |= dict(num_hidden_layers=2, kv_lora_rank=512, qk_rope_head_dim=64)
     config |= dict(swiglu_limit=7.0) if family == "gpt_oss" else dict(moe_intermediate_size=128)
     writer = WRITERS[scheme] if scheme else lambda tensors, _: (tensors, tensors)
     quantized.quantized_checkpoint(path / "model", path / "twin", family, writer, **config)
@@ -124,6 +127,7 @@ def whole_model(path, monkeypatch, family, scheme):
     [
         ("qwen3_moe", "w4afp8", {}),
         ("qwen3_moe", None, dict(quantization="fp8", kv_cache_dtype="fp8_e4m3")),
+        ("deepseek_v3", None, dict(kv_cache_dtype="fp8_e4m3")),
         ("gpt_oss", "mxfp4", {}),
     ],
 )
@@ -140,6 +144,36 @@ def test_a_whole_model_in_graphs(device, tmp_path, monkeypatch, family, scheme, 
         for row, token, logprob in zip(rows, answer.tokens, answer.logprobs, strict=True):
             errors.append(abs(row[token] - logprob.value))
     assert torch.stack(errors).mean() < (0.03 if scheme == "mxfp4" else 0.1)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "tokens"), [("fp8 channel", 1), ("int8", 9), ("fp8 blocks", 9), ("fp8 blocks", 700)]
+)
+def test_the_norm_rounds_for_the_experts(device, tmp_path, monkeypatch, scheme, tokens):
+    from shared.settings.model import ModelSettings
+    from workers.kernels.cuda import CudaKernels
+    from workers.kernels.quantized import block_experts, experts
+    from workers.kernels.quantized.rounding import round_rows
+    from workers.models.loader import load_model
+    from workers.parallel.group import Group
+
+    folder, _ = whole_model(tmp_path, monkeypatch, "qwen3_moe", scheme)
+    model = load_model(folder, ModelSettings(), device, CudaKernels(device), Group.single())
+    [layer], rounded_apart = model._layers, []
+
+    def spy(x, *arguments, **options):
+        rounded_apart.append(len(x))
+        return round_rows(x, *arguments, **options)
+
+    for module in (experts, block_experts):
+        monkeypatch.setattr(module, "round_rows", spy)
+    shape, rng = (2, tokens, len(layer.mlp_norm.weight)), torch.Generator(device).manual_seed(0)
+    x, _ = layer.mlp_norm(*torch.randn(shape, generator=rng, device=device).bfloat16())
+    fused = layer.mlp(x).float()
+    assert len(rounded_apart) == 1 and tokens not in rounded_apart  # only the pairs' features
+    apart = layer.mlp(x).float()
+    assert tokens in rounded_apart
+    assert (fused - apart).norm() / apart.norm() < 0.04
 
 
 def test_two_real_ranks_divide_the_experts(device, tmp_path, monkeypatch):

@@ -22,7 +22,7 @@ def _scaled(weight, block, most, rounded):
     """Values, scales and what they stand for. Scales differ by far more than rounding does."""
     (rows, columns), weight = weight.shape[-2:], weight.float()
     block = block[0] or rows, block[1] or columns
-    peaks = functional.max_pool2d(weight.abs()[None], block, ceil_mode=True)[0]
+    peaks = functional.max_pool2d(weight.abs()[None], block, ceil_mode=True)[0].clamp(min=1e-9)
     shrink = 0.5 + torch.rand(peaks.shape, generator=torch.Generator().manual_seed(rows))
     spread = lambda grid: grid.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)  # noqa: E731
     values = rounded(weight * most / spread(peaks)[..., :rows, :columns])

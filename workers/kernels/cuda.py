@@ -12,6 +12,7 @@ from workers.kernels import skinny
 from workers.kernels.chain import can_chain
 from workers.kernels.experts import Pairs
 from workers.kernels.interface import Experts, PackedKernels, Routing
+from workers.kernels.packed import Rounded
 from workers.kernels.quantized import block_experts
 from workers.kernels.quantized.linear import PackedCuda
 from workers.kernels.routing import route
@@ -66,15 +67,22 @@ class CudaKernels:
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         return route(logits, routing, bias)
 
-    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+    def experts(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        experts: Experts,
+        rounded: Rounded | None = None,
+    ) -> Tensor:
         count, hidden, size = experts.down.shape
         load = ids.numel() / count
         large = self._hopper and load > block_experts.LEAST_LOAD
         if large and (both := block_experts.suited(experts)):
-            return block_experts.run(x, ids, weights, *both)
+            return block_experts.run(x, rounded, ids, weights, *both)
         tiles = nearest(self._tuning, hidden, size, load)
         pairs = Pairs(ids, experts)
-        return pairs.combine(pairs.down(pairs.up(x, tiles.up), tiles.down), weights)
+        return pairs.combine(pairs.down(pairs.up(x, tiles.up, rounded), tiles.down), weights)
 
     @cached_property
     def _tuning(self) -> Tuning:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from workers.kernels.grouping import activate, activation_of, find_job, list_pairs, weighted_sum
 from workers.kernels.interface import Experts
+from workers.kernels.packed import Rounded
 from workers.kernels.quantized.experts import multiply
 from workers.kernels.stacks import Stacks
 from workers.kernels.tiles import Tile
@@ -76,25 +77,34 @@ class Pairs:
         self._ids, self._experts = ids, experts
         self._counts, self._lists = list_pairs(ids, len(experts.down))
 
-    def up(self, x: Tensor, tile: Tile) -> Tensor:
+    def up(self, x: Tensor, tile: Tile, rounded: Rounded | None = None) -> Tensor:
         """[tokens, hidden] -> [pairs, size], activated."""
-        return self._product(x, self._experts.gate_up, self._experts.gate_up_bias, tile, gated=True)
+        weight, bias = self._experts.gate_up, self._experts.gate_up_bias
+        return self._product(x, rounded, weight, bias, tile, gated=True)
 
     def down(self, x: Tensor, tile: Tile) -> Tensor:
         """[pairs, size] -> [pairs, hidden]"""
-        return self._product(x, self._experts.down, self._experts.down_bias, tile, gated=False)
+        weight, bias = self._experts.down, self._experts.down_bias
+        return self._product(x, None, weight, bias, tile, gated=False)
 
     def combine(self, results: Tensor, weights: Tensor) -> Tensor:
         return weighted_sum(results, self._ids, weights, len(self._counts))
 
     def _product(
-        self, x: Tensor, weight: Tensor | Stacks, bias: Tensor | None, tile: Tile, *, gated: bool
+        self,
+        x: Tensor,
+        rounded: Rounded | None,
+        weight: Tensor | Stacks,
+        bias: Tensor | None,
+        tile: Tile,
+        *,
+        gated: bool,
     ) -> Tensor:
         (count, rows, inputs), activation = weight.shape, activation_of(self._experts)
         outputs, pairs = rows >> gated, self._ids.numel()
         out = x.new_empty((pairs, outputs))
         if isinstance(weight, Stacks):  # which have tiles of their own
-            multiply(x, weight, bias, out, (self._counts, self._lists), activation)
+            multiply(x, rounded, weight, bias, out, (self._counts, self._lists), activation)
             return out
         most_tiles = min(pairs, count + pairs // tile.rows)
         _grouped_product[(most_tiles * triton.cdiv(outputs, tile.outputs),)](

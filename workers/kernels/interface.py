@@ -45,8 +45,8 @@ class PackedKernels(Protocol):
     def check(self, weight: Packed) -> None:
         """Raises ValueError, with the reason why this device cannot multiply by it."""
 
-    def rounds(self, weight: Packed, tokens: int) -> bool:
-        """Whether a step of this size quantizes the weight's inputs."""
+    def rounds(self, weight: Packed, tokens: int, *, experts: bool) -> bool:
+        """Whether a step of this size quantizes the inputs of this layer, or of these experts."""
 
     def linear(
         self, x: Tensor | Rounded, weight: Packed, bias: Tensor | None, *, gated: bool
@@ -88,8 +88,16 @@ class Kernels(Protocol):
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """[tokens, experts] -> int32 ids and float32 weights, both [tokens, top_k + shared]."""
 
-    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+    def experts(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        experts: Experts,
+        rounded: Rounded | None = None,
+    ) -> Tensor:
         """Each token's weighted sum over its experts: [tokens, hidden] -> the same.
 
         A token names an expert at most once. An id outside the stack adds nothing. `x` is kept.
+        `rounded` is `x` as the norm before has already rounded it.
         """

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from workers.kernels.interface import Experts, PackedKernels, Routing
+from workers.kernels.packed import Rounded
 
 
 class PlainKernels:
@@ -69,7 +70,14 @@ class PlainKernels:
             weights = functional.pad(weights, (0, routing.shared), value=1)
         return ids.int(), weights
 
-    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+    def experts(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        experts: Experts,
+        rounded: Rounded | None = None,
+    ) -> Tensor:
         assert isinstance(experts.gate_up, Tensor) and isinstance(experts.down, Tensor)
         ids = ids.flatten()
         pairs = ids.argsort(stable=True)

@@ -9,8 +9,15 @@ from torch import Tensor
 from workers.attention.interface import AttentionLayer
 from workers.kernels.interface import Kernels
 from workers.layers.latent import LatentAttention, Latents
-from workers.layers.moe import Float32Linear, Mixture, Moe, check_experts, check_routing
-from workers.layers.packed import PackedLinear, PackedMlp
+from workers.layers.moe import (
+    Float32Linear,
+    Mixture,
+    Moe,
+    check_experts,
+    check_routing,
+    rounded_input,
+)
+from workers.layers.packed import PackedLinear, PackedMlp, RoundedInput
 from workers.layers.parts import Attention, GatedMlp, Linear, Norm, Projection, Vocabulary
 from workers.layers.products import Reorder, biases_of, matrices_of, read_product
 from workers.layers.rope import Rope
@@ -163,7 +170,11 @@ class Factory:
             exchange = AllToAll(self._group, teams, count, shared, self._weights.device)
         experts = mixture.layout.read(self._weights, cut)
         check_experts(self._kernels, mixture, experts)
-        return Moe(self._kernels, mixture, router, correction, experts, self._group, exchange)
+        rounded = None if exchange else rounded_input(self._kernels, experts)
+        self._read_last_norm(rounded)
+        return Moe(
+            self._kernels, mixture, router, correction, experts, self._group, exchange, rounded
+        )
 
     def mlp(self, name: str, size: int, *, bias: bool = False) -> GatedMlp | PackedMlp:
         own = feature_share(size, self._group.rank, self._group.size)
@@ -218,11 +229,17 @@ class Factory:
         if layers[0].columns is not None and self._group.rank:
             offset = None  # the sum over ranks must count it once
         product = read_product(self._weights, self._kernels, layers, offset, reorder, convert=True)
-        if self._last_norm is not None and layers[0].columns is None:
-            norm, self._last_norm = self._last_norm, None
-            if isinstance(product, PackedLinear) and layers[0].shape[1] == self._hidden:
-                norm.reader = product
+        if layers[0].columns is None:
+            fits = layers[0].shape[1] == self._hidden
+            self._read_last_norm(
+                product.input if fits and isinstance(product, PackedLinear) else None
+            )
         return product if self._adapt is None else self._adapt(product, layers, reorder)
+
+    def _read_last_norm(self, reader: RoundedInput | None) -> None:
+        norm, self._last_norm = self._last_norm, None
+        if norm is not None:
+            norm.reader = reader
 
     def _router(self, gate: Part, bias: bool, float32: bool) -> Callable[[Tensor], Tensor]:
         dtype = torch.float32 if float32 else None

@@ -11,6 +11,7 @@ from shared.child import StartupError
 from workers.kernels.interface import Experts, Kernels, Routing
 from workers.kernels.packed import Packed
 from workers.kernels.stacks import Stacks
+from workers.layers.packed import RoundedInput
 from workers.layers.stacking import Layout
 from workers.parallel.exchange import Exchange, Routed
 from workers.parallel.group import Group
@@ -57,6 +58,15 @@ def check_experts(kernels: Kernels, mixture: Mixture, experts: Experts) -> None:
                 ) from error
 
 
+def rounded_input(kernels: Kernels, experts: Experts) -> RoundedInput | None:
+    """For the first stack that reads 8 bits. Any that wants them otherwise rounds for itself."""
+    if kernels.packed and isinstance(experts.gate_up, Stacks):
+        for weight in (stack.weight for stack in experts.gate_up.stacks):
+            if isinstance(weight, Packed) and weight.activations == weight.element:
+                return RoundedInput(kernels.packed, weight, experts=True)
+    return None
+
+
 @dataclass(frozen=True, slots=True)
 class Float32Linear:
     """For routers trained in float32, whose hundreds of logits would often tie in 16 bits."""
@@ -77,11 +87,12 @@ class Moe:
     experts: Experts  # this rank's
     group: Group
     exchange: Exchange | None  # None where every rank has a part of every expert
+    input: RoundedInput | None  # None with an exchange, whose tokens travel in 16 bits
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.exchange is None:
-            routed = self._route(x)
-            out = self.group.all_reduce(self.kernels.experts(*routed, self.experts))
+            routed, rounded = self._route(x), self.input.take(x) if self.input else None
+            out = self.group.all_reduce(self.kernels.experts(*routed, self.experts, rounded))
             return self._add_zero_experts(out, routed)
 
         # Every rank has all the tokens, and answers for an equal run of them.

@@ -9,39 +9,47 @@ from workers.kernels.packed import Packed, Rounded
 from workers.parallel.group import Group
 
 
-class PackedLinear:
-    """The norm before it may leave it a rounded copy of its input, made in the norm's own pass.
+class RoundedInput:
+    """Where a norm leaves a rounded copy of its output, made in its own pass, for one weight.
 
     Model files hand on the plain tensor, which routers and adapters read too.
     """
 
-    def __init__(self, kernels: PackedKernels, weight: Packed, bias: Tensor | None) -> None:
-        self.weight = weight
+    def __init__(self, kernels: PackedKernels, weight: Packed, *, experts: bool) -> None:
         self._kernels = kernels
-        self._bias = bias
+        self._weight = weight
+        self._experts = experts
         self._left: tuple[Tensor, Rounded] | None = None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(self._best_form(x), self.weight, self._bias, gated=False)
-
-    def gated(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(self._best_form(x), self.weight, self._bias, gated=True)
-
-    def rounds(self, tokens: int) -> bool:
-        return self._kernels.rounds(self.weight, tokens)
+    def wanted(self, tokens: int) -> bool:
+        return self._kernels.rounds(self._weight, tokens, experts=self._experts)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
         """`x` becomes the norm, and `residual` the sum."""
-        self._left = x, self._kernels.add_norm(x, residual, weight, eps, self.weight)
+        self._left = x, self._kernels.add_norm(x, residual, weight, eps, self._weight)
+
+    def take(self, x: Tensor) -> Rounded | None:
+        left, self._left = self._left, None
+        return left[1] if left is not None and left[0] is x else None
+
+
+class PackedLinear:
+    def __init__(self, kernels: PackedKernels, weight: Packed, bias: Tensor | None) -> None:
+        self.weight = weight
+        self.input = RoundedInput(kernels, weight, experts=False)
+        self._kernels = kernels
+        self._bias = bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._kernels.linear(self.input.take(x) or x, self.weight, self._bias, gated=False)
+
+    def gated(self, x: Tensor) -> Tensor:
+        return self._kernels.linear(self.input.take(x) or x, self.weight, self._bias, gated=True)
 
     def of_gate(self, x: Tensor) -> Tensor:
         """The layer's output for silu(first half of `x`) * second half."""
         rounded = self._kernels.gate(x, self.weight)
         return self._kernels.linear(rounded, self.weight, self._bias, gated=False)
-
-    def _best_form(self, x: Tensor) -> Tensor | Rounded:
-        left, self._left = self._left, None
-        return left[1] if left is not None and left[0] is x else x
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +61,6 @@ class PackedMlp:
     group: Group
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.down.rounds(len(x)):
+        if self.down.input.wanted(len(x)):
             return self.group.all_reduce(self.down.of_gate(self.gate_up(x)))
         return self.group.all_reduce(self.down(self.gate_up.gated(x)))

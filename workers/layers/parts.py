@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from workers.attention.interface import Attend, AttentionLayer
 from workers.kernels.interface import Kernels
-from workers.layers.packed import PackedLinear
+from workers.layers.packed import RoundedInput
 from workers.parallel.group import Group
 
 
@@ -54,13 +54,13 @@ class Norm:
     kernels: Kernels
     weight: Tensor
     eps: float
-    reader: PackedLinear | None = None  # of its output, once the factory has built that
+    reader: RoundedInput | None = None  # of its output, once the factory has built that
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """Add `x` to the residual stream. Returns the stream's RMSNorm, and the stream."""
         if residual is None:
             return self.apply(x), x
-        if self.reader is not None and self.reader.rounds(len(x)):
+        if self.reader is not None and self.reader.wanted(len(x)):
             self.reader.add_norm(x, residual, self.weight, self.eps)
             return x, residual
         return self.kernels.add_norm(x, residual, self.weight, self.eps)

@@ -31,7 +31,7 @@ class StrictKernels(PlainKernels):
 
     def __getattribute__(self, name):
         def checked(*args):
-            tensors = [*args, *(astuple(args[-1]) if name == "experts" else ())]
+            tensors = [*args, *(astuple(args[3]) if name == "experts" else ())]
             assert all(each.is_contiguous() for each in tensors if torch.is_tensor(each)), name
             with _disable_current_modes():
                 return getattr(StrictKernels, name)(self, *args)

@@ -57,14 +57,14 @@ class Decoding:
         assert weight.group % 32 == weight.inputs % 32 == 0
         assert weight.values.is_contiguous() and weight.scales.is_contiguous()
 
-    def rounds(self, weight, tokens):
+    def rounds(self, weight, tokens, *, experts):
         return weight.activations is not None
 
     def linear(self, x, weight, bias, *, gated):
         if isinstance(x, Rounded):
             x, self.fused = x.values, self.fused + 1
         else:
-            self.alone += self.rounds(weight, len(x))
+            self.alone += self.rounds(weight, len(x), experts=False)
         if weight.order is not None:
             x = functional.pad(x, (0, 1))[:, weight.order]
         out = functional.linear(x, decoded(weight), bias)

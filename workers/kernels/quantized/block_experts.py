@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workers.kernels.grouping import find_job, list_pairs, weighted_sum
 from workers.kernels.interface import Experts
-from workers.kernels.packed import BLOCK, Packed
+from workers.kernels.packed import BLOCK, Packed, Rounded
 from workers.kernels.quantized.experts import kind_of
 from workers.kernels.quantized.rounding import round_rows
 from workers.kernels.stacks import Stacks
@@ -79,12 +79,14 @@ def suited(experts: Experts) -> tuple[Packed, Packed] | None:
     return (weights[0], weights[1]) if silu and not biased else None
 
 
-def run(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Packed, down: Packed) -> Tensor:
+def run(
+    x: Tensor, rounded: Rounded | None, ids: Tensor, weights: Tensor, gate_up: Packed, down: Packed
+) -> Tensor:
     """As `Kernels.experts`."""
     (tokens, hidden), pairs = x.shape, ids.numel()
     count, groups = len(down) // hidden, hidden // BLOCK
     counts, lists = list_pairs(ids, count)
-    rounded = round_rows(x, "e4m3", BLOCK)
+    rounded = rounded or round_rows(x, "e4m3", BLOCK)
     rows, scales = rounded.values.new_empty(pairs, hidden), rounded.scales.new_empty(pairs, groups)
     places, firsts = torch.empty_like(ids), torch.empty_like(counts)
     _gather[(count + pairs // GATHER_ROWS,)](

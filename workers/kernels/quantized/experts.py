@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from workers.kernels.grouping import activate, find_job
-from workers.kernels.packed import BLOCK, Packed
+from workers.kernels.packed import BLOCK, Packed, Rounded
 from workers.kernels.quantized.rounding import round_rows
 from workers.kernels.quantized.unpack import load_tile
 from workers.kernels.stacks import Stack, Stacks
@@ -179,6 +179,7 @@ def kind_of(weight: Tensor | Packed) -> Kind:
 
 def multiply(
     x: Tensor,  # [tokens or pairs, inputs]
+    rounded: Rounded | None,  # `x`, if that has been done
     matrices: Stacks,
     bias: Tensor | None,
     out: Tensor,  # [pairs, outputs]
@@ -194,7 +195,9 @@ def multiply(
             group = weight.inputs
             if weight.group < group:
                 group = step = min(weight.group & -weight.group, BLOCK)
-            rounded = round_rows(x, "int8" if weight.element == "int8" else "e4m3", group)
+            form = weight.values.dtype, triton.cdiv(weight.inputs, group)
+            if rounded is None or (rounded.values.dtype, rounded.scales.shape[1]) != form:
+                rounded = round_rows(x, "int8" if weight.element == "int8" else "e4m3", group)
             inputs, x_scales = rounded.values, rounded.scales
         most_tiles = min(pairs, stacked + pairs // tile.rows)
         _product[(most_tiles * triton.cdiv(len(weight) // stacked, tile.outputs),)](

@@ -17,7 +17,7 @@ from workers.kernels.quantized.rounding import round_rows
 class _Choice(NamedTuple):
     most_tokens: int
     tiling: Tiling
-    programs: int  # for each multiprocessor, that splitting the inputs should come to
+    programs: int  # for each multiprocessor, that splitting the inputs may come to
 
 
 # Chosen by timing Llama-3.1-8B's layers on an H100. Beyond the last, a library is faster.
@@ -25,7 +25,11 @@ _UNPACKING = (
     _Choice(16, Tiling(16, 64, 256, 1, 4, 3), 4),
     _Choice(32, Tiling(32, 128, 256, 1, 8, 3), 2),
     _Choice(64, Tiling(64, 128, 128, 1, 4, 4), 2),
-    _Choice(512, Tiling(128, 128, 128, 1, 8, 3), 1),
+    _Choice(128, Tiling(128, 256, 128, 1, 8, 3), 1),
+    _Choice(192, Tiling(64, 128, 128, 1, 4, 4), 2),
+    _Choice(256, Tiling(256, 128, 128, 1, 8, 3), 1),
+    _Choice(384, Tiling(128, 256, 128, 1, 8, 3), 1),
+    _Choice(512, Tiling(256, 128, 128, 1, 8, 3), 1),
 )
 _ROUNDED = (
     _Choice(16, Tiling(16, 64, 256, 1, 4, 4), 2),
@@ -57,10 +61,10 @@ class PackedCuda:
                 f"{self._capability[1]}"
             )
 
-    def rounds(self, weight: Packed, tokens: int) -> bool:
+    def rounds(self, weight: Packed, tokens: int, *, experts: bool) -> bool:
         """8-bit products need both sides alike, and one scale for each step of their loop."""
         return (
-            tokens > 1
+            (tokens > 1 or experts)
             and weight.activations == weight.element
             and weight.zeros is None
             and weight.order is None
@@ -78,7 +82,7 @@ class PackedCuda:
     def linear(
         self, x: Tensor | Rounded, weight: Packed, bias: Tensor | None, *, gated: bool
     ) -> Tensor:
-        if isinstance(x, Tensor) and self.rounds(weight, len(x)):
+        if isinstance(x, Tensor) and self.rounds(weight, len(x), experts=False):
             x = round_rows(x, _kind(weight), weight.group)
         if isinstance(x, Rounded):
             return self._rounded(x, weight, bias, gated)
@@ -127,10 +131,11 @@ class PackedCuda:
         if choice is None:
             return None
         tiling = choice.tiling
-        if self._capability[0] != 9:  # others have as little as 99 KB of shared memory
+        # Other GPUs have as little as 99 KB of shared memory, and 8 bits take more of it than 4.
+        if self._capability[0] != 9 or (tiling.tokens > 128 and weight.values.itemsize == 1):
             tiling = tiling._replace(inputs=tiling.inputs // 2, stages=3)
         tiles = triton.cdiv(len(weight), tiling.rows) * triton.cdiv(tokens, tiling.tokens)
-        wanted = round(choice.programs * self._multiprocessors / tiles)
+        wanted = choice.programs * self._multiprocessors // tiles  # one more would start a wave
         return tiling._replace(splits=max(min(wanted, weight.inputs // _LEAST_SPLIT), 1))
 
 
