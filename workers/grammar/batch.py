@@ -1,6 +1,7 @@
 """Each row's matcher, and the masks of a step's rows, filled on threads."""
 
 import logging
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -14,7 +15,9 @@ from workers.scheduler.plan import Ints
 
 NO_TOKEN = -1
 MAX_THREADS = 8  # beyond this they only queue for the GIL
-_SECONDS_PER_THREAD = 300e-6  # less work than this is not worth waking a thread
+# What each further thread costs the step, in waking it and in passing it the GIL. So n threads take
+# work / n + n * this, which is least where n is the square root of work / this.
+_THREAD_SECONDS = 200e-6
 
 # A mask cannot be interrupted, and every row waits for it. After a slow one the rows are timed one
 # by one for a while, and a row that overdraws its allowance is ended.
@@ -66,7 +69,8 @@ class Batch:
         self.unread[rows] = NO_TOKEN
         self._last[rows] = last = np.where(tokens == NO_TOKEN, self._last[rows], tokens)
 
-        parts = min(self._threads, count, int(count * self._row_seconds / _SECONDS_PER_THREAD)) or 1
+        best = math.isqrt(int(count * self._row_seconds / _THREAD_SECONDS))
+        parts = min(self._threads, count, best) or 1
         work = self._fill_timed if self._step <= self._timed_until else self._fill_together
         cuts = [slice(count * k // parts, count * (k + 1) // parts) for k in range(parts)]
         others = [self._pool.submit(work, rows[cut], tokens[cut], out[cut]) for cut in cuts[1:]]

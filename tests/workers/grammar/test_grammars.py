@@ -117,7 +117,7 @@ def test_threads_fill_the_masks_that_one_thread_does(writer, monkeypatch):
     tokens = np.array(writer.tokens("1234"))[rows % 4]
     masks = []
     for seconds in (1.0, 1e-9):
-        monkeypatch.setattr(batch, "_SECONDS_PER_THREAD", seconds)
+        monkeypatch.setattr(batch, "_THREAD_SECONDS", seconds)
         writer.start(jobs)
         writer.grammars.advance(rows, tokens)
         masks.append(writer.allowed(rows))
