@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,6 +68,7 @@ def read_footprint(settings: Settings) -> Footprint:
     model, changes = settings.model, settings.checkpoint
     folder = locate(model.model_path, model.revision, weights=False, cache=changes.download_dir)
     config = read_config(folder, changes.json_model_override_args)
+    stored = cache(partial(_tensors, model.model_path, folder))
     try:
         names = msgspec.convert(config.get("architectures") or [], list[str])
         if not (name := next((name for name in names if name in FAMILIES), None)):
@@ -76,11 +78,13 @@ def read_footprint(settings: Settings) -> Footprint:
             )
         family = msgspec.convert(config, FAMILIES[name], strict=False)
         _ = family.rope  # which checks the scaling
-        quantization = declared_quantization(config, folder, model.quantization)
+        quantization = declared_quantization(
+            config, folder, lambda: (one.name for one in stored()), model.quantization
+        )
         choose_format(quantization, model.quantization)
     except ValueError as error:
         raise StartupError(f"{model.model_path} cannot be served: {error}") from None
-    tensors = [one for one in _tensors(model.model_path, folder) if not family.ignores(one.name)]
+    tensors = [one for one in stored() if not family.ignores(one.name)]
     return Footprint(name, family, tensors, _bits(quantization) if quantization else None)
 
 

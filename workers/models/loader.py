@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -9,6 +10,7 @@ import torch
 
 from shared.child import StartupError
 from shared.settings.model import ModelSettings
+from shared.tensor_index import index_tensors
 from workers.kernels.interface import Kernels
 from workers.layers.factory import Adapt, Factory
 from workers.layers.rope import Rope
@@ -80,7 +82,8 @@ def load_model(
         config = json.loads(path.read_bytes())  # msgspec refuses the `Infinity` that some hold
         header = msgspec.convert(config, _Header)
         family = msgspec.convert(config, _family(header), strict=False)
-        declared = declared_quantization(config, path.parent, settings.quantization)
+        names = partial(index_tensors, path.parent)
+        declared = declared_quantization(config, path.parent, names, settings.quantization)
         stored_as = choose_format(declared, settings.quantization)
         positions = _context_length(family.rope, settings.context_length)
     except (OSError, ValueError) as error:

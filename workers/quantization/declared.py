@@ -1,14 +1,14 @@
 """Finds a checkpoint's `quantization_config`, which older tools kept in other places."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 
-from shared.child import StartupError
-from shared.tensor_index import index_tensors
 from workers.quantization.formats import choose_format
+
+Names: TypeAlias = Callable[[], Iterable[str]]  # lists the tensors, where a config leaves a doubt
 
 
 class _Places(msgspec.Struct):
@@ -17,29 +17,29 @@ class _Places(msgspec.Struct):
 
 
 def declared_quantization(
-    config: Mapping[str, object], folder: Path, asked: str | None
+    config: Mapping[str, object], folder: Path, names: Names, asked: str | None
 ) -> dict[str, Any]:
     """Empty for a plain checkpoint. `asked` is `--quantization`. Raises ValueError."""
-    declared = _in_configs(config, folder)
-    if asked == "w8a8_int8" and not declared and _may_store(folder, (".weight_scale",)):
+    declared = _in_configs(config, folder, names)
+    if asked == "w8a8_int8" and not declared and _stores(names, (".weight_scale",)):
         return {"quant_method": asked}  # such checkpoints are published without a config
     if asked == "fp8" and (named := choose_format(declared, None)):
         # The config may have outlived its weights, or describe only the KV cache.
-        return declared if _may_store(folder, named.suffixes) else {}
+        return declared if _stores(names, named.suffixes) else {}
     return declared
 
 
-def _in_configs(config: Mapping[str, object], folder: Path) -> dict[str, Any]:
+def _in_configs(config: Mapping[str, object], folder: Path, names: Names) -> dict[str, Any]:
     places = msgspec.convert(config, _Places)
     if declared := places.quantization_config:
         method = declared.get("quant_method", declared.get("quant_library"))
         return _from_modelopt(declared) if method == "modelopt" else declared
     # A model that was turned back into 16 bits may well have kept these.
     older = _under_older_names(places, folder)
-    if older and _may_store(folder, ("_scale", "_scale_inv")):
+    if older and _stores(names, ("_scale", "_scale_inv")):
         return older
     older = _from_gptq_or_awq(folder)
-    return older if older and _may_store(folder, (".qweight",)) else {}
+    return older if older and _stores(names, (".qweight",)) else {}
 
 
 def _under_older_names(places: _Places, folder: Path) -> dict[str, Any]:
@@ -85,8 +85,5 @@ def _read_file(file: Path) -> Any:
         return None
 
 
-def _may_store(folder: Path, suffixes: tuple[str, ...]) -> bool:
-    try:
-        return any(name.endswith(suffixes) for name in index_tensors(folder))
-    except StartupError:  # the weights have not been fetched
-        return True
+def _stores(names: Names, suffixes: tuple[str, ...]) -> bool:
+    return any(name.endswith(suffixes) for name in names())

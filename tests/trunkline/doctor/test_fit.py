@@ -3,6 +3,7 @@
 import msgspec
 import pytest
 
+from shared.child import StartupError
 from tests.harness import quantized
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.flags import read
@@ -61,3 +62,14 @@ def test_whether_it_fits_and_what_would_help(model, gib, flags, level, text):
     finding = check_fit(model, read(f"m {flags}"), Memory(gib * GIB, gib * GIB, 1, 1))
     assert finding.level == level
     assert text in str(finding)
+
+
+def test_weights_that_are_not_fetched_are_judged_by_their_listed_tensors(tmp_path, monkeypatch):
+    folder = tiny_checkpoint(tmp_path, tokenizer=None)
+    listed = read_footprint(read(str(folder))).tensors
+    (folder / "model.safetensors").unlink()
+    (folder / "quantize_config.json").write_text('{"bits": 4}')
+    monkeypatch.setattr("trunkline.doctor.footprint._tensors", lambda *_: listed)
+    assert read_footprint(read(f"{folder} --quantization fp8")).bits is None
+    with pytest.raises(StartupError, match="not quantized"):
+        read_footprint(read(f"{folder} --quantization w8a8_int8"))
