@@ -69,7 +69,7 @@ class Gptq(Format, kw_only=True):
         packed = layer.read(".qzeros", ["I32"], groups, words(layer.outputs, bits))
         stored, middle = unpack(packed, bits)[:, : layer.outputs], 1 << (bits - 1)
         # Some checkpoints name the wrong version, which a symmetric layer need not rely on.
-        if symmetric and bool(((stored == middle) | (stored == middle - 1)).all()):
+        if symmetric and stored.unique().tolist() in ([middle], [middle - 1]):
             return torch.full_like(stored, middle)
         if (self.checkpoint_format or self.format) == "gptq_v2":
             return stored
