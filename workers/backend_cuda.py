@@ -1,6 +1,9 @@
 """What a GPU provides to a rank: kernels, attention for the model's kind of cache, and graphs."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -8,6 +11,8 @@ from torch import Tensor
 
 from shared.launch import WorkerLaunch
 from workers.attention import flashinfer, flashinfer_latent
+from workers.attention.flashinfer import FlashInferPrefill
+from workers.attention.flashinfer_latent import FlashInferLatent
 from workers.attention.interface import GraphableAttention, cache_dtype_of
 from workers.attention.latent import LatentAttention
 from workers.attention.paged import PagedAttention
@@ -19,6 +24,8 @@ from workers.runner.cuda import CudaRunner
 from workers.runner.interface import Network, Runner, Switch
 from workers.sampling.draw import DRAW, NO_MASK, Draw
 from workers.scheduler.scheduler import Limits
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -50,31 +57,41 @@ class CudaBackend:
     def _attention(self, model: Network, limits: Limits) -> GraphableAttention:
         layers, cached = model.attention_layers, cache_dtype_of(self._settings, model.dtype)
         if layers[0].latent:
-            return self._latent_attention(model, limits, cached)
+            fastest = self._fastest_latent(model, limits) if cached == model.dtype else None
+            return fastest or LatentAttention(layers, limits, model.dtype, self._device, cached)
         prefill = self._long_prefill(model, limits) if cached == model.dtype else None
         return PagedAttention(layers, limits, model.dtype, self._device, prefill, cached)
 
-    def _latent_attention(
-        self, model: Network, limits: Limits, cached: torch.dtype
-    ) -> GraphableAttention:
+    def _fastest_latent(self, model: Network, limits: Limits) -> FlashInferLatent | None:
         layers = model.attention_layers
-        if cached == model.dtype and flashinfer_latent.suits(layers[0], limits):
-            log.info("Loading FlashInfer's MLA kernel; the first start compiles it, for minutes")
-            return flashinfer_latent.FlashInferLatent(layers, limits, model.dtype, self._device)
-        return LatentAttention(layers, limits, model.dtype, self._device, cached)
+        if not self._group.minimum(int(flashinfer_latent.suits(layers[0], limits))):
+            log.warning(
+                "Attention is slower: FlashInfer's MLA kernel does not take this model's sizes, "
+                "with this --tp-size and --chunked-prefill-size."
+            )
+            return None
+        build = partial(FlashInferLatent, layers, limits, model.dtype, self._device)
+        return self._load_flashinfer(build, "MLA", "Attention is slower")
 
-    def _long_prefill(self, model: Network, limits: Limits) -> flashinfer.FlashInferPrefill | None:
-        """Alike on all ranks: an eager step's collectives do not match a padded graph's."""
-        layer, prefill = model.attention_layers[0], None
+    def _long_prefill(self, model: Network, limits: Limits) -> FlashInferPrefill | None:
+        layer = model.attention_layers[0]
         min_pairs = flashinfer.MIN_FLOPS / (4 * self._group.minimum(layer.heads) * layer.head_dim)
         reachable = limits.step_tokens * limits.context_length > min_pairs  # else, why compile it
-        if reachable and flashinfer.suits(model.attention_layers, self._device):
-            log.info("Loading FlashInfer's prefill kernel; a first start compiles it, for minutes")
-            try:
-                prefill = flashinfer.FlashInferPrefill(layer, model.dtype, self._device, min_pairs)
-            except torch.OutOfMemoryError:
-                raise
-            except (RuntimeError, OSError) as error:
-                cause = str(error).strip().partition("\n")[0]
-                log.warning("Long prompts are slower: FlashInfer needs nvcc and ninja (%s)", cause)
-        return prefill if self._group.minimum(int(prefill is not None)) else None
+        suits = reachable and flashinfer.suits(model.attention_layers, self._device)
+        if not self._group.minimum(int(suits)):
+            return None
+        build = partial(FlashInferPrefill, layer, model.dtype, self._device, min_pairs)
+        return self._load_flashinfer(build, "prefill", "Long prompts are slower")
+
+    def _load_flashinfer(self, build: Callable[[], T], name: str, loss: str) -> T | None:
+        """On all ranks or on none: an eager step's collectives do not match a padded graph's."""
+        log.info("Loading FlashInfer's %s kernel; a first start compiles it, for minutes", name)
+        built = None
+        try:
+            built = build()
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, OSError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            log.warning("%s: FlashInfer needs nvcc and ninja (%s)", loss, cause)
+        return built if self._group.minimum(int(built is not None)) else None

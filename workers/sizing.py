@@ -11,6 +11,7 @@ from shared.child import StartupError
 from shared.launch import WorkerLaunch
 from shared.pages import PAGE_SIZE
 from workers.attention.interface import cache_dtype_of
+from workers.attention.sharing import MAX_LEVELS
 from workers.models.loader import Model
 from workers.parallel.group import Group
 from workers.runner.graphs import TILE_TOKENS
@@ -117,6 +118,10 @@ def _step_bytes(model: Model, drafter: Network | None, samples: int, step_tokens
     graphs_and_libraries = GIB
     widths = model.hidden_size + (drafter.hidden_size if drafter else 0)
     activations = step_tokens * widths * 160  # in a graph's pool, and once more outside
+    # Latent attention's results are wider than the model, and have a part for each shared prefix.
+    firsts = [network.attention_layers[0] for network in (model, drafter) if network]
+    results = sum(2 * layer.heads * layer.latent for layer in firsts)
+    activations += step_tokens * (MAX_LEVELS + 1) * results
     # Penalties and logprobs make several float32 copies of the logits.
     logits = (40 * samples + 12 * prompts.BLOCK) * model.vocab_size
     return graphs_and_libraries + activations + logits

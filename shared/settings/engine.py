@@ -22,7 +22,8 @@ class EngineSettings:
     kv_cache_dtype: Literal["auto", "fp8_e4m3", "fp8", "fp8_e5m2", "bfloat16", "bf16"] = setting(
         "auto",
         "What the KV cache holds: `auto` is `--dtype`, and `fp8` is `fp8_e4m3`. An FP8 cache holds "
-        "twice the tokens of a 16-bit one, and uses the checkpoint's scales if it has any.",
+        "twice the tokens of a 16-bit one, and uses any scales that the checkpoint has for K and V "
+        "(not for latent attention).",
     )
     max_running_requests: int | None = setting(
         None,

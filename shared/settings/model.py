@@ -16,8 +16,8 @@ class ModelSettings:
     )
     quantization: str | None = setting(
         None,
-        "`fp8` converts a 16-bit checkpoint as it loads. A quantized checkpoint needs no flag, "
-        "but accepts its own method, such as `awq` or `gptq_marlin`.",
+        "`fp8` converts a 16-bit checkpoint as it loads. A quantized checkpoint accepts its own "
+        "method, such as `awq` or `gptq_marlin`. INT8 with no config needs `w8a8_int8`.",
     )
     context_length: int | None = setting(
         None,

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from shared.child import StartupError
 from tests.harness.engine import job
 from workers.attention.interface import AttentionLayer
 from workers.attention.plain import PlainAttention
@@ -87,7 +88,8 @@ SHAPES = {
     "sinks in a window": dict(heads=16, kv_heads=2, dim=64, sinks=True, window=128),
     "latent": dict(heads=16, kv_heads=1, dim=576, latent=512),
     "latent, many heads": dict(heads=128, kv_heads=1, dim=576, latent=512),
-    "latent, odd heads": dict(heads=43, kv_heads=1, dim=288, latent=256),
+    "latent, odd heads": dict(heads=43, kv_heads=1, dim=640, latent=512),
+    "latent, small": dict(heads=5, kv_heads=1, dim=288, latent=256),
     "window, odd size, no rope": dict(heads=7, kv_heads=1, dim=96, window=200, rope=False),
 }
 
@@ -135,6 +137,13 @@ def test_latent_attention_through_flashinfer(device, dtype, shape):
 
     layer = make_layer(device, dtype=dtype, **SHAPES[shape])
     compare(layer, device, dtype, mixed_arrivals(), 2048, build)
+
+
+@pytest.mark.parametrize(("latent", "rotated"), [(384, 64), (512, 256)])
+def test_latent_sizes_that_no_kernel_takes_are_refused(device, dtype, latent, rotated):
+    layer = make_layer(device, 4, 1, latent + rotated, dtype, latent=latent)
+    with pytest.raises(StartupError, match="kv_lora_rank must be a power of two"):
+        compare(layer, device, dtype, [], 16)
 
 
 def with_scales(layer, device):

@@ -110,6 +110,20 @@ def test_every_family_eager_and_in_graphs(family, device, tmp_path):
             mixed_batch(engine, reference)
 
 
+def test_latent_attention_serves_without_a_compiler(device, tmp_path, monkeypatch, caplog):
+    from flashinfer.mla import BatchMLAPagedAttentionWrapper
+
+    def fail(*arguments, **options):
+        raise RuntimeError("Ninja build failed")
+
+    monkeypatch.setattr(BatchMLAPagedAttentionWrapper, "plan", fail)
+    sizes = dict(kv_lora_rank=512, qk_rope_head_dim=64)
+    folder = tiny_checkpoint(tmp_path, "deepseek_v3", tokenizer=None, **SHAPE | sizes)
+    with open_engine(folder, str(device), **SETTINGS) as engine:
+        mixed_batch(engine, Reference(folder, ROUNDING))
+    assert "Attention is slower: FlashInfer needs nvcc" in caplog.text
+
+
 @pytest.mark.parametrize("compute", ["bfloat16", "float16"])
 def test_the_shape_of_the_default_model(device, tmp_path, compute):
     shape = dict(head_dim=64, num_attention_heads=9, num_key_value_heads=3, intermediate_size=1536)

@@ -10,8 +10,8 @@ from pathlib import Path
 from trunkline.doctor.finding import Finding
 
 _WITHOUT = (
-    "Unless FlashInfer's kernels are already built, long prompts are slower on Hopper, and models "
-    "with latent attention (DeepSeek, LongCat) do not start."
+    "Unless FlashInfer's kernels are already built, long prompts are slower on Hopper, and so is "
+    "latent attention (DeepSeek, LongCat)."
 )
 
 

@@ -22,7 +22,8 @@ from workers.scheduler.scheduler import Limits
 # Chosen on an H100, for a latent of 512 in FP8.
 NARROW = Tiling(rows=16, block=32, warps=4, stages=2, shortest=64, programs_per_sm=2)
 WIDE = Tiling(rows=64, block=64, warps=8, stages=3, shortest=64, programs_per_sm=1)
-WIDE_SHARED_MEMORY = 220 << 10
+WIDE_SHARED_MEMORY = 224 << 10
+SIZES = 16, 32, 64, 128, 256, 512
 
 
 def _tilings(heads: int, cached: torch.dtype, device: torch.device) -> tuple[Tiling, Tiling]:
@@ -52,9 +53,10 @@ class LatentAttention:
         cache_dtype: torch.dtype | None = None,
     ) -> None:
         heads, latent, dim = layers[0].heads, layers[0].latent, layers[0].head_dim
-        if any(size.bit_count() > 1 or not 16 <= size <= 512 for size in (latent, dim - latent)):
+        if latent not in SIZES or dim - latent not in SIZES[:4]:
             raise StartupError(
-                "On a GPU, kv_lora_rank and qk_rope_head_dim must be powers of two, from 16 to 512."
+                "On a GPU, kv_lora_rank must be a power of two from 16 to 512, and "
+                "qk_rope_head_dim one from 16 to 128."
             )
         tilings = _tilings(heads, cache_dtype or dtype, device)
         self._group = min(heads, tilings[0].rows)
