@@ -1,5 +1,6 @@
 """These need CUDA. With TRITON_INTERPRET=1, those marked `interpretable` run on the CPU."""
 
+import gc
 import os
 
 import pytest
@@ -20,3 +21,14 @@ def device():
 @pytest.fixture(scope="session")
 def dtype(device):
     return torch.bfloat16 if device.type == "cuda" else torch.float16  # NumPy has no bfloat16
+
+
+@pytest.fixture
+def allocated(device):
+    """The bytes in use, without those of earlier tests' engines that await the collector."""
+
+    def measure():
+        gc.collect()
+        return torch.cuda.memory_allocated(device)
+
+    return measure

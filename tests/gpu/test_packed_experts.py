@@ -99,14 +99,16 @@ def test_shares_and_mixtures(device, dtype, tmp_path, monkeypatch, scheme, size,
     ("scheme", "bits"),
     [("fp8 blocks", 8), ("int8", 8.1), ("4 bits", 4.19), ("w4afp8", 4.9), ("mxfp4", 4.25)],
 )
-def test_memory_is_what_the_format_implies(device, dtype, tmp_path, monkeypatch, scheme, bits):
+def test_memory_is_what_the_format_implies(
+    device, allocated, dtype, tmp_path, monkeypatch, scheme, bits
+):
     """With scales and zero points. A fifth of W4AFP8's experts here is the shared one, in FP8."""
     layer = Layer(tmp_path, monkeypatch, scheme, 512, 512)
-    before = torch.cuda.memory_allocated(device)
+    before = allocated()
     packed, plain = layer.read(dtype, device)
     weights = plain.gate_up.numel() + plain.down.numel()
     del plain
-    assert 8 * (torch.cuda.memory_allocated(device) - before) / weights == pytest.approx(bits, 0.02)
+    assert 8 * (allocated() - before) / weights == pytest.approx(bits, 0.02)
     del packed
 
 

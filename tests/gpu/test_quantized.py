@@ -50,15 +50,15 @@ def test_prompts_and_answers_have_the_reference_logprobs(device, tmp_path, name)
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_the_weights_take_the_memory_that_the_format_implies(device, tmp_path, name):
+def test_the_weights_take_the_memory_that_the_format_implies(device, allocated, tmp_path, name):
     from workers.kernels.cuda import CudaKernels
 
     def held(folder, **settings):
-        before = torch.cuda.memory_allocated(device)
+        before = allocated()
         settings, kernels = ModelSettings(**settings), CudaKernels(device)
         model = load_model(folder, settings, device, kernels, Group.single())
         assert model.dtype == torch.bfloat16
-        return torch.cuda.memory_allocated(device) - before
+        return allocated() - before
 
     settings = write(tmp_path / "model", name)
     plain = held(tiny_checkpoint(tmp_path / "plain", "qwen3", tokenizer=None, **SHAPE))
