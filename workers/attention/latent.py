@@ -29,6 +29,7 @@ SIZES = 16, 32, 64, 128, 256, 512
 def _tilings(heads: int, cached: torch.dtype, device: torch.device) -> tuple[Tiling, Tiling]:
     """Blocks of 16 bits are half as long, to fit shared memory."""
     narrow, wide = (replace(each, block=each.block // cached.itemsize) for each in (NARROW, WIDE))
+    assert narrow.block % PAGE_SIZE == wide.block % PAGE_SIZE == 0
     if not has_shared_memory(device, WIDE_SHARED_MEMORY):
         return narrow, narrow
     return narrow if heads <= narrow.rows else wide, wide

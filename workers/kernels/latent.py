@@ -56,13 +56,12 @@ def attend_latent(
     DIM: tl.constexpr,
     LATENT: tl.constexpr,
     BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    BLOCK_N: tl.constexpr,  # whole pages
     STAGES: tl.constexpr,
     CHAIN: tl.constexpr,
     ALONGSIDE: tl.constexpr,  # as in `attend`
 ) -> None:
     """A program takes an item and a group of heads. A tile's rows are (query, head)."""
-    tl.static_assert(BLOCK_N % PAGE == 0)
     GROUPS: tl.constexpr = (HEADS + GROUP - 1) // GROUP
     CHUNK: tl.constexpr = min(LATENT, 128)
     CHUNKS: tl.constexpr = LATENT // CHUNK
