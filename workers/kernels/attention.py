@@ -27,6 +27,16 @@ NO_SCORE = tl.constexpr(-1e30)  # finite, so that an empty range subtracts to ze
 
 
 @triton.jit
+def load_queries(cells: tl.tensor, real: tl.tensor, cache: tl.tensor) -> tl.tensor:
+    """In the type that the cache's values are to be widened to."""
+    q = tl.load(cells, mask=real, other=0.0, cache_modifier=".cg")
+    if cache.dtype.element_ty.is_fp8():
+        # FP8 widens to float16 in one instruction, and to bfloat16 in several.
+        q = tl.clamp(q.to(tl.float32), -FLOAT16_MAX, FLOAT16_MAX).to(tl.float16)
+    return q
+
+
+@triton.jit
 def _fold(
     state: tl.tuple,
     q: tl.tensor,  # [BLOCK_M, BLOCK_D]
@@ -124,10 +134,7 @@ def attend(
             let_next_start(CHAIN)
 
         q_rows = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
-        q = tl.load(q_rows[:, None] + d[None, :], mask=cells, other=0.0, cache_modifier=".cg")
-        if cache.dtype.element_ty.is_fp8():
-            # FP8 widens to float16 in one instruction, and to bfloat16 in several.
-            q = tl.clamp(q.to(tl.float32), -FLOAT16_MAX, FLOAT16_MAX).to(tl.float16)
+        q = load_queries(q_rows[:, None] + d[None, :], cells, cache)
         factor = scale
         if kv_scales is not None:
             factor *= tl.load(kv_scales + kv_head)

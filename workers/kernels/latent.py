@@ -9,24 +9,15 @@ import triton
 import triton.language as tl
 
 from workers.kernels.attention import (
-    FLOAT16_MAX,
     HEADER_SIZE,
     ITEM_SIZE,
     NO_SCORE,
     PAGE,
     QUERIES_AT,
     TOKEN_SIZE,
+    load_queries,
 )
 from workers.kernels.chain import let_next_start, wait
-
-
-@triton.jit
-def _load_queries(cells: tl.tensor, real: tl.tensor, cache: tl.tensor) -> tl.tensor:
-    q = tl.load(cells, mask=real[:, None], other=0.0, cache_modifier=".cg")
-    if cache.dtype.element_ty.is_fp8():
-        # FP8 widens to float16 in one instruction, and to bfloat16 in several.
-        q = tl.clamp(q.to(tl.float32), -FLOAT16_MAX, FLOAT16_MAX).to(tl.float16)
-    return q
 
 
 @triton.jit
@@ -88,11 +79,11 @@ def attend_latent(
             let_next_start(CHAIN)
 
         q_rows = qk + ((token.to(tl.int64) * (HEADS + 1) + head) * DIM)[:, None]
-        q_rotated = _load_queries(q_rows + rotated, real, cache)
+        q_rotated = load_queries(q_rows + rotated, real[:, None], cache)
         qs: tl.tuple = ()
         weighted: tl.tuple = ()
         for c in tl.static_range(CHUNKS):
-            qs += (_load_queries(q_rows + c * CHUNK + d, real, cache),)
+            qs += (load_queries(q_rows + c * CHUNK + d, real[:, None], cache),)
             weighted += (tl.zeros([BLOCK_M, CHUNK], tl.float32),)
         peak, total = tl.full([BLOCK_M], NO_SCORE, tl.float32), tl.zeros([BLOCK_M], tl.float32)
         for block in tl.range(start, end, BLOCK_N, num_stages=STAGES):
