@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from shared.settings import Settings
 from trunkline.doctor.finding import GIB, Finding
 from trunkline.doctor.footprint import Footprint
+from workers.sizing import CPU_CACHE_SHARE
 
 _STEP_SHARE, _STEP_LEAST = 0.08, 3 * GIB  # of a GPU: graphs, activations, logits, its context
-_CPU_CACHE_SHARE = 0.25  # of what the weights leave
 _USEFUL_TOKENS = 8192
 
 
@@ -77,7 +77,7 @@ def _estimate(model: Footprint, settings: Settings, memory: Memory, plan: _Plan)
         if engine.mem_fraction_static:
             room = min(room, engine.mem_fraction_static * memory.total - weights)
     elif not engine.max_total_tokens:
-        room *= _CPU_CACHE_SHARE
+        room *= CPU_CACHE_SHARE
     tokens = max(0, int(room / (model.cached_values(plan.ranks) * plan.cache_width)))
     return weights, min(tokens, engine.max_total_tokens or tokens)
 

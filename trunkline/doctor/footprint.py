@@ -17,12 +17,12 @@ from trunkline.doctor.finding import first_line
 from trunkline.supervision.model_folder import read_config
 from workers.models.family import Family
 from workers.models.latent import LatentFamily
-from workers.models.loader import FAMILIES
+from workers.models.loader import FAMILIES, known_architecture
 from workers.models.longcat_flash import LongcatFlash
 from workers.quantization.declared import declared_quantization
+from workers.quantization.format import FLOATS
 from workers.quantization.formats import choose_format
 
-_FLOATS = ("BF16", "F16", "F32")
 _VOCABULARY = re.compile("embed_tokens|lm_head")
 _PACKED = re.compile(r"(qweight|weight_packed|_blocks|\.weight)$")  # not scales or zero points
 
@@ -45,7 +45,7 @@ class Footprint:
         """`width` is the bytes of `--dtype`. Only a GPU keeps quantized weights `packed`."""
         total = 0
         for name, dtype, values, size in self.tensors:
-            if dtype in _FLOATS:
+            if dtype in FLOATS:
                 small = packed and to_8_bits and not self.bits and not _VOCABULARY.search(name)
                 total += values * (1 if small else width)
             elif packed or not self.bits:
@@ -70,12 +70,7 @@ def read_footprint(settings: Settings) -> Footprint:
     config = read_config(folder, changes.json_model_override_args)
     stored = cache(partial(_tensors, model.model_path, folder))
     try:
-        names = msgspec.convert(config.get("architectures") or [], list[str])
-        if not (name := next((name for name in names if name in FAMILIES), None)):
-            raise ValueError(
-                f"its architecture is {' or '.join(names) or 'not named'}; the known ones are "
-                + ", ".join(FAMILIES)
-            )
+        name = known_architecture(msgspec.convert(config.get("architectures") or [], list[str]))
         family = msgspec.convert(config, FAMILIES[name], strict=False)
         _ = family.rope  # which checks the scaling
         quantization = declared_quantization(

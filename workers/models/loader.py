@@ -1,7 +1,7 @@
 """From a checkpoint's folder to this rank's share of the model."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -35,7 +35,7 @@ from workers.quantization.declared import declared_quantization
 from workers.quantization.formats import choose_format
 from workers.quantization.source import Quantized
 
-__all__ = ["FAMILIES", "Model", "load_model"]
+__all__ = ["FAMILIES", "Model", "known_architecture", "load_model"]
 
 FAMILIES: Mapping[str, type[Family]] = {
     "DeepseekV2ForCausalLM": DeepseekV2,
@@ -81,7 +81,8 @@ def load_model(
     try:
         config = json.loads(path.read_bytes())  # msgspec refuses the `Infinity` that some hold
         header = msgspec.convert(config, _Header)
-        family = msgspec.convert(config, _family(header), strict=False)
+        architecture = known_architecture(header.architectures or [])
+        family = msgspec.convert(config, FAMILIES[architecture], strict=False)
         names = partial(index_tensors, path.parent)
         declared = declared_quantization(config, path.parent, names, settings.quantization)
         stored_as = choose_format(declared, settings.quantization)
@@ -113,15 +114,15 @@ def load_model(
     return model
 
 
-def _family(header: _Header) -> type[Family]:
-    names = header.architectures or []
-    family = next((FAMILIES[name] for name in names if name in FAMILIES), None)
-    if family is None:
+def known_architecture(names: Sequence[str]) -> str:
+    """The first that is in `FAMILIES`. Raises ValueError."""
+    name = next((name for name in names if name in FAMILIES), None)
+    if name is None:
         raise ValueError(
             f"its architecture is {' or '.join(names) or 'not named'}, and the known ones are "
             f"{', '.join(FAMILIES)}"
         )
-    return family
+    return name
 
 
 def _context_length(rope: Rope, wanted: int | None) -> int:
