@@ -31,6 +31,7 @@ bench: .venv/.dev
 	$(BIN)/python -m bench.compare $(MODEL) $(ARGS)
 
 $(BIN)/pip:
+	@test -d trunkline/gateway || { echo "This copy has lost its symbolic links; use git clone, or pip install it without -e." >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/.serve: pyproject.toml | $(BIN)/pip

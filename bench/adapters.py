@@ -21,18 +21,18 @@ from msgspec.structs import replace
 from safetensors.torch import save_file
 
 from bench.step import LOADS, ClosedLoop
-from protocol.adapters import Adapter
-from protocol.wire import Job
-from shared.adapters import CONFIG_FILE, WEIGHTS_FILE, preload
-from shared.launch import WorkerLaunch
-from shared.settings import Settings
-from shared.settings.engine import EngineSettings
-from shared.settings.lora import LoraSettings
-from shared.tensor_index import index_tensors
 from trunkline.bench.workloads import Workload
-from workers.build import build_engine, build_grammars, build_rank
-from workers.engine import Engine
-from workers.parallel.group import Group
+from trunkline.protocol.adapters import Adapter
+from trunkline.protocol.wire import Job
+from trunkline.shared.adapters import CONFIG_FILE, WEIGHTS_FILE, preload
+from trunkline.shared.launch import WorkerLaunch
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.engine import EngineSettings
+from trunkline.shared.settings.lora import LoraSettings
+from trunkline.shared.tensor_index import index_tensors
+from trunkline.workers.build import build_engine, build_grammars, build_rank
+from trunkline.workers.engine.engine import Engine
+from trunkline.workers.parallel.group import Group
 
 WARM_STEPS = 50  # past the first burst of prompts
 

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shared.checkpoint import resolve
 from trunkline.bench.client import Json
+from trunkline.shared.checkpoint import resolve
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -68,6 +68,14 @@ SHAPES: dict[str, Json] = {
         "num_experts": 128,
         "num_experts_per_tok": 8,
         "norm_topk_prob": True,
+    },
+    # Qwen3.5-9B's layers, which are the class's defaults.
+    "hybrid": {
+        **COMMON,
+        "model_type": "qwen3_5_text",
+        "hidden_size": 4096,
+        "head_dim": 256,
+        "num_key_value_heads": 4,
     },
     # For the chaos run on a CPU, where sampling from the whole vocabulary would take all the time.
     "tiny": {

@@ -16,11 +16,11 @@ from pathlib import Path
 from bench import limits, load, report, results
 from bench.results import Launch, Record
 from bench.server import RESULTS, Recipe, Server, ServerFailed, exit_on_sigterm, serve, trunkline
-from shared.checkpoint import resolve
-from shared.child import StartupError
 from trunkline.bench.driver import Target
 from trunkline.bench.numbers import positive
 from trunkline.bench.workloads import STANDARD, WORKLOADS
+from trunkline.shared.checkpoint import resolve
+from trunkline.shared.child import StartupError
 
 SGLANG = (
     "{python} -m sglang.launch_server --model-path {model} --port {port} "

@@ -17,13 +17,14 @@ import transformers
 
 from bench import results
 from bench.server import RESULTS, ServerFailed, exit_on_sigterm, serve, trunkline
-from shared.checkpoint import resolve
 from trunkline.bench.client import CHAT, Address, Client, Json
 from trunkline.bench.numbers import count
-from trunkline.bench.workloads import chat_request, prose
+from trunkline.bench.text import prose
+from trunkline.bench.workloads import chat_request
+from trunkline.shared.checkpoint import resolve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT_WORDS, ANSWER_TOKENS = 96, 128
+PROMPT_TOKENS, ANSWER_TOKENS = 96, 128
 
 
 async def served_tokens(address: Address, chats: list[list[Json]], length: int) -> int:
@@ -57,7 +58,7 @@ def compare(address: Address, reference: Reference, streams: int, rounds: int) -
     rng = random.Random(streams)
     ours, theirs = [], []
     for length in [4, *[ANSWER_TOKENS] * rounds]:  # the first is a warm-up
-        chats = [[{"role": "user", "content": prose(rng, PROMPT_WORDS)}] for _ in range(streams)]
+        chats = [[{"role": "user", "content": prose(rng, PROMPT_TOKENS)}] for _ in range(streams)]
         began = time.monotonic()
         tokens = asyncio.run(served_tokens(address, chats, length))
         ours.append(round(tokens / (time.monotonic() - began), 1))

@@ -8,16 +8,23 @@ import torch
 from torch import Tensor
 
 from bench.kernels import microseconds
-from workers.kernels.cuda import CudaKernels
-from workers.kernels.interface import Experts
-from workers.kernels.packed import BLOCK, Element, Packed, Rounding
-from workers.quantization.experts import stacked
+from trunkline.workers.kernels.cuda import CudaKernels
+from trunkline.workers.kernels.interface import Experts
+from trunkline.workers.kernels.quant_weight import (
+    BLOCK,
+    ActivationType,
+    Element,
+    QuantWeight,
+    Role,
+    Stack,
+    Stacks,
+)
 
 DTYPE = torch.bfloat16
 TOKENS = (1, 16, 256, 2048)
 ROUTINGS = 4  # timed in turn, so that a few experts' weights do not stay in L2
-# The element, the inputs that share a scale (0 for all), and what activations are rounded to.
-FORMATS: Mapping[str, tuple[Element, int, Rounding | None] | None] = {
+# The element, the inputs that share a scale (0 for all), and what activations are quantized to.
+FORMATS: Mapping[str, tuple[Element, int, ActivationType | None] | None] = {
     "bf16": None,
     "fp8": ("e4m3", 0, "e4m3"),
     "fp8-blocks": ("e4m3", BLOCK, "e4m3"),
@@ -27,7 +34,7 @@ FORMATS: Mapping[str, tuple[Element, int, Rounding | None] | None] = {
 }
 
 
-def random_weight(name: str, rows: int, inputs: int, device: str) -> Tensor | Packed:
+def random_weight(name: str, rows: int, inputs: int, device: str) -> Tensor | QuantWeight:
     if (scheme := FORMATS[name]) is None:
         return torch.randn((rows, inputs), dtype=DTYPE, device=device).mul_(inputs**-0.5)
     element, group, activations = scheme
@@ -37,18 +44,22 @@ def random_weight(name: str, rows: int, inputs: int, device: str) -> Tensor | Pa
         values = raw.bitwise_and_(0xBF).view(torch.float8_e4m3fn)  # no NaN
     else:
         values = raw.view(torch.int16 if narrow else torch.int8)
-    scales = torch.full((rows, -(-inputs // group)), 2.0**-9, device=device)
+    span = BLOCK if (element, group) == ("e4m3", BLOCK) else 1
+    scales = torch.full((-(-rows // span), -(-inputs // group)), 2.0**-9, device=device)
     if narrow:
         scales = (scales.log2() + 127).byte() if element == "e2m1" else scales.to(DTYPE)
-    return Packed(element, values, group, scales, activations=activations).compact()
+    return QuantWeight(element, values, group, scales, activations=activations, span=span)
 
 
 def random_experts(name: str, count: int, hidden: int, size: int, device: str = "cuda") -> Experts:
-    gate_up = stacked(
-        (count, 2 * size, hidden), gate_up=[random_weight(name, count * 2 * size, hidden, device)]
-    )
-    down = stacked((count, hidden, size), down=[random_weight(name, count * hidden, size, device)])
-    return Experts(gate_up, down)
+    def stack(role: Role, outputs: int, inputs: int) -> Tensor | Stacks:
+        weight = random_weight(name, count * outputs, inputs, device)
+        if isinstance(weight, Tensor):
+            return weight.view(count, outputs, inputs)
+        members = torch.arange(count, dtype=torch.int32, device=device)
+        return Stacks((count, outputs, inputs), (Stack(role, members, weight),))
+
+    return Experts(stack("gate_up", 2 * size, hidden), stack("down", hidden, size))
 
 
 def time_layer(kernels: CudaKernels, experts: Experts, tokens: int, top_k: int) -> float:

@@ -27,15 +27,15 @@ from bench.server import (
     spawn,
     trunkline,
 )
-from gateway.prompt.builder import PromptBuilder
-from gateway.prompt.files import read_model_files
-from gateway.request import Caller, Conversation, Message, Request
-from shared.checkpoint import resolve
-from shared.settings import Settings
 from trunkline.bench.client import Json
 from trunkline.bench.driver import Target, closed_loop
 from trunkline.bench.numbers import count, positive
 from trunkline.bench.workloads import WORKLOADS, Requests, Workload
+from trunkline.gateway.prompt.builder import PromptBuilder
+from trunkline.gateway.prompt.files import read_model_files
+from trunkline.gateway.request import Caller, Conversation, Message, Request
+from trunkline.shared.checkpoint import resolve
+from trunkline.shared.settings import Settings
 
 
 @contextlib.contextmanager

@@ -21,10 +21,11 @@ import uvloop
 from bench import results
 from bench.checkpoint import TOKENIZER
 from bench.server import RESULTS, exit_on_sigterm, our_environment, serve, spawn, trunkline
-from shared.checkpoint import resolve
 from trunkline.bench.client import CHAT, Address, BadAnswer, Client, Json
 from trunkline.bench.numbers import count
-from trunkline.bench.workloads import WORDS, chat_request, prose
+from trunkline.bench.text import common_words, prose
+from trunkline.bench.workloads import chat_request
+from trunkline.shared.checkpoint import resolve
 
 FACTOR = 10
 SLACK = 1.2  # two runs of one input differ by about this much
@@ -32,8 +33,8 @@ FLAT_MB = 2.0  # the most that the second half of the long run may add
 _PATIENCE = 600.0  # seconds
 
 
-def _chat(rng: random.Random, words: int = 48, tokens: int = 16, **fields: object) -> Json:
-    messages = [{"role": "user", "content": prose(rng, words)}]
+def _chat(rng: random.Random, prompt: int = 48, tokens: int = 16, **fields: object) -> Json:
+    messages = [{"role": "user", "content": prose(rng, prompt)}]
     return chat_request("default", messages, tokens) | fields
 
 
@@ -43,8 +44,9 @@ def _conversation(rng: random.Random, turns: int) -> Json:
 
 
 def _object(rng: random.Random, size: int) -> Json:
-    kinds: list[Json] = [{"type": "string"}, {"type": "integer"}, {"enum": rng.sample(WORDS, 3)}]
-    properties = {f"{rng.choice(WORDS)}_{n}": kinds[n % len(kinds)] for n in range(size)}
+    words = common_words()
+    kinds: list[Json] = [{"type": "string"}, {"type": "integer"}, {"enum": rng.sample(words, 3)}]
+    properties = {f"{rng.choice(words)}_{n}": kinds[n % len(kinds)] for n in range(size)}
     return {"type": "object", "properties": properties, "required": list(properties)[::2]}
 
 
@@ -70,7 +72,7 @@ class Case:
 
 
 CASES = {
-    "prompt words": Case(3000, 256, _chat),
+    "prompt tokens": Case(3000, 256, _chat),
     "messages": Case(20, 640, _conversation),
     "new tools": Case(20, 160, lambda rng, size: _chat(rng, tools=_tools(rng, size))),
     "known tools": Case(

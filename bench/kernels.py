@@ -7,21 +7,27 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from shared.pages import PAGE_SIZE
-from workers.attention.interface import AttentionBackend, AttentionLayer
-from workers.attention.latent import LatentAttention
-from workers.attention.paged import PagedAttention
-from workers.kernels import skinny
-from workers.scheduler.plan import Ints, Plan
-from workers.scheduler.rows import pages_for
-from workers.scheduler.scheduler import Limits
+from trunkline.shared.pages import PAGE_SIZE
+from trunkline.workers.attention.interface import NetworkAttention
+from trunkline.workers.attention.latent import PagedLatentAttention
+from trunkline.workers.attention.layer import AttentionLayer
+from trunkline.workers.attention.paged import PagedAttention
+from trunkline.workers.kernels import skinny
+from trunkline.workers.kv_cache.cache import KVCache, LayerCache
+from trunkline.workers.kv_cache.kernels import CudaPageOperators
+from trunkline.workers.kv_cache.layout import CachedLayer, plan_layout
+from trunkline.workers.kv_cache.spec import CacheSpec
+from trunkline.workers.runner.plain import batch_of
+from trunkline.workers.scheduler.groups import pages_for
+from trunkline.workers.scheduler.limits import Limits
+from trunkline.workers.scheduler.plan import Ints, PageChanges, Plan
 
 LAYERS, KV_HEADS, HEAD_DIM, DTYPE = 8, 8, 128, torch.bfloat16
 
@@ -77,26 +83,38 @@ def lay_out(batch: Batch) -> tuple[Plan, Ints, Limits]:
     table[:, : batch.shared // PAGE_SIZE] = table[rows % 8, : batch.shared // PAGE_SIZE]
     table = np.unique(table, return_inverse=True)[1].reshape(table.shape).astype(np.int32) + 1
     positions = np.concatenate([np.arange(s, s + n, dtype=np.int32) for s, n in batch.spans])
-    slots = table[rows.repeat(counts), positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-    edits = np.array([*np.indices(table.shape), table], np.int32).reshape(3, -1)
-    none = np.empty((2, 0), np.int32)
-    plan = Plan(rows, starts, counts, positions, positions, slots, rows, rows, edits, none)
-    return plan, table, Limits(512, int(table.max()) + 1, width * PAGE_SIZE, len(slots), 0, 0)
+    plan = Plan(rows, starts, counts, positions, positions, rows, rows, admits=True)
+    limits = Limits(len(rows), int(table.max()) + 1, width * PAGE_SIZE, len(positions), 0, 0)
+    return plan, table, limits
+
+
+def random_caches(
+    spec: CacheSpec, dtype: torch.dtype, table: Ints, limits: Limits, device: torch.device
+) -> list[LayerCache]:
+    layout = plan_layout([CachedLayer(spec, dtype)] * LAYERS, limits.context_length)
+    cache = KVCache(layout, limits, device, CudaPageOperators())
+    edits = np.array((np.arange(table.size), table.ravel()), np.int32)
+    cache.apply(PageChanges(edits, edits[:, :0]))
+    for layer in (layers := cache.of_network(0)):
+        layer.pages.copy_(torch.randn(layer.pages.shape, device=device))
+    return layers
 
 
 def time_attention(batch: Batch, heads: int, device: torch.device) -> tuple[float, float]:
     """Ours, with RoPE and the cache's write: microseconds per layer, and on the host per step."""
     plan, table, limits = lay_out(batch)
     rope = torch.rand((limits.context_length, HEAD_DIM), device=device)
-    layers = [AttentionLayer(n, heads, KV_HEADS, HEAD_DIM, 0.088, rope=rope) for n in range(LAYERS)]
-    attention = PagedAttention(layers, limits, DTYPE, device)
-    attention.storage.pages.normal_()
-    attention.prepare(plan, table)
-    again = replace(plan, page_edits=plan.page_edits[:, :1])  # or the last list would be reused
-    host = host_microseconds(lambda: attention.prepare(again, table))
+    spec = CacheSpec(KV_HEADS, HEAD_DIM)
+    layers = [AttentionLayer(n, heads, spec, 0.088, rope) for n in range(LAYERS)]
+    caches = random_caches(spec, DTYPE, table, limits, device)
+    attention = NetworkAttention(
+        layers, caches, partial(PagedAttention, limits=limits, dtype=DTYPE)
+    )
+    host = host_microseconds(lambda: attention.prepare(plan))
+    step = batch_of(plan, attention, device)
     shape = len(plan.tokens), (heads + 2 * KV_HEADS) * HEAD_DIM
     qkv = torch.randn(shape, dtype=DTYPE, device=device)
-    return microseconds(lambda: [attention(layer, qkv) for layer in layers], LAYERS), host
+    return microseconds(lambda: [step.attend(layer, qkv) for layer in layers], LAYERS), host
 
 
 def time_flashinfer(
@@ -132,20 +150,20 @@ def time_flashinfer(
 
 def time_latent(batch: Batch, heads: int, device: torch.device, cache: torch.dtype | None) -> float:
     """Microseconds per layer of latent attention: ours on such a cache, or else FlashInfer's."""
-    from workers.attention.flashinfer_latent import FlashInferLatent
+    from trunkline.workers.attention.flashinfer_latent import FlashInferLatent
 
     plan, table, limits = lay_out(batch)
     rope = torch.rand((limits.context_length, 64), device=device)
-    layers = [AttentionLayer(n, heads, 1, 576, 0.07, rope=rope, latent=512) for n in range(LAYERS)]
-    attention: AttentionBackend
-    if cache:
-        attention = LatentAttention(layers, limits, DTYPE, device, cache)
-    else:
-        attention = FlashInferLatent(layers, limits, DTYPE, device)
-    attention.pages.copy_(torch.randn(attention.pages.shape[1:], device=device))
-    attention.prepare(plan, table)
+    spec = CacheSpec(1, 576, latent=512)
+    layers = [AttentionLayer(n, heads, spec, 0.07, rope) for n in range(LAYERS)]
+    caches = random_caches(spec, cache or DTYPE, table, limits, device)
+    ours = partial(PagedLatentAttention, limits=limits, dtype=DTYPE)
+    theirs = partial(FlashInferLatent, limits=limits)
+    attention = NetworkAttention(layers, caches, ours if cache else theirs)
+    attention.prepare(plan)
+    step = batch_of(plan, attention, device)
     qkv = torch.randn((len(plan.tokens), (heads + 1) * 576), dtype=DTYPE, device=device)
-    return microseconds(lambda: [attention(layer, qkv) for layer in layers], LAYERS, repeats=3)
+    return microseconds(lambda: [step.attend(layer, qkv) for layer in layers], LAYERS, repeats=3)
 
 
 def host_microseconds(call: Callable[[], object]) -> float:
@@ -164,7 +182,7 @@ def time_linear(outputs: int, inputs: int, device: torch.device) -> tuple[float,
     weights = torch.randn((layers, outputs, inputs), dtype=DTYPE, device=device)
     x = torch.randn((1, inputs), dtype=DTYPE, device=device)
     return (
-        microseconds(lambda: [skinny.linear(x, w, None, gated=False) for w in weights], layers),
+        microseconds(lambda: [skinny.linear(x, w, None, None) for w in weights], layers),
         microseconds(lambda: [functional.linear(x, w) for w in weights], layers),
     )
 

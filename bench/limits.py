@@ -29,13 +29,13 @@ def limit(config: Json, load: Workload) -> float | None:
     body = layers * hidden * (2 * query + 2 * key + 3 * config["intermediate_size"])
     head = hidden * config["vocab_size"]
 
-    prefill = (load.prompt_words + NEW_TEMPLATE_TOKENS) / load.max_tokens
+    prefill = (load.prompt_tokens + NEW_TEMPLATE_TOKENS) / load.max_tokens
     weights = 2 * (body + head) / BYTES_PER_S / load.clients
     matmul = 2 * (body * (1 + prefill) + head) / FLOPS
-    own = TEMPLATE_TOKENS + load.prompt_words + load.max_tokens / 2
-    shared = load.shared_words * load.system_prompts / load.clients
+    own = TEMPLATE_TOKENS + load.prompt_tokens + load.max_tokens / 2
+    shared = load.shared_tokens * load.system_prompts / load.clients
     cache = (own + shared) * layers * key * 2 * 2 / BYTES_PER_S
-    context = load.shared_words + load.prompt_words / 2
+    context = load.shared_tokens + load.prompt_tokens / 2
     attention = prefill * context * layers * query * 4 / FLOPS
     return float(round(1 / (max(weights, matmul) + cache + attention)))
 

@@ -5,6 +5,7 @@ It measures gateways apart from any GPU. It ignores grammars, logprobs and stop 
 
 import argparse
 import os
+import random
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -12,13 +13,13 @@ from dataclasses import dataclass, field
 import numpy as np
 from tokenizers import Tokenizer
 
-from protocol.wire import Abort, Finish, Finished, Load, Output, Submit, WorkerInfo
-from shared.checkpoint import resolve, tokenizer_fingerprint
-from shared.pages import PAGE_SIZE
-from shared.settings.pool import PoolSettings
 from trunkline.bench.numbers import positive
-from trunkline.bench.workloads import WORDS
-from workers.link import Gone, Link
+from trunkline.bench.text import prose
+from trunkline.protocol.wire import Abort, Finish, Finished, Load, Output, Submit, WorkerInfo
+from trunkline.shared.checkpoint import resolve, tokenizer_fingerprint
+from trunkline.shared.pages import PAGE_SIZE
+from trunkline.shared.settings.pool import PoolSettings
+from trunkline.workers.link import Gone, Link
 
 CONTEXT_LENGTH, MOST_RUNNING = 32768, 4096
 
@@ -33,9 +34,9 @@ class Requests:
 
 
 class PacedWorker:
-    def __init__(self, link: Link, words: list[int]) -> None:
+    def __init__(self, link: Link, text: list[int]) -> None:
         self._link = link
-        self._words = np.array(words, np.int32)
+        self._text = np.array(text, np.int32)
         self._gateways: dict[str, Requests] = defaultdict(Requests)
         self._step = 0
 
@@ -65,7 +66,7 @@ class PacedWorker:
                     load,
                     accepted=[number for number in requests.accepted if number in running],
                     numbers=numbers.tobytes(),
-                    tokens=self._words[(numbers + self._step) % len(self._words)].tobytes(),
+                    tokens=self._text[(numbers + self._step) % len(self._text)].tobytes(),
                     finished=[
                         Finished(number, Finish.LENGTH)
                         for number in ending
@@ -94,9 +95,10 @@ def main() -> None:
         page_size=PAGE_SIZE,
         total_pages=MOST_RUNNING * CONTEXT_LENGTH // PAGE_SIZE,
         max_running_requests=MOST_RUNNING,
+        lark=True,
     )
-    words = tokenizer.encode(" " + " ".join(WORDS), add_special_tokens=False).ids
-    worker = PacedWorker(Link(args.endpoint, PoolSettings(), info), words)
+    text = tokenizer.encode(prose(random.Random(0), 4096), add_special_tokens=False).ids
+    worker = PacedWorker(Link(args.endpoint, PoolSettings(), info), text)
     due = time.monotonic()
     while True:
         due = max(due + args.step_ms / 1e3, time.monotonic())

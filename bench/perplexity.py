@@ -21,15 +21,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from bench.rounded import FP8, SCHEMES, in_8_bits, spread, write_rounded
-from shared.checkpoint import resolve
-from shared.settings.model import ModelSettings
-from workers.attention.plain import PlainAttention
-from workers.kernels.plain import PlainKernels
-from workers.layers.parts import Projection
-from workers.models.loader import Model, load_model
-from workers.parallel.group import Group
-from workers.scheduler.plan import Plan
-from workers.scheduler.rows import pages_for
+from trunkline.shared.checkpoint import resolve
+from trunkline.shared.pages import PAGE_SIZE
+from trunkline.shared.settings.model import ModelSettings
+from trunkline.workers.attention.interface import NetworkAttention
+from trunkline.workers.attention.sparse.plain import plain_backend
+from trunkline.workers.kernels.plain import PlainKernels
+from trunkline.workers.kv_cache.cache import LayerCache
+from trunkline.workers.layers.parts import Projection
+from trunkline.workers.models.interface import LanguageModel
+from trunkline.workers.models.loader import load_model
+from trunkline.workers.parallel.group import Group
+from trunkline.workers.runner.plain import batch_of
+from trunkline.workers.scheduler.groups import pages_for
+from trunkline.workers.scheduler.plan import Plan
 
 CPU = torch.device("cpu")
 TOPICS = ("execmodel", "objects", "exceptions", "import", "formatstrings", "comparisons")
@@ -81,7 +86,7 @@ class Unpacked(PlainKernels):
         return weight  # packing pays off only in decoding
 
 
-def load(folder: Path, case: Case) -> Model:
+def load(folder: Path, case: Case) -> LanguageModel:
     def adapt(projection: Projection, *_: object) -> Projection:
         return RoundedInputs(projection, *case.activations) if case.activations else projection
 
@@ -90,19 +95,22 @@ def load(folder: Path, case: Case) -> Model:
         if case.scheme:
             write_rounded(folder, SCHEMES[case.scheme], Path(rounded))
         stored = rounded if case.scheme else folder
-        return load_model(stored, settings, CPU, Unpacked(), Group.single(), adapt)
+        return load_model(stored, settings, CPU, Unpacked(), Group.single(), adapt).model
 
 
-def losses(model: Model, tokens: Sequence[int], cache: torch.dtype | None) -> Tensor:
+def losses(model: LanguageModel, tokens: Sequence[int], cache: torch.dtype | None) -> Tensor:
     """Of each token but the first."""
-    ids, pages = torch.tensor(tokens), pages_for(len(tokens))
+    ids, pages = np.array(tokens, np.int32), pages_for(len(tokens))
     positions, zero = np.arange(len(tokens), dtype=np.int32), np.zeros(1, np.int32)
-    spans, none = (zero, zero, zero + len(tokens)), np.zeros((3, 0), np.int32)
-    plan = Plan(*spans, positions, positions, positions, zero, zero, none, none[:2])
-    attention = PlainAttention(model.attention_layers, pages, model.dtype, CPU, cache)
-    attention.prepare(plan, np.arange(pages, dtype=np.int32)[None])
-    logits = model.logits(model.forward(ids, attention)[:-1])
-    return functional.cross_entropy(logits, ids[1:], reduction="none")
+    plan = Plan(zero, zero, zero + len(tokens), ids, positions, zero, zero)
+    table, caches = np.arange(pages, dtype=np.int32)[None], []
+    for layer in model.attention_layers:
+        slots = torch.empty((pages, PAGE_SIZE, layer.cache.values), dtype=cache or model.dtype)
+        caches.append(LayerCache(slots, torch.from_numpy(table), table, group=0))
+    attention = NetworkAttention(model.attention_layers, caches, plain_backend)
+    attention.prepare(plan)
+    logits = model.logits(model.forward(batch_of(plan, attention, CPU))[:-1])
+    return functional.cross_entropy(logits, torch.tensor(tokens[1:]), reduction="none")
 
 
 @torch.inference_mode()

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from trunkline.bench.client import BadAnswer, Json, Reply
 from trunkline.bench.schemas import ORDER, check_whole
-from trunkline.bench.workloads import chat_request, prose, system_prompts
+from trunkline.bench.text import prose
+from trunkline.bench.workloads import chat_request, system_prompts
 
 KINDS = ("plain", "seeded", "unseeded", "choices", "logprobs", "json", "tool", "reasoning", "count")
 ROOM = 400  # tokens; more than any constrained answer takes

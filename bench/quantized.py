@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from bench.kernels import DTYPE, microseconds
-from workers.kernels.cuda import CudaKernels
-from workers.kernels.packed import Packed
-from workers.layers.packed import PackedLinear, PackedMlp
-from workers.layers.parts import GatedMlp, Linear, Norm
-from workers.parallel.group import Group
-from workers.quantization.packing import pack, stack
-from workers.quantization.weight import QuantizedWeight, to_fp8
+from trunkline.workers.kernels.cuda import CudaKernels
+from trunkline.workers.kernels.quant_weight import QuantWeight
+from trunkline.workers.layers.parts import GatedMlp, Linear, Norm
+from trunkline.workers.layers.quant import QuantLinear, QuantMlp
+from trunkline.workers.parallel.group import Group
+from trunkline.workers.weights.parameters import Matrix
+from trunkline.workers.weights.quantization.packing import Shard, empty_weight
+from trunkline.workers.weights.quantization.weight import StoredWeight, to_fp8
 
 HIDDEN, QKV, FEATURES, LAYERS = 4096, 6144, 14336, 4
 SHAPES = (QKV, HIDDEN), (HIDDEN, HIDDEN), (2 * FEATURES, HIDDEN), (HIDDEN, FEATURES)
@@ -30,18 +31,22 @@ def random_matrix(outputs: int, inputs: int, device: torch.device) -> Tensor:
     return torch.randn((outputs, inputs), dtype=DTYPE, device=device).mul_(inputs**-0.5)
 
 
-def random_packed(scheme: str, outputs: int, inputs: int, device: torch.device) -> Packed:
+def random_quantized(scheme: str, outputs: int, inputs: int, device: torch.device) -> QuantWeight:
     weight = to_fp8(random_matrix(outputs, inputs, device))
     codes = torch.randint(256, (outputs, inputs), dtype=torch.uint8, device=device)
-    groups = weight.scales.expand(-1, inputs // 128)
+    groups = weight.scales().expand(-1, inputs // 128)
     if scheme == "fp8-blocks":
-        weight = replace(weight, block=(128, 128), scales=groups[::128])
+        weight = replace(weight, block=(128, 128), scales=lambda: groups[::128])
     elif scheme == "int8":
-        weight = replace(weight, element="int8", values=codes.view(torch.int8), activations="int8")
+        signed = codes.view(torch.int8)
+        weight = replace(weight, element="int8", values=lambda: signed, activations="int8")
     elif scheme == "int4":
-        zeros = 7 + codes[:, ::128] % 2
-        weight = QuantizedWeight("uint4", codes[:, : inputs // 2], (1, 128), 25 * groups, zeros)
-    return stack([pack(weight, range(outputs), range(inputs), DTYPE)])
+        halves, zeros = codes[:, : inputs // 2], 7 + codes[:, ::128] % 2
+        weight = StoredWeight("uint4", lambda: halves, (1, 128), lambda: 25 * groups, lambda: zeros)
+    shard = Shard(weight, range(outputs), range(inputs))
+    held = empty_weight([shard], None, DTYPE, device)
+    shard.write(held, 0)
+    return held
 
 
 def random_layer(scheme: str, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
@@ -51,14 +56,14 @@ def random_layer(scheme: str, device: torch.device) -> Callable[[Tensor, Tensor]
     out: Callable[[Tensor], Tensor]
     mlp: Callable[[Tensor], Tensor]
     if scheme == "bf16":
-        plain = [Linear(kernels, random_matrix(*shape, device), None) for shape in SHAPES]
+        plain = [Linear(kernels, Matrix(random_matrix(*shape, device)), None) for shape in SHAPES]
         qkv, out, mlp = plain[0], plain[1], GatedMlp(plain[2], plain[3], Group.single())
     else:
-        assert kernels.packed is not None
-        weights = [random_packed(scheme, *shape, device) for shape in SHAPES]
-        packed = [PackedLinear(kernels.packed, weight, None) for weight in weights]
-        qkv, out, mlp = packed[0], packed[1], PackedMlp(packed[2], packed[3], Group.single())
-        first.reader, second.reader = packed[0].input, packed[2].input
+        assert kernels.quant is not None
+        weights = [random_quantized(scheme, *shape, device) for shape in SHAPES]
+        held = [QuantLinear(kernels.quant, weight, None) for weight in weights]
+        qkv, out, mlp = held[0], held[1], QuantMlp(held[2], held[3], Group.single())
+        first.reader, second.reader = held[0].input, held[2].input
 
     def layer(x: Tensor, residual: Tensor) -> Tensor:
         attended = qkv(first(x, residual)[0]).flatten()[: x.numel()].view_as(x)

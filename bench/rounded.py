@@ -49,13 +49,13 @@ def _bytes(weight: Tensor, dtype: torch.dtype, block: Block) -> Stored:
     return {".weight": values, ".weight_scale": scales}
 
 
-def _nibbles(codes: Tensor) -> Tensor:
+def nibbles(codes: Tensor) -> Tensor:
     codes = codes.byte()
     return codes[:, 0::2] | codes[:, 1::2] << 4
 
 
 def _words(codes: Tensor) -> Tensor:
-    return _nibbles(codes).contiguous().view(torch.int32)
+    return nibbles(codes).contiguous().view(torch.int32)
 
 
 def _compressed(weight: Tensor, group: int) -> Stored:
@@ -85,7 +85,7 @@ def _awq(weight: Tensor) -> Stored:
 
 def _w4afp8(weight: Tensor) -> Stored:
     values, scales = scaled(weight, (1, GROUP), 7)
-    return {".weight": _nibbles(values.round() % 16).view(torch.int8), ".weight_scale_inv": scales}
+    return {".weight": nibbles(values.round() % 16).view(torch.int8), ".weight_scale_inv": scales}
 
 
 def _mxfp4(weight: Tensor) -> Stored:
@@ -93,7 +93,7 @@ def _mxfp4(weight: Tensor) -> Stored:
     exponents = groups.abs().amax(2).clamp(min=2**-100).log2().floor() - 2
     values = (groups / exponents.exp2()[..., None]).flatten(1)
     codes = torch.bucketize(values.abs(), (magnitudes[1:] + magnitudes[:-1]) / 2) + 8 * (values < 0)
-    return {"_blocks": _nibbles(codes).unflatten(1, (-1, 16)), "_scales": (exponents + 127).byte()}
+    return {"_blocks": nibbles(codes).unflatten(1, (-1, 16)), "_scales": (exponents + 127).byte()}
 
 
 def _compressed_config(storage: str, **weights: object) -> Mapping[str, object]:

@@ -135,9 +135,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(recipe: Recipe, log: Path, limit: float) -> Iterator[Server]:
+def serve(recipe: Recipe, log: Path, limit: float, key: str = "") -> Iterator[Server]:
     """Run the server, once it has generated a token within `limit` seconds."""
-    address = Address("127.0.0.1", free_port())
+    address = Address("127.0.0.1", free_port(), key=key)
     command = [word.replace("{port}", str(address.port)) for word in recipe.command]
     with spawn(command, log, recipe.env) as process:
         yield Server(process, address, _first_token(process, address, limit) - process.launched)

@@ -16,18 +16,18 @@ import numpy as np
 import torch
 from msgspec import structs
 
-from protocol.sampling import Sampling
-from protocol.wire import Job, Load, Output
-from shared.checkpoint import resolve
-from shared.launch import WorkerLaunch
-from shared.settings import Settings
-from shared.settings.engine import EngineSettings
-from shared.settings.speculation import SpeculationSettings
-from workers.build import build_engine, build_grammars, build_rank
-from workers.engine import Engine
-from workers.feature import Feature
-from workers.parallel.group import Group
-from workers.scheduler.scheduler import Step
+from trunkline.protocol.sampling import Sampling
+from trunkline.protocol.wire import Job, Load, Output
+from trunkline.shared.checkpoint import resolve
+from trunkline.shared.launch import WorkerLaunch
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.engine import EngineSettings
+from trunkline.shared.settings.speculation import SpeculationSettings
+from trunkline.workers.build import build_engine, build_grammars, build_rank
+from trunkline.workers.engine.engine import Engine
+from trunkline.workers.features.interface import Feature
+from trunkline.workers.parallel.group import Group
+from trunkline.workers.scheduler.scheduler import Step
 
 BATCHES, PROMPT_TOKENS, ANSWER_TOKENS = (1, 2, 4, 8), 512, 160
 DELAY_CYCLES = 4_000_000  # 2 ms
@@ -89,7 +89,7 @@ class Engines:
         self.stopwatch = Stopwatch()
         rank = replace(rank, features=(*rank.features, self.stopwatch))
         self.drafting = build_engine(rank, build_grammars(launch, rank))
-        alone = replace(rank, speculator=None, features=())
+        alone = replace(rank, features=())
         self.plain = build_engine(alone, build_grammars(launch, rank))
         gc.freeze()
 

@@ -16,17 +16,18 @@ import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from protocol.sampling import Sampling
-from protocol.wire import Job
-from shared.launch import WorkerLaunch
-from shared.settings import Settings
-from shared.settings.engine import EngineSettings
-from shared.transport.frames import encode
 from trunkline.bench.client import Json
 from trunkline.bench.workloads import WORKLOADS, Workload
-from workers.build import build_engine, build_grammars, build_rank
-from workers.engine import Engine
-from workers.parallel.group import Group
+from trunkline.protocol.sampling import Sampling
+from trunkline.protocol.wire import Job
+from trunkline.shared.launch import WorkerLaunch
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.engine import EngineSettings
+from trunkline.shared.settings.model import ModelSettings
+from trunkline.shared.transport.frames import encode
+from trunkline.workers.build import build_engine, build_grammars, build_rank
+from trunkline.workers.engine.engine import Engine
+from trunkline.workers.parallel.group import Group
 
 GATEWAYS, TEMPLATE_BEFORE, TEMPLATE_AFTER = 6, 46, 8
 LOADS = WORKLOADS | {"full": replace(WORKLOADS["batch"], clients=512)}  # every row in use
@@ -36,7 +37,7 @@ class ClosedLoop:
     def __init__(self, engine: Engine, load: Workload, vocab_size: int) -> None:
         self._engine, self._load, self._vocab_size = engine, load, vocab_size
         self._rng = np.random.default_rng()
-        own = [self._text(load.shared_words) for _ in range(load.system_prompts)]
+        own = [self._text(load.shared_tokens) for _ in range(load.system_prompts)]
         template = self._text(TEMPLATE_BEFORE)
         self._systems = [template + system for system in own]
         self._sent, self._due = 0, load.clients
@@ -73,7 +74,7 @@ class ClosedLoop:
 
     def _job(self) -> Job:
         load, (first, second, third) = self._load, self._rng.random(3).tolist()
-        question = self._text(round(load.prompt_words * (0.5 + first)) + TEMPLATE_AFTER)
+        question = self._text(round(load.prompt_tokens * (0.5 + first)) + TEMPLATE_AFTER)
         tokens = self._systems[int(second * len(self._systems))] + question
         options: Json = {"temperature": 0.7} | load.sampling
         sampling = Sampling(round(load.max_tokens * (0.5 + third)), self._sent, **options)
@@ -81,7 +82,7 @@ class ClosedLoop:
 
 
 def kernel_times(loop: ClosedLoop, steps: int = 20) -> dict[str, int]:
-    """The costliest kernels, in microseconds per step. Chained kernels count their waits too."""
+    """The costliest kernels, in microseconds per step. With PDL, their waits count too."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for _ in range(steps):
             loop.step()
@@ -111,9 +112,11 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", choices=LOADS)
     parser.add_argument("--seconds", type=float, default=2)
     parser.add_argument("--chunked-prefill-size", type=int)
+    parser.add_argument("--model-impl", choices=["auto", "transformers"], default="auto")
     parser.add_argument("--profile", action="store_true", help="also list the costliest kernels")
     args = parser.parse_args()
-    settings = Settings(engine=EngineSettings(chunked_prefill_size=args.chunked_prefill_size))
+    sizes = EngineSettings(chunked_prefill_size=args.chunked_prefill_size)
+    settings = Settings(model=ModelSettings(model_impl=args.model_impl), engine=sizes)
     launch = WorkerLaunch(settings, args.folder, 0, "", device="cuda:0")
     rank = build_rank(launch, Group.single())
     grammars = build_grammars(launch, rank)

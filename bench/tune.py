@@ -14,9 +14,9 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from bench.kernels import microseconds
-from workers.kernels.experts import Pairs
-from workers.kernels.interface import Experts
-from workers.kernels.tiles import Choice, Tile, Tuning, read_tuning, tuning_file
+from trunkline.workers.kernels.experts import Pairs
+from trunkline.workers.kernels.interface import Experts
+from trunkline.workers.kernels.tiles import Choice, Tile, Tuning, read_tuning, tuning_file
 
 # experts, experts per token, hidden size, an expert's size on one rank
 SHAPES = [

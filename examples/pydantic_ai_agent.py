@@ -21,7 +21,7 @@ def get_temperature(city: str) -> int:
 
 def main() -> None:
     # Unlike OpenAIProvider, it also shows the schema to the model, which a small one needs.
-    provider = VLLMProvider(
+    provider = VLLMProvider(  # it also puts the answer's schema in the instructions
         base_url=os.environ.get("OPENAI_BASE_URL", "http://127.0.0.1:30000/v1"),
         api_key=os.environ.get("OPENAI_API_KEY", "-"),
     )

@@ -1,5 +1,6 @@
 """Assembles a gateway: the pool, the core, the store and every dialect's routes."""
 
+import asyncio
 import ctypes
 import gc
 from collections.abc import AsyncIterator
@@ -9,28 +10,33 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gateway.adapters.routes import AdapterAdmin
-from gateway.api import compatibility, health
-from gateway.api.admin import Admin
-from gateway.api.errors import openai_error
-from gateway.api.exchange import Exchange
-from gateway.api.messages import routes as messages
-from gateway.api.messages.errors import error_body as anthropic_error
-from gateway.api.native import routes as native
-from gateway.api.openai import routes as openai
-from gateway.api.openapi import document as openapi
-from gateway.api.responses import routes as responses
-from gateway.api.responses.background import Background
-from gateway.core import Core
-from gateway.dashboard.routes import Dashboard
-from gateway.errors import ApiError
-from gateway.pool.pool import Pool
-from gateway.prompt.files import read_model_files
-from gateway.store.records import open_records
-from gateway.tools.servers import ToolServers
-from shared.checkpoint import tokenizer_fingerprint
-from shared.launch import GatewayLaunch
-from shared.metrics import GatewayMetrics
+from trunkline.gateway.admission import Admission
+from trunkline.gateway.api import compatibility, health
+from trunkline.gateway.api.adapters import AdapterAdmin
+from trunkline.gateway.api.admin import Admin
+from trunkline.gateway.api.base.errors import anthropic_error, openai_error
+from trunkline.gateway.api.base.exchange import Exchange
+from trunkline.gateway.api.batches.routes import Batches
+from trunkline.gateway.api.dashboard import Dashboard
+from trunkline.gateway.api.messages import routes as messages
+from trunkline.gateway.api.native import routes as native
+from trunkline.gateway.api.openai import routes as openai
+from trunkline.gateway.api.openapi import document as openapi
+from trunkline.gateway.api.responses import routes as responses
+from trunkline.gateway.core import Core
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.http.access import Access
+from trunkline.gateway.limits.budget import Budget, Memory
+from trunkline.gateway.limits.rates import KeyRates
+from trunkline.gateway.limits.threads import PythonThreads
+from trunkline.gateway.pool.pool import Pool
+from trunkline.gateway.prompt.files import read_model_files
+from trunkline.gateway.store.leases import Leases
+from trunkline.gateway.store.records import open_records
+from trunkline.gateway.tools.servers import ToolServers
+from trunkline.shared.checkpoint import tokenizer_fingerprint
+from trunkline.shared.launch import GatewayLaunch
+from trunkline.shared.metrics import GatewayMetrics
 
 # Nearly all that a request allocates dies by reference count, so frequent collections would only
 # walk the requests in flight.
@@ -39,11 +45,14 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 class _App(Starlette):
+    memory: Memory
+
     def build_middleware_stack(self) -> ASGIApp:
         """Starlette's own layers would each wrap every token's write."""
         return self._dispatch
 
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["memory"] = self.memory
         try:
             await self.router(scope, receive, send)
         except HTTPException as miss:  # no such route, or not with this method
@@ -53,8 +62,13 @@ class _App(Starlette):
                 message += "/dashboard shows the server."
             headers = [(k.encode(), v.encode()) for k, v in (miss.headers or {}).items()]
             error = ApiError(message, status=miss.status_code)
-            shape = anthropic_error if scope["path"].startswith(messages.PATH) else openai_error
-            await Exchange(scope, receive, send).reply(shape(error), error.status, headers)
+            body = error_body(error, scope["path"])
+            await Exchange(scope, receive, send).reply(body, error.status, headers)
+
+
+def error_body(error: ApiError, path: str) -> object:
+    """For a request that reaches no route."""
+    return anthropic_error(error) if path.startswith(messages.PATH) else openai_error(error)
 
 
 def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
@@ -63,16 +77,25 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
     fingerprint = tokenizer_fingerprint(launch.model_folder)
     endpoints, lora = launch.worker_endpoints, settings.lora.enabled
     pool = Pool(settings.pool, endpoints, launch.index, fingerprint, metrics, needs_lora=lora)
-    core = Core(settings, files, pool, metrics)
+    limits, rates = settings.limits, None
+    memory = Memory(
+        Budget(limits.max_body_memory_mb << 20), Budget(limits.max_answer_memory_mb << 20)
+    )
+    if limits.limits_keys:
+        assert launch.metrics_folder
+        rates = KeyRates(limits, launch.metrics_folder, Access(settings.server).tenants)
+    core = Core(settings, files, pool, metrics, Admission(memory.answers, rates))
     records = open_records(settings.store)
     admin = Admin(pool, records, core.deployment)
     adapters = AdapterAdmin(core, launch, records)
     dashboard = Dashboard(core, launch, metrics, records)
-    background = Background(settings.store.background_lease_seconds)
+    lease_seconds = settings.store.background_lease_seconds
+    leases = Leases(records, core.deployment, lease_seconds, lambda: pool.healthy)
     tools = ToolServers(settings.tools)
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        asyncio.get_running_loop().set_default_executor(PythonThreads())
         async with AsyncExitStack() as stack:
             stack.callback(core.close)
             await records.start()
@@ -86,25 +109,31 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
             stack.callback(dashboard.close)
             tools.start()
             stack.callback(tools.close)
-            stack.push_async_callback(background.close)
+            leases.start()
+            stack.push_async_callback(leases.close)
             _settle_memory()
             yield
 
-    routes = [
+    dialects = [
         *openai.routes(core),
-        *responses.routes(core, records, background, tools),
+        *responses.routes(core, records, leases, tools),
         *messages.routes(core),
+    ]
+    routes = [
+        *dialects,
         *native.routes(core, launch),
+        *Batches(settings.store, records, leases, core.model_name, dialects).routes(),
         *health.routes(core),
         *admin.routes(),
         *adapters.routes(),
-        *compatibility.routes(core),
+        *compatibility.routes(core, metrics),
         *dashboard.routes(),
-        *openapi.routes(),
+        *openapi.routes(settings.server.path_prefix),
     ]
     app = _App(routes=routes, lifespan=lifespan)
+    app.memory = memory
     app.state.pool = pool
-    app.state.background = background
+    app.state.leases = leases
     return app
 
 

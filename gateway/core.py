@@ -3,45 +3,64 @@
 import asyncio
 import hashlib
 import time
+from collections import Counter, defaultdict
 from contextlib import suppress
+from typing import NamedTuple
 
 import orjson
 from msgspec.structs import replace
 
-from gateway.adapters.catalog import Catalog
-from gateway.errors import ApiError
-from gateway.generation import Generation
-from gateway.output.choice import Choice
-from gateway.output.vocabulary import Vocabulary
-from gateway.pool.pool import Pool
-from gateway.pool.routing import Route
-from gateway.prompt.builder import Prompt, PromptBuilder
-from gateway.prompt.files import ModelFiles
-from gateway.prompt.tokens import TooManyTokens
-from gateway.request import Conversation, Request
-from gateway.sampling import (
+from trunkline.gateway.adapters.catalog import Catalog
+from trunkline.gateway.admission import Admission
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.generation import Generation
+from trunkline.gateway.output.choice import Choice
+from trunkline.gateway.output.token_decoder import TokenDecoder
+from trunkline.gateway.pool.pool import Pool
+from trunkline.gateway.pool.routing import Route
+from trunkline.gateway.prompt.builder import Prompt, PromptBuilder
+from trunkline.gateway.prompt.files import ModelFiles
+from trunkline.gateway.prompt.tokens import TooManyTokens
+from trunkline.gateway.request import Caller, Conversation, Request
+from trunkline.gateway.sampling import (
     SamplingDefaults,
     check_ids,
     check_options,
     check_range,
     context_exceeded,
 )
-from protocol.adapters import Adapter
-from protocol.wire import Cancel, Job, WorkerInfo
-from shared.adapters import base_names
-from shared.metrics import GatewayMetrics
-from shared.settings import Settings
+from trunkline.protocol.adapters import Adapter
+from trunkline.protocol.wire import Cancel, Job, WorkerInfo
+from trunkline.shared.adapters import base_names
+from trunkline.shared.metrics import Demand, GatewayMetrics
+from trunkline.shared.settings import Settings
 
 MAX_CHOICES = 1024
 MAX_NAME_CHARACTERS = 1024
 MAX_TIMEOUT = 7 * 86400
 _MIN_COUNTED_TOKENS = 2**18  # a client may count a prompt in order to learn that it is too long
 _FIRST_WORKER_SECONDS = 30
+_REPLAYED_PER_TURN = 256  # tokens, in one turn of the loop
+_FEW_CHOICES, _CHOICES_PER_TURN = 8, 128
+_REQUESTS_PER_TURN = 4  # of those with more than a few choices, for each key
+_MAX_UNANSWERED = 512  # choices of one key, before such requests slow down
+_WORKER_PATIENCE, _POLL_SECONDS = 0.25, 0.01  # short, as those may be waiting for a grammar
+
+
+class _Work(NamedTuple):
+    choice: Choice
+    job: Job
+    route: Route
 
 
 class Core:
     def __init__(
-        self, settings: Settings, files: ModelFiles, pool: Pool, metrics: GatewayMetrics
+        self,
+        settings: Settings,
+        files: ModelFiles,
+        pool: Pool,
+        metrics: GatewayMetrics,
+        admission: Admission,
     ) -> None:
         self.model_name = base_names(settings)[0]
         # Its name in the store, which servers of different models may share.
@@ -50,17 +69,23 @@ class Core:
         self.started_at = int(time.time())
         self.pool = pool
         self.tokenizer = files.tokenizer
-        self.vocabulary = Vocabulary(files.tokenizer)
+        self.decoder = TokenDecoder(files.tokenizer)
         self._tokenizer_size = files.tokenizer.get_vocab_size()
-        self._settings = settings.api
+        self.settings = settings.api
         self._patience = min(settings.pool.failover_timeout, _FIRST_WORKER_SECONDS)
         self._metrics = metrics
+        self._admission = admission
         self._prompts = PromptBuilder(files, settings)
         config = files.generation_config if settings.api.sampling_defaults == "model" else {}
         overrides = settings.api.override_generation_config or {}
         self._defaults = SamplingDefaults(config | overrides, self._prompts.eos_ids)
         self._running: set[Generation] = set()
+        self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_REQUESTS_PER_TURN)
+        )
+        self._awaiting_worker = 0  # requests, before the first worker has said what it serves
         pool.on_cancel = self._abort_here
+        metrics.demand = self._demand
 
     def close(self) -> None:
         self._prompts.close()
@@ -78,22 +103,37 @@ class Core:
 
     async def open(self, request: Request) -> Generation:
         """A generation that has its deadline and can be aborted, but has no work yet."""
+        if receipt := request.caller.receipt:
+            receipt.model = request.model or self.model_name
         info = self.pool.info
         if info is None:
             self.check_model(request.model)
-            info = await self.limits()
+            self._awaiting_worker += 1
+            try:
+                info = await self.limits()
+            finally:
+                self._awaiting_worker -= 1
         # Nothing waits from here on, so an unloading either refuses the request or sees it run.
         if not request.adapter and (adapter := self.catalog.find(request.model, request.lora_path)):
             request = replace(request, adapter=adapter)
         check_options(request.options, info.vocab_size)
-        _check_request(request)
-        timeout = min(filter(None, (request.timeout, self._settings.request_timeout)), default=None)
-        generation = Generation(request, timeout, self._metrics, self._running.discard)
+        _check_request(request, self.settings.top_logprobs)
+        timeout = min(filter(None, (request.timeout, self.settings.request_timeout)), default=None)
+        generation = Generation(request, timeout, self._metrics, self._over, self._admission.close)
+        try:
+            self._admission.open(generation)
+        except ApiError:
+            generation.close()
+            raise
         self._running.add(generation)
         return generation
 
+    def _over(self, generation: Generation) -> None:
+        self._running.discard(generation)
+        self._admission.over(generation)
+
     def abort(self, tenant: str, name: str | None) -> None:
-        """End the tenant's requests of that name, or all of them, on every gateway."""
+        """End the tenant's requests of that name, or all, on every gateway; not batches' lines."""
         self._abort_here(tenant, name)
         self.pool.relay(Cancel(tenant, name))
 
@@ -101,8 +141,22 @@ class Core:
         for generation in list(self._running):
             request = generation.request
             caller = request.caller
-            if caller.tenant == tenant and name in (None, request.name, caller.request_id):
+            named = name in (None, request.name, caller.request_id)
+            if named and caller.tenant == tenant and not caller.batch:
                 generation.abort()
+
+    def _demand(self) -> Demand:
+        counts = Counter(held=self._awaiting_worker)
+        running: set[str] = set()
+        queued: set[str] = set()
+        for generation in self._running:
+            for stage in generation.stages():
+                counts[stage] += 1
+                if adapter := generation.request.adapter:
+                    (running if stage == "running" else queued).add(adapter.name)
+        waiting = counts["held"] + counts["queued"]
+        adapters = tuple(sorted(running)), tuple(sorted(queued))
+        return Demand(counts["running"], waiting, counts["held"], *adapters)
 
     async def limits(self) -> WorkerInfo:
         """What the workers serve. A gateway that has just started waits to hear from one."""
@@ -144,14 +198,36 @@ class Core:
         return texts[0]
 
     async def _submit(self, generation: Generation, info: WorkerInfo) -> None:
+        work = await self._prepare(generation, info)
+        generation.check()
+        self._admission.charge_prompts(generation)
+        generation.choices = [choice for choice, _, _ in work]
+        if generation.aborted:  # while its prompts were being prepared
+            generation.abort()
+            return
+        if generation.request.answered:
+            await self._resume(generation, work[0].job, work[0].route)
+            return
+        if generation.request.options.prompt_logprobs:
+            # The other choices then find the prompt cached, and their tokens follow its scores.
+            await self._send(generation, [one for one in work if one.job.sampling.prompt_logprobs])
+            if work := [one for one in work if not one.job.sampling.prompt_logprobs]:
+                await generation.scoring()
+        await self._send(generation, work)
+
+    async def _prepare(self, generation: Generation, info: WorkerInfo) -> list[_Work]:
         request, options = generation.request, generation.request.options
         salt = self._salt(request)
-        choices: list[Choice] = []
-        jobs: list[tuple[Job, Route]] = []
+        work: list[_Work] = []
         for source in request.prompts:
-            if jobs:
-                await asyncio.sleep(0)  # a long list of prompts takes turns with other streams
-            prompt = await self._build(request, source, info, info.context_length)
+            if work or options.n > _FEW_CHOICES:
+                await self._take_turn(request.caller)
+            if work and not isinstance(source, Conversation):  # such prompts have the same plan
+                plain = replace(request, format=None)
+                prompt = await self._build(plain, source, info, info.context_length)
+                prompt.plan = work[0].choice.prompt.plan
+            else:
+                prompt = await self._build(request, source, info, info.context_length)
             field = _field(source)
             if not prompt.tokens:
                 raise ApiError(
@@ -167,21 +243,48 @@ class Core:
                     prompt.plan.constraint,
                     salt,
                     request.priority,
-                    request.caller.tenant,
+                    request.caller.share,
                     adapter=request.adapter,
+                    batch=request.caller.batch,
+                    boundaries=prompt.boundaries,
                 )
-                jobs.append((job, route))
                 stop_ids = sampling.stop_token_ids
-                choices.append(
-                    Choice(len(choices), prompt, options, stop_ids, self.vocabulary, generation)
-                )
-        generation.check()
-        generation.choices = choices
-        if generation.aborted:  # while its prompts were being prepared
-            generation.abort()
-            return
-        for choice, (job, route) in zip(choices, jobs, strict=True):
-            choice.ticket = self.pool.submit(job, choice, route)
+                choice = Choice(len(work), prompt, options, stop_ids, self.decoder, generation)
+                work.append(_Work(choice, job, route))
+        return work
+
+    async def _send(self, generation: Generation, work: list[_Work]) -> None:
+        for index, (choice, job, route) in enumerate(work):
+            if index % _CHOICES_PER_TURN == _FEW_CHOICES:
+                await self._take_turn(generation.request.caller, _WORKER_PATIENCE)
+            if generation.over:
+                return
+            choice.state = self.pool.submit(job, choice, route)
+
+    async def _resume(self, generation: Generation, job: Job, route: Route) -> None:
+        """Give out the events of the tokens so far again, then go on as after a failover."""
+        request, [choice] = generation.request, generation.choices
+        choice.accepted()
+        for count, token in enumerate(request.answered, 1):
+            choice.token(token, None)
+            if not count % _REPLAYED_PER_TURN:
+                await asyncio.sleep(0)
+        if not choice.ended:
+            choice.state = self.pool.resume(job, choice, route, request.answered, request.weights)
+            if outcome := choice.state.outcome():
+                choice.state.end(outcome)
+
+    async def _take_turn(self, caller: Caller, patience: float = 0) -> None:
+        """However many large requests a key has, only a few advance in one turn of the loop.
+
+        With `patience`, also wait for the workers to take the key's earlier choices, behind which
+        another key's request would queue.
+        """
+        async with self._turns[caller.share]:
+            await asyncio.sleep(0)
+            while patience > 0 and self.pool.unanswered(caller.share) >= _MAX_UNANSWERED:
+                await asyncio.sleep(_POLL_SECONDS)
+                patience -= _POLL_SECONDS
 
     async def _build(
         self, request: Request, source: Conversation | str | list[int], info: WorkerInfo, limit: int
@@ -189,7 +292,9 @@ class Core:
         if isinstance(source, list):
             check_ids("prompt", source, info.vocab_size)
         try:
-            prompt = await self._prompts.build(request, source, limit, self._salt(request))
+            prompt = await self._prompts.build(
+                request, source, limit, self._salt(request), with_boundaries=info.recurrent
+            )
         except TooManyTokens:
             problem = "The prompt is far longer than that; shorten it."
             raise context_exceeded(info.context_length, problem, _field(source)) from None
@@ -198,7 +303,7 @@ class Core:
         return prompt
 
     def _salt(self, request: Request) -> bytes:
-        tenant = request.caller.tenant if self._settings.isolate_cache_by_key else ""
+        tenant = request.caller.tenant if self.settings.isolate_cache_by_key else ""
         if not tenant and not request.cache_salt:
             return b""
         return hashlib.sha256(orjson.dumps([tenant, request.cache_salt or ""])).digest()
@@ -208,12 +313,14 @@ def _field(source: Conversation | str | list[int]) -> str:
     return "messages" if isinstance(source, Conversation) else "prompt"
 
 
-def _check_request(request: Request) -> None:
+def _check_request(request: Request, top_logprobs: int) -> None:
     if not 0 < len(request.prompts) * request.options.n <= MAX_CHOICES:
         raise ApiError(
             f"`prompt` must hold from 1 to {MAX_CHOICES:,} prompts, each counted `n` times.",
             param="prompt",
         )
+    name = "top_logprobs" if isinstance(request.prompts[0], Conversation) else "logprobs"
+    check_range(name, request.options.logprobs, 0, top_logprobs)
     check_range("priority", request.priority, -(2**31), 2**31 - 1)
     check_range("timeout", request.timeout, 0.001, MAX_TIMEOUT)
     for field, text in (

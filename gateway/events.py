@@ -1,10 +1,11 @@
 """The one stream of events that every dialect encodes. `choice` counts as in `Request.prompts`."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from gateway.request import ServerKind, Tool
+from trunkline.gateway.request import ServerKind, Tool
 
 
 class Text(Struct, gc=False):
@@ -57,11 +58,11 @@ class CallReturned(Struct):
     failed: bool
 
 
-class TokenLogprob(Struct):
+class TokenLogprob(Struct, gc=False):
     id: int
     data: bytes  # the token's exact bytes, which may be part of a character
     value: float | None  # None for a prompt's first token
-    top: list["TokenLogprob"] = []
+    top: Sequence["TokenLogprob"] = ()
 
 
 class Logprobs(Struct):

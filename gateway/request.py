@@ -4,7 +4,16 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from protocol.adapters import Adapter
+from trunkline.protocol.adapters import Adapter
+
+CUSTOM_INPUT = "input"  # the one parameter of a custom tool, a string
+
+
+class InputGrammar(Struct, frozen=True):
+    """What the whole of a custom tool's input must match."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
 
 
 class Tool(Struct, frozen=True):
@@ -13,6 +22,8 @@ class Tool(Struct, frozen=True):
     parameters: dict[str, Any] | None = None
     strict: bool = False
     built_in: bool = False  # the browser's or Python, which a model may know from its training
+    grammar: InputGrammar | None = None  # of its `CUSTOM_INPUT` argument
+    late: bool = False  # a message describes it, so the prompt's list of tools stays as it was
 
 
 ServerKind = Literal["mcp", "web_search", "code_interpreter"]
@@ -101,11 +112,30 @@ class Options(Struct, frozen=True):
     prompt_logprobs: bool = False
 
 
+class Receipt(Struct):
+    """What became of an HTTP request, gathered for its line in the log."""
+
+    model: str | None = None
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    outcome: str | None = None
+    error: str | None = None
+
+
 class Caller(Struct, frozen=True):
     """Who asks, as the HTTP layer established it. Kept in the ASGI scope under "caller"."""
 
     request_id: str
     tenant: str = ""  # a digest of the API key, never the key
+    probe: bool = False  # the server's own health check, which no metric counts
+    batch: bool = False  # a line of a batch, which gives way to every other request
+    receipt: Receipt | None = None  # only with --log-requests
+
+    @property
+    def share(self) -> str:
+        """Whose share of a resource it uses. A key's batches do not use up the key's own."""
+        return f"{self.tenant}/batch" if self.batch else self.tenant
 
 
 class Request(Struct, frozen=True):
@@ -123,3 +153,7 @@ class Request(Struct, frozen=True):
     max_tool_calls: int | None = None  # to tool servers
     lora_path: str | None = None  # SGLang's other way to name an adapter
     adapter: Adapter | None = None  # what those names meant when it started; the core sets it
+    # Of one choice that another gateway began:
+    age: float = 0.0  # seconds, which count towards its deadline
+    answered: tuple[int, ...] = ()  # the answer's tokens so far
+    weights: str = ""  # the fingerprint of those that wrote them

@@ -8,11 +8,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.errors import ApiError
-from gateway.prompt.builder import Prompt
-from gateway.request import Options
-from protocol.sampling import MAX_STOP_TOKEN_IDS, MAX_TOP_LOGPROBS, Sampling
-from protocol.wire import WorkerInfo
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.prompt.builder import Prompt
+from trunkline.gateway.request import Options
+from trunkline.protocol.sampling import MAX_STOP_TOKEN_IDS, Sampling
+from trunkline.protocol.wire import WorkerInfo
 
 MAX_N = 128
 MAX_STOPS = 64
@@ -52,7 +52,6 @@ def check_options(options: Options, vocab_size: int) -> None:
     check_range("presence_penalty", options.presence_penalty, -2, 2)
     check_range("frequency_penalty", options.frequency_penalty, -2, 2)
     check_range("repetition_penalty", options.repetition_penalty, 0.01, 10)
-    check_range("logprobs", options.logprobs, 0, MAX_TOP_LOGPROBS)
     if len(options.logit_bias) > MAX_LOGIT_BIASES:
         raise ApiError(f"`logit_bias` may hold at most {MAX_LOGIT_BIASES} ids.", param="logit_bias")
     check_ids("logit_bias", options.logit_bias, vocab_size)
@@ -114,7 +113,8 @@ class SamplingDefaults:
         )
         yield sampling
         for sample in range(1, options.n):
-            yield replace(sampling, seed=(seed + sample * _SEED_STRIDE) % 2**63)
+            own_seed = (seed + sample * _SEED_STRIDE) % 2**63
+            yield replace(sampling, seed=own_seed, prompt_logprobs=False)  # the first scores it
 
     def _answer_length(self, options: Options, prompt: int, context: int, field: str) -> int:
         room, asked = context - prompt, options.max_tokens

@@ -28,7 +28,7 @@ class Change(Struct, frozen=True, omit_defaults=True):
     digest: bytes = b""
 
 
-class Presence(Struct, frozen=True, omit_defaults=True):
+class GatewayAck(Struct, frozen=True, omit_defaults=True):
     """What a gateway has made of the changes."""
 
     alive_until: float
@@ -36,7 +36,7 @@ class Presence(Struct, frozen=True, omit_defaults=True):
     finishing: tuple[str, ...] = ()  # names that its requests still use as they were before
 
 
-class Ledger(Struct, frozen=True):
+class RegistryRecord(Struct, frozen=True):
     revision: int = 0  # counts the changes
     changes: dict[str, Change] = {}  # by the adapter's name
-    gateways: dict[str, Presence] = {}
+    gateways: dict[str, GatewayAck] = {}

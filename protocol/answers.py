@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from protocol.anthropic import ContentBlock
-from protocol.openai import ChatMessage, Json
-from protocol.responses import Item
-from protocol.stored import Failure, Status
+from trunkline.protocol.anthropic import ContentBlock
+from trunkline.protocol.openai import ChatMessage, Json
+from trunkline.protocol.responses import Item
+from trunkline.protocol.stored import Failure, Status
 
 FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 

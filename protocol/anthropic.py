@@ -20,6 +20,9 @@ class ContentBlock(Struct):
     content: Any = None  # of a tool result: `Content`
     is_error: bool | None = None
     status: Any = None  # of a tool result: `failed` is `is_error`
+    source: Any = None  # of an image or a document
+    tool_name: str | None = None
+    tool: Json | None = None  # a `ToolChange`
 
 
 Content = str | list[ContentBlock]
@@ -36,6 +39,13 @@ class ToolDefinition(Struct):
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
+
+
+class ToolChange(Struct):
+    type: Literal["tool_reference", "tool_definition"]
+    name: str | None = None
+    definition: ToolDefinition | None = None
 
 
 class ChosenTool(Struct):

@@ -3,9 +3,19 @@
 from msgspec import Struct
 
 
-class Constraint(Struct, frozen=True, omit_defaults=True):
-    """Opaque to everything between `gateway.structure` and `workers.grammar`."""
+class Budget(Struct, frozen=True, array_like=True):
+    """If the answer begins with `opening`, only `closing` may come after so many more tokens."""
 
-    grammar: str  # an xgrammar structural tag, as JSON; it covers any reasoning too
+    tokens: int
+    opening: str
+    closing: str
+
+
+class Constraint(Struct, frozen=True, omit_defaults=True):
+    """Opaque to everything between `gateway.structure` and `workers.grammar`. The answer, with any
+    reasoning, obeys one of the grammars."""
+
+    grammar: str = ""  # an xgrammar structural tag, as JSON
     special_ids: tuple[int, ...] = ()  # special tokens that count as their text; no other may come
-    thinking_budget: int | None = None  # the grammar's, in tokens; a replay must know of it
+    lark: tuple[str, ...] = ()  # for llguidance
+    budget: Budget | None = None

@@ -26,6 +26,7 @@ class Host(Struct):
     counts: dict[str, int]
     first_token: list[int]  # generations in each of `Overview.buckets`, and above the last
     inter_token: list[int]
+    held: int = 0  # requests that wait in its gateways, which no worker reports
 
 
 class Worker(Struct):

@@ -102,8 +102,14 @@ class CalledFunction(Struct):
     arguments: str | Json | None = None
 
 
+class CalledCustomTool(Struct):
+    name: str
+    input: str | None = None
+
+
 class ToolCall(Struct):
-    function: CalledFunction
+    function: CalledFunction | None = None
+    custom: CalledCustomTool | None = None
     id: str | None = None
 
 
@@ -125,19 +131,37 @@ class Function(Struct):
     strict: bool | None = None
 
 
-class FunctionTool(Struct):
-    type: Literal["function"] | None = None
+class Grammar(Struct):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class InputFormat(Struct):
+    type: Literal["text", "grammar"]
+    grammar: Grammar | None = None
+
+
+class CustomTool(Struct):
+    name: str
+    description: str | None = None
+    format: InputFormat | None = None
+
+
+class ChatTool(Struct):
+    type: Literal["function", "custom"] | None = None
     function: Function | None = None
+    custom: CustomTool | None = None
 
 
 class AllowedTools(Struct):
     mode: Literal["auto", "required"]
-    tools: list[FunctionTool]
+    tools: list[ChatTool]
 
 
 class ChosenTools(Struct):
-    type: Literal["function", "allowed_tools"] | None = None
+    type: Literal["function", "custom", "allowed_tools"] | None = None
     function: Function | None = None
+    custom: CustomTool | None = None
     allowed_tools: AllowedTools | None = None
 
 
@@ -151,7 +175,7 @@ class ChatBody(GenerationBody, kw_only=True):
     messages: list[ChatMessage]
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tools: list[FunctionTool] | None = None
+    tools: list[ChatTool] | None = None
     tool_choice: Literal["auto", "none", "required"] | ChosenTools | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None

@@ -24,7 +24,10 @@ class Item(Struct, omit_defaults=True):
     summary: list[Part] | None = None
     call_id: str | None = None
     name: str | None = None
-    arguments: str | None = None
+    namespace: str | None = None
+    arguments: str | Json | None = None
+    input: str | None = None
+    execution: str | None = None
     output: str | list[Part] | None = None
     server_label: str | None = None
     error: str | Json | None = None
@@ -44,6 +47,26 @@ class Function(Struct):
     strict: bool | None = None
 
 
+class InputFormat(Struct):
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+
+
+class ClientTool(Struct):
+    """A function, a custom tool, a namespace of those, or a search for more."""
+
+    type: str | None = None
+    name: str | None = None
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    format: InputFormat | None = None
+    tools: list[Json] | None = None
+    defer_loading: bool | None = None
+    namespace: str | None = None  # in `tool_choice`
+
+
 class ToolNames(Struct, forbid_unknown_fields=True):
     tool_names: tuple[str, ...] | None = None
 
@@ -59,6 +82,7 @@ class ChosenTools(Struct, omit_defaults=True):
     type: str
     server_label: str | None = None
     name: str | None = None
+    namespace: str | None = None
     mode: Literal["auto", "required"] | None = None
     tools: list[Json] | None = None
 
@@ -91,7 +115,7 @@ class ResponsesBody(Struct):
     metadata: dict[str, str] | None = None
     user: str | None = None
 
-    tools: list[Json] | None = None  # each a `Function` or a `ServerTool`
+    tools: list[Json] | None = None  # each a `ClientTool` or a `ServerTool`
     max_tool_calls: int | None = None
     tool_choice: Literal["auto", "none", "required"] | ChosenTools | None = None
     parallel_tool_calls: bool | None = None

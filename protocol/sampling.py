@@ -1,9 +1,9 @@
-"""How a request's tokens are drawn, and when it ends."""
+"""How a request's tokens are sampled, and when it ends."""
 
 from msgspec import Struct
 
 MAX_STOP_TOKEN_IDS = 64
-MAX_TOP_LOGPROBS = 20
+MAX_TOP_LOGPROBS = 1024  # whatever --max-logprobs says
 LOGPROB_FLOOR = -9999.0
 GREEDY_BELOW = 1e-5  # a lower temperature means the likeliest token
 
@@ -12,7 +12,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     """Checked by the gateway against the model. Counts cover the whole answer, across resumes."""
 
     max_tokens: int
-    seed: int  # 0 <= seed < 2**63; a draw is a pure function of (seed, position, token)
+    seed: int  # 0 <= seed < 2**63; its noise is a pure function of (seed, position, token)
     temperature: float = 1.0
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0

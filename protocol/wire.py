@@ -5,9 +5,9 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from protocol.adapters import Adapter
-from protocol.constraints import Constraint
-from protocol.sampling import Logprob, Sampling
+from trunkline.protocol.adapters import Adapter
+from trunkline.protocol.constraints import Constraint
+from trunkline.protocol.sampling import Logprob, Sampling
 
 WIRE_VERSION = 1
 ROLES = ("whole", "prefill", "decode")
@@ -28,11 +28,31 @@ class Job(Struct, omit_defaults=True):
     adapter: Adapter | None = None
     pages_from: str = ""  # the `pages_at` of a worker that has just computed these tokens
     prefill_limit: int = 0  # if set, refuse it unless fewer of its tokens than this are uncached
+    batch: bool = False  # it gives way to all that are not; so do all others of its tenant
+    # Places in the prompt, ascending, where other prompts are likely to part from it. The first
+    # follows the system message and tools, and later turns branch at the others.
+    boundaries: tuple[int, ...] = ()
 
 
 class Submit(Struct, tag=True, omit_defaults=True):
     number: int  # the rid is `{gateway_id}_{number}`; each attempt takes a new number
     job: Job
+    shared: list[int] = []  # the keys of the parts that `job` lacks
+
+
+class Share(Struct, tag=True, omit_defaults=True):
+    """One part of later jobs of this connection, sent once however many have it."""
+
+    key: int
+    tokens: bytes = b""  # they go before the job's own
+    constraint: Constraint | None = None
+    logit_bias: dict[int, float] = {}
+
+
+class Unshare(Struct, tag=True):
+    """No later job will name these parts."""
+
+    keys: list[int]
 
 
 class Abort(Struct, tag=True):
@@ -56,16 +76,16 @@ class Cancel(Struct, tag=True):
     name: str | None
 
 
-class AskTrial(Struct, tag=True):
-    """Ask for the worker's one place for a request that may have crashed other workers."""
+class AskQuarantine(Struct, tag="AskTrial"):
+    """Ask for the worker's one slot for a request that may have crashed other workers."""
 
 
-class TrialGranted(Struct, tag=True):
-    """The place is this gateway's until it sends `EndTrial`."""
+class QuarantineGranted(Struct, tag="TrialGranted"):
+    """The slot is this gateway's until it sends `EndQuarantine`."""
 
 
-class EndTrial(Struct, tag=True):
-    """Give the place back."""
+class EndQuarantine(Struct, tag="EndTrial"):
+    """Give the slot back."""
 
 
 class Ping(Struct, tag=True):
@@ -86,6 +106,7 @@ class Finished(Struct, array_like=True):
     number: int
     reason: Finish
     message: str = ""
+    of_grammar: bool = False  # the error lies in the request's grammar, so a retry will not help
 
 
 class Refusal(IntEnum):
@@ -107,11 +128,12 @@ class Load(Struct, omit_defaults=True):
     waiting_tokens: int = 0
     used_pages: int = 0  # held by requests
     cached_pages: int = 0  # held by the prefix cache alone
-    host_pages: int = 0  # in the cache's tier in host memory
+    host_pages: int = 0  # in the KV offload's host memory
     # These count from the worker's start.
     preemptions: int = 0
     computed_tokens: int = 0
     output_tokens: int = 0
+    recomputed_tokens: int = 0  # whose KV was cached, but no snapshot of the state after them
     drafted_tokens: int = 0
     accepted_drafts: int = 0
     host_hit_pages: int = 0
@@ -131,6 +153,7 @@ class Output(Struct, tag=True, omit_defaults=True):
     load: Load
     accepted: list[int] = []
     refused: list[Refused] = []
+    admitted: dict[int, float] = {}  # how many seconds ago each was given a row
     cached_tokens: dict[int, int] = {}  # prefix hits, no later than a request's first token
     prompt_logprobs: dict[int, list[Logprob]] = {}  # whole, from the prompt's second token on
     numbers: bytes = b""  # packed int64; a request may have several tokens, in order
@@ -152,6 +175,8 @@ class WorkerInfo(Struct, frozen=True):
     role: str = "whole"  # one of `ROLES`; a gateway refuses any that it does not know
     pages_at: str = ""  # where other workers may fetch its cached pages: a line for each rank
     lora: bool = False  # it runs a job's adapter; any other worker would ignore that
+    lark: bool = False  # it follows a constraint's `lark` and `budget`
+    recurrent: bool = False  # its prefix hits end at snapshots, so it wants a job's `boundaries`
 
 
 class Hello(Struct, tag=True):
@@ -166,9 +191,10 @@ class Welcome(Struct, tag=True):
     worker_id: str  # new each time that the worker starts
     info: WorkerInfo
     load: Load
+    shares: bool = False  # it reads `Share`; any other worker would run jobs without their parts
 
 
-class Parting(IntEnum):
+class GoodbyeReason(IntEnum):
     MISMATCH = 1  # another wire version or model
     DRAINING = 2
     FORGOTTEN = 3  # the worker has dropped this connection's requests
@@ -177,7 +203,7 @@ class Parting(IntEnum):
 class Goodbye(Struct, tag=True):
     """The worker will not serve this connection."""
 
-    reason: Parting
+    reason: GoodbyeReason
     message: str
 
 
@@ -188,6 +214,16 @@ class Heartbeat(Struct, tag=True, omit_defaults=True):
 
 
 ToWorker: TypeAlias = (
-    Hello | Submit | Abort | FlushCache | Drain | Cancel | AskTrial | EndTrial | Ping
+    Hello
+    | Submit
+    | Share
+    | Unshare
+    | Abort
+    | FlushCache
+    | Drain
+    | Cancel
+    | AskQuarantine
+    | EndQuarantine
+    | Ping
 )
-ToGateway: TypeAlias = Welcome | Goodbye | Heartbeat | Output | Cancel | TrialGranted | Pong
+ToGateway: TypeAlias = Welcome | Goodbye | Heartbeat | Output | Cancel | QuarantineGranted | Pong

@@ -11,11 +11,11 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from protocol.adapters import Adapter, Preloaded
-from shared.checkpoint import fetch
-from shared.child import StartupError
-from shared.settings import Settings
-from shared.settings.lora import DEFAULT_RANK
+from trunkline.protocol.adapters import Adapter, Preloaded
+from trunkline.shared.checkpoint import fetch
+from trunkline.shared.child import StartupError
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.lora import DEFAULT_RANK
 
 T = TypeVar("T")
 Rank = Annotated[int, msgspec.Meta(ge=1)]

@@ -1,32 +1,47 @@
 """From a model's name to a local folder, and the fingerprints of what that folder holds."""
 
+import difflib
 import hashlib
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from shared.child import StartupError
-from shared.tensor_index import GPTQ_FILE, SINGLE_FILE, index_tensors, weight_files
+from trunkline.shared.child import StartupError
+from trunkline.shared.tensor_index import GPTQ_FILE, SINGLE_FILE, index_tensors, weight_files
+
+# Told a commit whose configs are here, and whose weights are not. It may raise StartupError.
+Judge: TypeAlias = Callable[[str], None]
 
 _TOKENIZER_SOURCES = ("tokenizer.model", "vocab.json", "merges.txt", "*.tiktoken")
+_RANKS = ("tiktoken.model", "tekken.json")  # transformers needs their libraries, or remote code
 _SAMPLE_BYTES = 4096
 
 # Run in a process of its own, because importing transformers loads torch.
 _CONVERT_TOKENIZER = """
-import sys, transformers
+import gc, sys
+gc.disable()  # it would only walk the modules
+import transformers
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=False)
 tokenizer.backend_tokenizer.save(sys.argv[2])
+gc.freeze()  # and again at exit
 """
 
 
 def resolve(
-    model_path: str, revision: str | None, *, weights: bool, cache: str | None = None
+    model_path: str,
+    revision: str | None,
+    *,
+    weights: bool,
+    cache: str | None = None,
+    judge: Judge | None = None,
 ) -> str:
     """A local folder with the configs, a `tokenizer.json` and, if asked for, the weights."""
-    folder = locate(model_path, revision, weights=weights, cache=cache)
+    folder = locate(model_path, revision, weights=weights, cache=cache, judge=judge)
     if not (folder / "config.json").is_file():
         raise StartupError(
             f"{model_path} has no config.json; name a checkpoint in Hugging Face's format."
@@ -36,29 +51,45 @@ def resolve(
     return str(with_tokenizer_json(folder))
 
 
-def locate(name: str, revision: str | None, *, weights: bool, cache: str | None) -> Path:
+def locate(
+    name: str, revision: str | None, *, weights: bool, cache: str | None, judge: Judge | None = None
+) -> Path:
     """The folder of that name, or else the download of that Hub repository."""
     folder = Path(name).expanduser()
     if not name or folder.is_file():
         raise StartupError(f"The model must be a folder or a Hub name, not {name!r}.")
-    return folder.absolute() if folder.is_dir() else _download(name, revision, weights, cache)
+    return (
+        folder.absolute() if folder.is_dir() else _download(name, revision, weights, cache, judge)
+    )
 
 
 def with_tokenizer_json(folder: Path) -> Path:
     return folder if (folder / "tokenizer.json").is_file() else _with_converted_tokenizer(folder)
 
 
+def tokenizer_file(folder: Path) -> Path | None:
+    """The one that is read or converted."""
+    patterns = ("tokenizer.json", *_TOKENIZER_SOURCES, *_RANKS)
+    return next(
+        (file for pattern in patterns for file in folder.glob(pattern) if file.is_file()), None
+    )
+
+
 def tokenizer_fingerprint(folder: str) -> str:
     return hashlib.sha256(Path(folder, "tokenizer.json").read_bytes()).hexdigest()[:32]
 
 
-def weights_fingerprint(folder: str) -> str:
+def weights_fingerprint(folder: str, *, dummy: bool = False) -> str:
     """A hash of the config and a sample of every tensor, however the files are sharded.
 
     Training or merging an adapter changes a tensor throughout, so a sample tells checkpoints
-    apart without reading gigabytes.
+    apart without reading gigabytes. `dummy` weights follow from the configs alone.
     """
     digest = hashlib.sha256(Path(folder, "config.json").read_bytes())
+    if dummy:
+        for file in sorted(Path(folder).glob("*quant*_config.json")):
+            digest.update(file.read_bytes())
+        return f"dummy-{digest.hexdigest()[:26]}"
     for name, tensor in sorted(index_tensors(Path(folder)).items()):
         digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
         size = min(tensor.size, _SAMPLE_BYTES)
@@ -69,13 +100,17 @@ def weights_fingerprint(folder: str) -> str:
     return digest.hexdigest()[:32]
 
 
-def _download(name: str, revision: str | None, weights: bool, cache: str | None) -> Path:
+def _download(
+    name: str, revision: str | None, weights: bool, cache: str | None, judge: Judge | None
+) -> Path:
     folder = fetch(name, revision, cache, ["*.json", "*.jinja"], show_progress=False)
     # Named one by one: many repositories hold a second copy of the weights in another layout.
     wanted = weight_files(folder) if weights else []
-    if not (folder / "tokenizer.json").is_file():
-        wanted += _TOKENIZER_SOURCES
     commit = folder.name  # in case the branch has moved meanwhile
+    if judge and not all((folder / file).is_file() for file in wanted):
+        judge(commit)
+    if not (folder / "tokenizer.json").is_file():
+        wanted += (*_TOKENIZER_SOURCES, *_RANKS)
     if any(not (folder / file).is_file() for file in wanted):
         fetch(name, commit, cache, wanted, show_progress=True)
     if SINGLE_FILE in wanted and not (folder / SINGLE_FILE).is_file():
@@ -107,27 +142,50 @@ def fetch(
             )
         )
     except errors.HFValidationError as error:
-        raise StartupError(f"{name!r} is neither a folder nor a Hub name.") from error
+        raise _not_found(name, cache, "is neither a folder nor a Hub name") from error
     except errors.GatedRepoError as error:
         raise StartupError(
             f"{name} is gated. Accept its licence on the Hub, and set HF_TOKEN."
         ) from error
     except errors.RevisionNotFoundError as error:
         raise StartupError(f"{name} has no revision {revision!r}; check --revision.") from error
-    except errors.RepositoryNotFoundError as error:
-        raise StartupError(
-            f"{name!r} is not a folder, and the Hub shows no such model. Check the name; a "
-            "private model needs HF_TOKEN."
-        ) from error
     except Exception as error:  # the Hub client lets its HTTP library's own errors through
-        raise StartupError(
-            f"{name!r} is not a folder, and could not be downloaded: {error}"
-        ) from error
+        raise _not_found(name, cache, f"is not a folder, and {_hub_trouble(error)}") from error
+
+
+def _hub_trouble(error: BaseException) -> str:
+    """The client wraps what went wrong in several paragraphs about its cache."""
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "could not be downloaded (HF_HUB_OFFLINE is set)"
+    if not isinstance(error, errors.HfHubHTTPError):
+        reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+        return f"could not be downloaded ({reason})"
+    if (status := error.response.status_code) in (401, 403, 404):  # a mirror's may be any of them
+        return f"the Hub shows no such model (status {status}; a private one needs HF_TOKEN)"
+    return f"could not be downloaded (the Hub answered with status {status})"
+
+
+def _not_found(name: str, cache: str | None, trouble: str) -> StartupError:
+    """Suggests a folder beside the one named, or a model that has been downloaded before."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    known: list[str] = []
+    with suppress(OSError):
+        downloads = Path(cache or HF_HUB_CACHE).glob("models--*/snapshots")
+        known += (one.parent.name.removeprefix("models--").replace("--", "/") for one in downloads)
+        known += (str(one.parent) for one in Path(name).expanduser().parent.glob("*/config.json"))
+    meant = difflib.get_close_matches(name, set(known) - {name}, 1, 0.9)
+    hint = f"; did you mean {meant[0]!r}?" if meant else "."
+    return StartupError(f"{name!r} {trouble}{hint}")
 
 
 def _with_converted_tokenizer(folder: Path) -> Path:
     """A cached folder of links to the checkpoint's files, which may be read-only."""
-    if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_SOURCES):
+    if (source := tokenizer_file(folder)) is None:
         raise StartupError(f"{folder} has no tokenizer; copy the model's tokenizer.json into it.")
     files = sorted(file for file in folder.iterdir() if file.is_file())
     state = repr([(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
@@ -141,7 +199,11 @@ def _with_converted_tokenizer(folder: Path) -> Path:
         with tempfile.TemporaryDirectory(dir=converted.parent) as scratch:
             draft = Path(scratch, "draft")
             draft.mkdir()
-            _convert_tokenizer(folder, draft / "tokenizer.json")
+            print(f"Converting the tokenizer of {folder}", file=sys.stderr)
+            if source.name in _RANKS:
+                _convert_ranks(source, draft)
+            else:
+                _convert_tokenizer(folder, draft / "tokenizer.json")
             for file in files:
                 (draft / file.name).symlink_to(file)
             draft.rename(converted)
@@ -154,8 +216,18 @@ def _with_converted_tokenizer(folder: Path) -> Path:
     return converted
 
 
+def _convert_ranks(file: Path, target: Path) -> None:
+    from trunkline.shared.tokenizer_ranks import convert_ranks  # most starts need no `tokenizers`
+
+    try:
+        convert_ranks(file, target)
+    except (ValueError, FileNotFoundError, PermissionError) as error:
+        raise StartupError(
+            f"{file} cannot be converted: {error}. Copy a tokenizer.json beside it."
+        ) from error
+
+
 def _convert_tokenizer(folder: Path, target: Path) -> None:
-    print(f"Converting the tokenizer of {folder}", file=sys.stderr)
     command = [sys.executable, "-P", "-c", _CONVERT_TOKENIZER, str(folder), str(target)]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if result.returncode:

@@ -5,6 +5,7 @@ lines, and reports go up, one line each.
 """
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -17,8 +18,8 @@ from typing import NoReturn, TypeVar
 import msgspec
 from setproctitle import setproctitle
 
-from shared.launch import GatewayLaunch, WorkerLaunch
-from shared.logs import configure_logging
+from trunkline.shared.launch import GatewayLaunch, WorkerLaunch
+from trunkline.shared.logs import configure_logging
 
 CHANNEL_VARIABLE = "_TRUNKLINE_CHANNEL"
 BEAT_INTERVAL = 0.5  # seconds
@@ -39,7 +40,7 @@ class Report(StrEnum):
     FAILED = "failed"  # followed by the cause
 
 
-class Pulse:
+class Watchdog:
     """Shows that a loop advances. Once it has beaten, a process that stops beating is replaced."""
 
     def __init__(self) -> None:
@@ -65,6 +66,8 @@ def report_leaving() -> None:
 
 def run_child(launch_type: type[Launch], main: Callable[[Launch], object]) -> NoReturn:
     """Run `main` on the supervisor's launch, and exit."""
+    gc.freeze()  # what has been imported stays
+    gc.enable()
     launch = _read_launch(launch_type)
     setproctitle(f"trunkline::{launch.name}")
     configure_logging(launch.settings.server, launch.name)

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from protocol.adapters import Preloaded
-from shared.settings import Settings
+from trunkline.protocol.adapters import Preloaded
+from trunkline.shared.settings import Settings
 
 LISTEN_BACKLOG = 16384  # the kernel lowers it to net.core.somaxconn
 

@@ -1,15 +1,17 @@
 """Log lines on standard error, as text or as JSON, each naming its process."""
 
+import json
 import logging
+import re
 import sys
 import time
 from typing import Any
 
 import orjson
 
-from shared.settings.server import ServerSettings
+from trunkline.shared.settings.server import ServerSettings
 
-_OUR_PACKAGES = ("__main__", "gateway", "shared", "trunkline", "workers")
+_OUR_PACKAGES = ("__main__", "trunkline")
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))} | {
     ord("\n"): "\\n",
     0x2028: "\\u2028",
@@ -26,7 +28,7 @@ class TextFormatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        fields = "".join(f" {key}={value}" for key, value in _fields(record).items())
+        fields = "".join(f" {key}={_word(value)}" for key, value in _fields(record).items())
         clock = time.strftime("%H:%M:%S", time.localtime(record.created))
         lines = [f"{clock} {self._process}: {level}{record.getMessage().rstrip()}{fields}"]
         if record.exc_info:
@@ -70,6 +72,12 @@ def _fields(record: logging.LogRecord) -> dict[str, Any]:
     """What was logged with `extra={"fields": {...}}`."""
     fields: dict[str, Any] = vars(record).get("fields", {})
     return fields
+
+
+def _word(value: object) -> str:
+    """Quoted where it could pass for more than one field."""
+    text = str(value)
+    return json.dumps(text, ensure_ascii=False) if re.search('[ ="]', text) else text
 
 
 def _encodable(text: str) -> str:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import msgspec
 
-from shared.child import StartupError
+from trunkline.shared.child import StartupError
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"

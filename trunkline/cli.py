@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 from setproctitle import setproctitle
 
-from shared.child import StartupError
-from shared.logs import configure_logging
-from shared.version import release
 from trunkline import commands
 from trunkline.flags.given import Given, UsageError
 from trunkline.flags.names import closest
 from trunkline.flags.read import Reading, read_settings
 from trunkline.flags.sources import read_words
 from trunkline.flags.usage import offer_help
+from trunkline.shared.child import StartupError
+from trunkline.shared.logs import configure_logging
+from trunkline.shared.version import release
 
 log = logging.getLogger(__name__)
 

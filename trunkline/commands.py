@@ -8,18 +8,18 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
-from shared.adapters import base_names
-from shared.child import StartupError
-from shared.settings import Settings
+from trunkline.shared.adapters import base_names
+from trunkline.shared.child import StartupError
+from trunkline.shared.settings import Settings
 from trunkline.supervision.folder import private_folder
+from trunkline.supervision.local import LocalDeployment
 from trunkline.supervision.machine import Machine
 from trunkline.supervision.port import Port
-from trunkline.supervision.roles import with_worker_count
-from trunkline.supervision.site import Site
+from trunkline.supervision.roles import with_worker_count, worker_endpoints
 from trunkline.supervision.supervisor import TICK
 
 if TYPE_CHECKING:
-    from trunkline.supervision.cluster import Cluster
+    from trunkline.supervision.ray_cluster import RayDeployment
 
 # Told the gateways' URL, the workers' endpoints and the settings, once everything serves.
 Announce: TypeAlias = Callable[[str | None, list[str], Settings], None]
@@ -39,37 +39,31 @@ def serve(settings: Settings, announce: Announce | None = None) -> None:
         _run(_cluster(settings, settings.server.ray_address, port), settings, announce)
         return
     with private_folder() as folder:
-        site = Site(settings, Machine.survey(settings.model.device), folder)
-        site.add_workers([f"ipc://{folder}/worker-{i}" for i in range(settings.server.dp_size)])
-        site.add_gateways(port, site.endpoints)
-        _run(site, settings, announce)
+        local = LocalDeployment(settings, Machine.detect(settings.model.device), folder)
+        local.add_workers([f"ipc://{folder}/worker-{i}" for i in range(settings.server.dp_size)])
+        local.add_gateways(port, local.endpoints)
+        _run(local, settings, announce)
 
 
 def gateway(settings: Settings) -> None:
     port = Port(settings.server.host, settings.server.port)
     with private_folder() as folder:
-        site = Site(settings, Machine.survey("cpu"), folder)
-        site.add_gateways(port, ())
-        _run(site, settings)
+        local = LocalDeployment(settings, Machine.detect("cpu"), folder)
+        local.add_gateways(port, ())
+        _run(local, settings)
 
 
 def worker(settings: Settings) -> None:
-    from shared.transport.addresses import parse_address  # `serve` starts sooner without ZMQ
-    from shared.transport.keys import WorkerKeys
-
     settings = with_worker_count(settings)
-    host, first = settings.server.host, settings.server.port
-    ports = [Port(host, first and first + index) for index in range(settings.server.dp_size)]
-    endpoints = [f"tcp://{port.authority}" for port in ports]
-    WorkerKeys(settings.pool, parse_address(endpoints[0]))  # fail now, not after loading the model
+    endpoints = worker_endpoints(settings)
     with private_folder() as folder:
-        site = Site(settings, Machine.survey(settings.model.device), folder)
-        site.add_workers(endpoints)
-        _run(site, settings)
+        local = LocalDeployment(settings, Machine.detect(settings.model.device), folder)
+        local.add_workers(endpoints)
+        _run(local, settings)
 
 
 def keys() -> None:
-    from shared.transport.keys import make_key_pair
+    from trunkline.shared.transport.keys import make_key_pair
 
     workers, gateways = make_key_pair(), make_key_pair()
     print("# For workers")
@@ -85,16 +79,18 @@ def reachable(url: str) -> str:
     return url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
 
 
-def _cluster(settings: Settings, address: str, port: Port) -> "Cluster":
+def _cluster(settings: Settings, address: str, port: Port) -> "RayDeployment":
     try:
-        from trunkline.supervision.cluster import Cluster
+        from trunkline.supervision.ray_cluster import RayDeployment
     except ImportError as error:
         raise StartupError(f"--ray-address needs `pip install 'trunkline[ray]'`: {error}") from None
-    return Cluster(settings, address, port.number)
+    return RayDeployment(settings, address, port.number)
 
 
 def _run(
-    deployment: "Site | Cluster", settings: Settings, announce: Announce | None = None
+    deployment: "LocalDeployment | RayDeployment",
+    settings: Settings,
+    announce: Announce | None = None,
 ) -> None:
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -14,13 +14,13 @@ from contextlib import suppress
 
 from setproctitle import setproctitle
 
-from shared.adapters import base_names
-from shared.child import StartupError
-from shared.logs import configure_logging
-from shared.settings import Settings
 from trunkline import commands
 from trunkline.cli import launch_settings
 from trunkline.flags.given import Given, UsageError
+from trunkline.shared.adapters import base_names
+from trunkline.shared.child import StartupError
+from trunkline.shared.logs import configure_logging
+from trunkline.shared.settings import Settings
 
 _DEFAULTS = (Given("--port", "0", "port"), Given("--log-level", "warning", "log_level"))
 _WATCH_SECONDS = 0.2

@@ -4,11 +4,11 @@ import textwrap
 from collections.abc import Iterable
 from itertools import groupby
 
-from shared.settings import Settings
-from shared.settings.declare import Setting, declared
 from trunkline.flags import foreign
 from trunkline.flags.given import Shape
 from trunkline.flags.values import shape, shown_default, value_name
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.declare import Setting, declared
 
 _INTRODUCTION = """\
 # Settings
@@ -47,7 +47,9 @@ These are accepted with the values shown. Any other value, and any unknown flag,
 def reference() -> str:
     parts = [_INTRODUCTION]
     for group, items in groupby(declared(Settings), lambda item: item.group):
-        title = {"api": "API", "lora": "LoRA"}.get(group, group.capitalize())
+        title = {"api": "API", "kv_offload": "KV offload", "lora": "LoRA"}.get(
+            group, group.capitalize()
+        )
         table = ["| Flag | Default | Meaning |", "|---|---|---|", *map(_row, items)]
         parts.append(f"## {title}\n\n" + "\n".join(table) + "\n")
     ignored = sorted((*foreign.IGNORED_SWITCHES, *foreign.IGNORED_OPTIONS, *foreign.IGNORED_LISTS))

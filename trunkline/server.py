@@ -1,7 +1,6 @@
 """`trunkline.Server`: a server that a Python program starts and stops. See also `hosted.py`.
 
-This imports only the standard library, so it is light, and a user's own `shared` or `workers`
-package is no obstacle.
+This imports only the standard library, so that `import trunkline` is light.
 """
 
 import atexit

@@ -5,34 +5,59 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from shared.launch import WorkerLaunch
-from workers.attention.interface import cache_dtype_of
-from workers.attention.plain import PlainAttention
-from workers.kernels.interface import Kernels
-from workers.kernels.plain import PlainKernels
-from workers.runner.interface import Network, Runner, Switch
-from workers.runner.plain import PlainRunner
-from workers.sampling.draw import Draw, plain_draw
-from workers.scheduler.scheduler import Limits
+from trunkline.shared.launch import WorkerLaunch
+from trunkline.workers.attention.interface import NetworkAttention
+from trunkline.workers.attention.recurrent.plain import PlainRecurrence
+from trunkline.workers.attention.sparse.plain import plain_backend
+from trunkline.workers.features.lora.backend import LoRABackend, PlainLoRA
+from trunkline.workers.kernels.interface import Kernels
+from trunkline.workers.kernels.plain import PlainKernels
+from trunkline.workers.kv_cache.cache import LayerCache, StateCache
+from trunkline.workers.kv_cache.operators import PageOperators, PlainPageOperators
+from trunkline.workers.runner.interface import Network, Runner, Switch
+from trunkline.workers.runner.plain import PlainRunner
+from trunkline.workers.sampling.sample import SampleFunction, plain_sample
+from trunkline.workers.scheduler.limits import Limits
 
 
 class Backend(Protocol):
     kernels: Kernels
-    draw: Draw
+    sample: SampleFunction
+    page_operators: PageOperators
 
-    def runner(self, model: Network, limits: Limits, last_tokens: Tensor, switch: Switch) -> Runner:
-        """With its KV cache, and so warm that no request waits for a compiler."""
+    def lora(self, slots: int) -> LoRABackend: ...
+
+    def runner(
+        self,
+        model: Network,
+        caches: list[LayerCache],
+        states: list[StateCache],
+        limits: Limits,
+        last_tokens: Tensor,
+        switch: Switch,
+    ) -> Runner:
+        """So warm that no request waits for a compiler."""
 
 
 class PlainBackend:
     def __init__(self, launch: WorkerLaunch) -> None:
         torch.set_num_threads(launch.threads)
-        self._settings = launch.settings.engine
         self.kernels: Kernels = PlainKernels()
-        self.draw: Draw = plain_draw
+        self.sample: SampleFunction = plain_sample
+        self.page_operators: PageOperators = PlainPageOperators()
 
-    def runner(self, model: Network, limits: Limits, last_tokens: Tensor, switch: Switch) -> Runner:
-        cached = cache_dtype_of(self._settings, model.dtype)
-        layers, device = model.attention_layers, last_tokens.device
-        attention = PlainAttention(layers, limits.pages, model.dtype, device, cached)
-        return PlainRunner(model, attention, limits, last_tokens)
+    def lora(self, slots: int) -> LoRABackend:
+        return PlainLoRA(slots)
+
+    def runner(
+        self,
+        model: Network,
+        caches: list[LayerCache],
+        states: list[StateCache],
+        limits: Limits,
+        last_tokens: Tensor,
+        switch: Switch,
+    ) -> Runner:
+        recurrence = PlainRecurrence(model.recurrent_layers, states) if states else None
+        attention = NetworkAttention(model.attention_layers, caches, plain_backend, recurrence)
+        return PlainRunner(model, attention, last_tokens)

@@ -1,7 +1,7 @@
 """What a GPU provides to a rank: kernels, attention for the model's kind of cache, and graphs."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -9,21 +9,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shared.launch import WorkerLaunch
-from workers.attention import flashinfer, flashinfer_latent
-from workers.attention.flashinfer import FlashInferPrefill
-from workers.attention.flashinfer_latent import FlashInferLatent
-from workers.attention.interface import GraphableAttention, cache_dtype_of
-from workers.attention.latent import LatentAttention
-from workers.attention.paged import PagedAttention
-from workers.kernels.cuda import CudaKernels
-from workers.kernels.draw import fused_draw
-from workers.kernels.interface import Kernels
-from workers.parallel.group import Group
-from workers.runner.cuda import CudaRunner
-from workers.runner.interface import Network, Runner, Switch
-from workers.sampling.draw import DRAW, NO_MASK, Draw
-from workers.scheduler.scheduler import Limits
+from trunkline.shared.launch import WorkerLaunch
+from trunkline.workers.attention import flashinfer, flashinfer_latent
+from trunkline.workers.attention.flashinfer import FlashInferPrefill
+from trunkline.workers.attention.flashinfer_latent import FlashInferLatent
+from trunkline.workers.attention.interface import (
+    AttentionBackend,
+    Caches,
+    NetworkAttention,
+    sole_table,
+)
+from trunkline.workers.attention.latent import PagedLatentAttention
+from trunkline.workers.attention.layer import AttentionLayer
+from trunkline.workers.attention.paged import PagedAttention
+from trunkline.workers.attention.recurrent.cuda import CudaRecurrence
+from trunkline.workers.attention.sparse.cuda import CudaSparseAttention
+from trunkline.workers.features.lora.backend import LoRABackend
+from trunkline.workers.features.lora.cuda import CudaLoRA
+from trunkline.workers.kernels.cuda import CudaKernels
+from trunkline.workers.kernels.interface import Kernels
+from trunkline.workers.kv_cache.cache import LayerCache, StateCache
+from trunkline.workers.kv_cache.kernels import CudaPageOperators
+from trunkline.workers.kv_cache.operators import PageOperators
+from trunkline.workers.parallel.group import Group
+from trunkline.workers.runner.cuda import CudaRunner
+from trunkline.workers.runner.interface import Network, Runner, Switch
+from trunkline.workers.sampling.kernels import fused_sample
+from trunkline.workers.sampling.sample import NO_MASK, SAMPLE_PARAMS, SampleFunction
+from trunkline.workers.scheduler.limits import Limits
 
 T = TypeVar("T")
 
@@ -38,49 +51,72 @@ class CudaBackend:
         torch.cuda.set_device(self._device)
         torch.set_num_threads(1)  # the host's tensors are tiny, and idle threads spin
         self.kernels: Kernels = CudaKernels(self._device)
-        self.draw: Draw = fused_draw
+        self.sample: SampleFunction = fused_sample
+        self.page_operators: PageOperators = CudaPageOperators()
 
-    def runner(self, model: Network, limits: Limits, last_tokens: Tensor, switch: Switch) -> Runner:
-        runner = CudaRunner(model, self._attention(model, limits), limits, last_tokens, switch)
+    def lora(self, slots: int) -> LoRABackend:
+        return CudaLoRA(slots, self._device)
+
+    def runner(
+        self,
+        model: Network,
+        caches: list[LayerCache],
+        states: list[StateCache],
+        limits: Limits,
+        last_tokens: Tensor,
+        switch: Switch,
+    ) -> Runner:
+        build = partial(self._attention, limits, model.dtype)
+        recurrence = CudaRecurrence(model.recurrent_layers, states, limits) if states else None
+        attention = NetworkAttention(model.attention_layers, caches, build, recurrence)
+        runner = CudaRunner(model, attention, limits, last_tokens, switch)
         log.info("Compiling kernels")
         runner.compile()
-        draws = np.zeros(1, DRAW)
-        draws["mask"] = NO_MASK
+        params = np.zeros(1, SAMPLE_PARAMS)
+        params["mask"] = NO_MASK
         logits = runner.logits(np.zeros(1, np.int32))
         for variant in (logits, logits.float()):  # adjusted logits are float32
-            fused_draw(variant, draws, None, last_tokens)
+            fused_sample(variant, params, None, last_tokens)
         if self._group.graphable and not self._settings.disable_cuda_graph:
             runner.capture(show_progress=self._group.rank == 0)
         torch.cuda.synchronize()
         return runner
 
-    def _attention(self, model: Network, limits: Limits) -> GraphableAttention:
-        layers, cached = model.attention_layers, cache_dtype_of(self._settings, model.dtype)
-        if layers[0].latent:
-            fastest = self._fastest_latent(model, limits) if cached == model.dtype else None
-            return fastest or LatentAttention(layers, limits, model.dtype, self._device, cached)
-        prefill = self._long_prefill(model, limits) if cached == model.dtype else None
-        return PagedAttention(layers, limits, model.dtype, self._device, prefill, cached)
+    def _attention(
+        self, limits: Limits, dtype: torch.dtype, layers: Sequence[AttentionLayer], caches: Caches
+    ) -> AttentionBackend:
+        if layers[0].top:
+            return CudaSparseAttention(layers, caches, limits)
+        sole = sole_table(caches)
+        # FlashInfer plans for one page table, and is given only caches of the model's own type.
+        cache = sole if sole and sole.pages.dtype == dtype else None
+        if layers[0].cache.latent:
+            fastest = cache and self._fastest_latent(layers, caches, limits)
+            return fastest or PagedLatentAttention(layers, caches, limits, dtype)
+        prefill = cache and self._long_prefill(layers, cache, limits)
+        return PagedAttention(layers, caches, limits, dtype, prefill)
 
-    def _fastest_latent(self, model: Network, limits: Limits) -> FlashInferLatent | None:
-        layers = model.attention_layers
+    def _fastest_latent(
+        self, layers: Sequence[AttentionLayer], caches: Caches, limits: Limits
+    ) -> FlashInferLatent | None:
         if not self._group.minimum(int(flashinfer_latent.suits(layers[0], limits))):
             log.warning(
                 "Attention is slower: FlashInfer's MLA kernel does not take this model's sizes, "
                 "with this --tp-size and --chunked-prefill-size."
             )
             return None
-        build = partial(FlashInferLatent, layers, limits, model.dtype, self._device)
+        build = partial(FlashInferLatent, layers, caches, limits)
         return self._load_flashinfer(build, "MLA", "Attention is slower")
 
-    def _long_prefill(self, model: Network, limits: Limits) -> FlashInferPrefill | None:
-        layer = model.attention_layers[0]
-        min_pairs = flashinfer.MIN_FLOPS / (4 * self._group.minimum(layer.heads) * layer.head_dim)
+    def _long_prefill(
+        self, layers: Sequence[AttentionLayer], cache: LayerCache, limits: Limits
+    ) -> FlashInferPrefill | None:
+        heads, head_dim = self._group.minimum(layers[0].heads), layers[0].cache.head_dim
+        min_pairs = flashinfer.MIN_FLOPS / (4 * heads * head_dim)
         reachable = limits.step_tokens * limits.context_length > min_pairs  # else, why compile it
-        suits = reachable and flashinfer.suits(model.attention_layers, self._device)
-        if not self._group.minimum(int(suits)):
+        if not self._group.minimum(int(reachable and flashinfer.suits(layers, self._device))):
             return None
-        build = partial(FlashInferPrefill, layer, model.dtype, self._device, min_pairs)
+        build = partial(FlashInferPrefill, layers[0], cache, min_pairs)
         return self._load_flashinfer(build, "prefill", "Long prompts are slower")
 
     def _load_flashinfer(self, build: Callable[[], T], name: str, loss: str) -> T | None:

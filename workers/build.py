@@ -4,22 +4,29 @@ from dataclasses import replace
 
 import torch
 
-from shared.child import StartupError
-from shared.launch import WorkerLaunch
-from workers.backend import Backend, PlainBackend
-from workers.engine import Engine
-from workers.feature import Feature
-from workers.grammar.grammars import Grammars
-from workers.lora.build import build_adapters, build_bank
-from workers.models.loader import load_model
-from workers.parallel.group import Group
-from workers.parallel.relay import Relay
-from workers.rank import Rank
-from workers.runner.interface import Switch
-from workers.runner.ranks import RankedRunner
-from workers.sizing import choose_limits
-from workers.speculation.build import build_speculator, load_drafter
-from workers.speculation.nextn import PredictionNetwork
+from trunkline.shared.child import StartupError
+from trunkline.shared.launch import WorkerLaunch
+from trunkline.workers.backend import Backend, PlainBackend
+from trunkline.workers.checks import check_settings
+from trunkline.workers.device.memory import host_memory
+from trunkline.workers.device.traits import traits_of
+from trunkline.workers.engine.engine import Engine
+from trunkline.workers.features.interface import Feature
+from trunkline.workers.features.lora.build import build_adapters, build_lora_pool
+from trunkline.workers.features.rank import Rank
+from trunkline.workers.features.speculation.build import build_speculator, load_drafter
+from trunkline.workers.features.speculation.nextn import PredictionNetwork
+from trunkline.workers.grammar.grammars import Grammars
+from trunkline.workers.kv_cache.cache import KVCache, LayerCache, StateCache
+from trunkline.workers.kv_cache.identity import identify
+from trunkline.workers.models.decoder import Model
+from trunkline.workers.models.loader import load_model
+from trunkline.workers.parallel.group import Group
+from trunkline.workers.parallel.rpc import RankRPC
+from trunkline.workers.runner.interface import Switch
+from trunkline.workers.runner.ranks import RankedRunner
+from trunkline.workers.scheduler.plan import PageChanges
+from trunkline.workers.sizing import Memory, check_sizes, size_worker
 
 
 def build_rank(launch: WorkerLaunch, group: Group) -> Rank:
@@ -39,66 +46,88 @@ def build_grammars(launch: WorkerLaunch, rank: Rank) -> Grammars:
 
 def build_engine(rank: Rank, grammars: Grammars) -> Engine:
     # The CPU computes as it is called, so running ahead would only delay each token by a step.
-    return Engine(rank, grammars, overlap=rank.runner.last_tokens.is_cuda)
+    return Engine(rank, grammars, overlap=traits_of(rank.cache.device).asynchronous)
 
 
 def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
-    settings, device, relay = launch.settings, torch.device(launch.device), Relay(group)
-    bank = build_bank(launch) if settings.lora.enabled else None
-    model = load_model(
+    settings, device, rpc = launch.settings, torch.device(launch.device), RankRPC(group)
+    lora_pool = build_lora_pool(launch, backend.lora) if settings.lora.enabled else None
+    model, predictor, _ = load_model(
         launch.model_folder,
         settings.model,
         device,
         backend.kernels,
         group,
-        bank.adapt if bank else None,
+        lora_pool.adapt if lora_pool else None,
         predicts=settings.speculation.speculative_algorithm == "NEXTN",
     )
-    if bank:
-        bank.reserve(model.dtype)
-    drafter = load_drafter(launch, model, backend.kernels, group)
-    limits = choose_limits(launch, model, drafter, group)
+    if lora_pool:
+        lora_pool.reserve(model.dtype)
+    drafter = load_drafter(launch, model, predictor, backend.kernels, group)
+    limits, layout = sizes = size_worker(settings, model, drafter, _memory(launch), group)
+    check_sizes(sizes, launch, model)
+    cache = KVCache(layout, limits, device, backend.page_operators)
     if isinstance(drafter, PredictionNetwork):
         drafter.reserve(limits.step_tokens)
     cells = torch.zeros(limits.rows * (1 + limits.draft_depth), dtype=torch.int32, device=device)
-    runners = [backend.runner(model, limits, cells, bank.mixer.switch if bank else Switch())]
+    switch = lora_pool.backend.switch if lora_pool else Switch()
+    runners = [backend.runner(model, *_caches(cache, 0), limits, cells, switch)]
     if drafter:
-        runners.append(backend.runner(drafter, limits, cells, Switch()))
+        runners.append(backend.runner(drafter, *_caches(cache, 1), limits, cells, Switch()))
     if group.size > 1:
-        runners = [RankedRunner(runner, group, relay) for runner in runners]
-    caches = tuple(runner.pages for runner in runners)
-    rank = Rank(runners[0], backend.draw, limits, model.vocab_size, group, relay, caches)
+        runners = [RankedRunner(runner, group, rpc) for runner in runners]
+    rank = Rank(
+        runner=runners[0],
+        sample=backend.sample,
+        limits=limits,
+        vocab_size=model.vocab_size,
+        rpc=rpc,
+        cache=cache,
+        identity=identify(launch, cache, model.dtype, native=isinstance(model, Model)),
+        change_pages=rpc.on_every_rank(PageChanges, cache.apply),
+    )
 
     # In the order in which a new request passes them.
-    features: list[Feature] = [build_adapters(launch, rank, bank)] if bank else []
-    if settings.tiers.enabled:
-        from workers.tiers.build import build_tiers
+    features: list[Feature] = [build_adapters(launch, rank, lora_pool)] if lora_pool else []
+    if settings.kv_offload.enabled:
+        from trunkline.workers.features.kv_offload.build import build_kv_offload
 
-        features += build_tiers(launch, rank)
+        features += build_kv_offload(launch, rank)
     if settings.disaggregation.enabled:
-        from workers.handover.build import build_handover
+        from trunkline.workers.features.kv_transfer.build import build_kv_transfer
 
-        features.append(handover := build_handover(launch, rank))
-        rank = replace(rank, pages_at=handover.address)
-    if speculator := build_speculator(drafter, runners, limits, relay):
+        features.append(transfer := build_kv_transfer(launch, rank))
+        rank = replace(rank, pages_at=transfer.address)
+    if speculator := build_speculator(drafter, runners, limits, rpc):
         features.append(speculator)
-    return replace(rank, speculator=speculator, features=tuple(features))
+    return replace(rank, features=tuple(features))
+
+
+def _caches(cache: KVCache, network: int) -> tuple[list[LayerCache], list[StateCache]]:
+    return cache.of_network(network), cache.states_of(network)
+
+
+def _memory(launch: WorkerLaunch) -> Memory:
+    if launch.device == "cpu":
+        return Memory(False, host_memory(), host_memory(), 0, launch.device_sharers)
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(launch.device)
+    weights = torch.cuda.memory_reserved(launch.device)
+    return Memory(True, total, free, weights, launch.device_sharers)
 
 
 def _backend(launch: WorkerLaunch, group: Group) -> Backend:
     if launch.device == "cpu":
+        check_settings(launch.settings, None)
         return PlainBackend(launch)
     if not torch.cuda.is_available():
         raise StartupError(
             f"torch {torch.__version__} cannot use a GPU here; install the `cuda` extra and check "
             "the driver, or pass --device cpu."
         )
-    if launch.settings.model.dtype == "float32":
-        raise StartupError(
-            "The GPU's kernels take bfloat16 or float16; change --dtype or --device."
-        )
+    check_settings(launch.settings, traits_of(torch.device(launch.device)).capability)
     try:
-        from workers.backend_cuda import CudaBackend
+        from trunkline.workers.backend_cuda import CudaBackend
     except ImportError as error:
         raise StartupError(
             f"A GPU kernel package is missing ({error}); install the `cuda` extra, or pass "

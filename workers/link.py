@@ -10,45 +10,50 @@ import secrets
 import socket
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import msgspec
 import zmq
+from msgspec.structs import replace
 
-from protocol.wire import (
+from trunkline.protocol.wire import (
     HEARTBEAT_INTERVAL,
     WIRE_VERSION,
     Abort,
-    AskTrial,
+    AskQuarantine,
     Cancel,
     Drain,
-    EndTrial,
+    EndQuarantine,
     FlushCache,
     Goodbye,
+    GoodbyeReason,
     Heartbeat,
     Hello,
+    Job,
     Load,
     Output,
-    Parting,
     Ping,
     Pong,
+    QuarantineGranted,
     Refusal,
     Refused,
+    Share,
     Submit,
     ToGateway,
     ToWorker,
-    TrialGranted,
+    Unshare,
     Welcome,
     WorkerInfo,
 )
-from shared.child import Pulse, StartupError
-from shared.settings.pool import PoolSettings
-from shared.transport import frames
-from shared.transport.addresses import Address, parse_address
-from shared.transport.keys import WorkerKeys
+from trunkline.shared.child import StartupError, Watchdog
+from trunkline.shared.settings.pool import PoolSettings
+from trunkline.shared.transport import frames
+from trunkline.shared.transport.addresses import Address, parse_address
+from trunkline.shared.transport.keys import WorkerKeys
 
-MESSAGES_PER_TURN = 256  # so that a flood of commands cannot keep the loop from stepping
+# So that a flood cannot keep the loop from stepping.
+MESSAGES_PER_TURN, COMMANDS_PER_TURN = 256, 1024
 CLOSING_MS = 1000  # for the last outputs to leave
 
 log = logging.getLogger(__name__)
@@ -72,6 +77,7 @@ class _Gateway:
     received: int = 1
     sent: int = 0
     silence: float = 0.0  # counted in heartbeats, so that this worker's own stall adds nothing
+    shared: dict[int, Share] = field(default_factory=dict)
 
 
 class Link:
@@ -83,14 +89,14 @@ class Link:
         self._id = secrets.token_hex(8)
         self._by_id: dict[str, _Gateway] = {}
         self._by_route: dict[bytes, _Gateway] = {}
-        self._trials: list[_Gateway] = []  # the first holds the place, and the rest wait for it
+        self._quarantine: list[_Gateway] = []  # the first holds the slot; the rest wait for it
         self._commands: list[tuple[str, Command]] = []
         self._load = Load()
         self._turns = 0
         self._draining = False
         self._due = 0.0  # of the step loop's next heartbeat
         self._last_refusal = ""
-        self._pulse = Pulse()
+        self._watchdog = Watchdog()
 
         try:
             address = parse_address(endpoint)
@@ -127,7 +133,7 @@ class Link:
                 if self._ringing.fileno() in dict(woken):
                     self._ringing.recv(4096)
             for _ in range(MESSAGES_PER_TURN):
-                if not self._poller.poll(0):
+                if len(self._commands) >= COMMANDS_PER_TURN or not self._poller.poll(0):
                     break
                 route, data, *_ = self._socket.recv_multipart(frames.NOW)
                 self._read(route, data)
@@ -152,7 +158,7 @@ class Link:
         if (now := time.monotonic()) < self._due:
             return
         self._due = now + HEARTBEAT_INTERVAL
-        self._pulse.beat()
+        self._watchdog.beat()
         with self._lock:
             for gateway in list(self._by_id.values()):
                 gateway.silence += HEARTBEAT_INTERVAL
@@ -202,7 +208,9 @@ class Link:
             if sequence == 0 and batch:
                 self._greet(route, batch[0])
             else:
-                self._turn_away(route, Parting.FORGOTTEN, "the worker had given this gateway up")
+                self._turn_away(
+                    route, GoodbyeReason.FORGOTTEN, "the worker had given this gateway up"
+                )
         elif sequence != gateway.received:
             self._drop(gateway, f"its message {gateway.received} is missing")
         else:
@@ -220,21 +228,23 @@ class Link:
         try:
             hello = msgspec.msgpack.decode(raw, type=Hello)
         except msgspec.DecodeError:
-            self._turn_away(route, Parting.MISMATCH, "a connection must start with a handshake")
+            self._turn_away(
+                route, GoodbyeReason.MISMATCH, "a connection must start with a handshake"
+            )
             return
         if mismatch := self._mismatch(hello):
             if mismatch != self._last_refusal:  # the gateway keeps trying
                 self._last_refusal = mismatch
                 log.warning("Refused a gateway: %s", mismatch)
-            self._turn_away(route, Parting.MISMATCH, mismatch)
+            self._turn_away(route, GoodbyeReason.MISMATCH, mismatch)
         elif self._draining:
-            self._turn_away(route, Parting.DRAINING, "the worker is draining")
+            self._turn_away(route, GoodbyeReason.DRAINING, "the worker is draining")
         elif hello.gateway_id in self._by_id:
-            self._turn_away(route, Parting.FORGOTTEN, "that gateway id is in use")
+            self._turn_away(route, GoodbyeReason.FORGOTTEN, "that gateway id is in use")
         else:
             gateway = _Gateway(hello.gateway_id, route)
             self._by_id[gateway.id] = self._by_route[route] = gateway
-            self._send(gateway, Welcome(self._id, self._info, self._load))
+            self._send(gateway, Welcome(self._id, self._info, self._load, shares=True))
 
     def _mismatch(self, hello: Hello) -> str | None:
         if hello.version != WIRE_VERSION:
@@ -247,18 +257,29 @@ class Link:
         return None
 
     def _obey(self, gateway: _Gateway, command: ToWorker) -> None:
-        if isinstance(command, (Submit, Abort, FlushCache, Drain)):
+        if isinstance(command, Submit):
+            for key in command.shared:
+                if key not in gateway.shared:
+                    raise msgspec.DecodeError(f"its shared part {key} is missing")
+                _add_part(command.job, gateway.shared[key])
             self._commands.append((gateway.id, command))
+        elif isinstance(command, (Abort, FlushCache, Drain)):
+            self._commands.append((gateway.id, command))
+        elif isinstance(command, Share):
+            gateway.shared[command.key] = command
+        elif isinstance(command, Unshare):
+            for key in command.keys:
+                gateway.shared.pop(key, None)
         elif isinstance(command, Cancel):
             for other in list(self._by_id.values()):
                 if other is not gateway:
                     self._send(other, command)
-        elif isinstance(command, AskTrial) and gateway not in self._trials:
-            self._trials.append(gateway)
-            if len(self._trials) == 1:
-                self._send(gateway, TrialGranted())
-        elif isinstance(command, EndTrial):
-            self._end_trial(gateway)
+        elif isinstance(command, AskQuarantine) and gateway not in self._quarantine:
+            self._quarantine.append(gateway)
+            if len(self._quarantine) == 1:
+                self._send(gateway, QuarantineGranted())
+        elif isinstance(command, EndQuarantine):
+            self._end_quarantine(gateway)
         elif isinstance(command, Ping):
             self._send(gateway, Pong())
 
@@ -269,12 +290,12 @@ class Link:
             refused = Refused(number, Refusal.INVALID, f"The worker cannot read the job: {error}")
             self._send(gateway, Output(self._load, refused=[refused]))
 
-    def _end_trial(self, gateway: _Gateway) -> None:
-        if gateway in self._trials:
-            held = self._trials[0] is gateway
-            self._trials.remove(gateway)
-            if held and self._trials:
-                self._send(self._trials[0], TrialGranted())
+    def _end_quarantine(self, gateway: _Gateway) -> None:
+        if gateway in self._quarantine:
+            held = self._quarantine[0] is gateway
+            self._quarantine.remove(gateway)
+            if held and self._quarantine:
+                self._send(self._quarantine[0], QuarantineGranted())
 
     def _send(self, gateway: _Gateway, message: ToGateway) -> None:
         try:
@@ -282,10 +303,10 @@ class Link:
             gateway.sent += 1
         except zmq.Again:
             self._drop(gateway, f"it left {frames.OUTBOX_MESSAGES} messages unread")
-        except zmq.ZMQError:
-            self._drop(gateway, None)
+        except zmq.ZMQError as error:
+            self._drop(gateway, None if error.errno == zmq.EHOSTUNREACH else str(error))
 
-    def _turn_away(self, route: bytes, reason: Parting, message: str) -> None:
+    def _turn_away(self, route: bytes, reason: GoodbyeReason, message: str) -> None:
         with contextlib.suppress(zmq.ZMQError):  # it hears again in answer to its next heartbeat
             self._transmit(route, 0, Goodbye(reason, message))
 
@@ -300,10 +321,22 @@ class Link:
             return
         del self._by_route[gateway.route]
         self._commands.append((gateway.id, Gone()))
-        self._end_trial(gateway)
+        self._end_quarantine(gateway)
         if cause:
             log.warning("Dropped the requests of gateway %r: %s", gateway.id, cause)
-            self._turn_away(gateway.route, Parting.FORGOTTEN, f"the worker gave it up: {cause}")
+            self._turn_away(
+                gateway.route, GoodbyeReason.FORGOTTEN, f"the worker gave it up: {cause}"
+            )
+
+
+def _add_part(job: Job, part: Share) -> None:
+    """Nothing is copied, but for the tokens of a job that has begun its answer."""
+    if part.tokens:
+        job.tokens = part.tokens + job.tokens
+    if part.constraint is not None:
+        job.constraint = part.constraint
+    if part.logit_bias:
+        job.sampling = replace(job.sampling, logit_bias=part.logit_bias)
 
 
 def _numeric(address: Address) -> Address:

@@ -3,9 +3,9 @@
 import math
 import time
 
-from protocol.wire import Abort, Drain, FlushCache, Submit
-from workers.engine import Engine
-from workers.link import Command, Link
+from trunkline.protocol.wire import Abort, Drain, FlushCache, Submit
+from trunkline.workers.engine.engine import Engine
+from trunkline.workers.link import Command, Link
 
 IDLE_WAIT = 1.0  # seconds; the link wakes sooner for a command or a heartbeat
 POLL_WAIT = 0.001  # while only features have work
@@ -40,8 +40,8 @@ class StepLoop:
             link.progress(engine.load())
 
     def _drained(self) -> bool:
-        lending = any(feature.busy for feature in self._engine.features)
-        return (self._link.drain() and not lending) or time.monotonic() > self._deadline
+        busy = any(feature.busy for feature in self._engine.features)
+        return (self._link.drain() and not busy) or time.monotonic() > self._deadline
 
     def _obey(self, gateway: str, command: Command) -> None:
         match command:

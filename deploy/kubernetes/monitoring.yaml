@@ -1,4 +1,4 @@
-# Scrapes every gateway pod, and scales the workers by the requests that they hold.
+# Scrapes every gateway pod, and scales the workers by the requests that run or wait.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -24,6 +24,6 @@ spec:
     - type: prometheus
       metadata:
         serverAddress: http://prometheus-operated.monitoring:9090
-        # Every pod reports every worker, hence `max`.
-        query: sum(max by (worker) (trunkline_worker_running_requests + trunkline_worker_queued_requests))
+        # Those that wait in a gateway count too, so an outage does not look like a lull.
+        query: sum(trunkline_running_requests + trunkline_queued_requests)
         threshold: "64"  # for each worker; `trunkline bench` shows the latency that a load costs

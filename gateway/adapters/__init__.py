@@ -1,1 +1,1 @@
-"""LoRA adapters: which ones the gateways serve, and the routes that change that."""
+"""Which LoRA adapters the gateways serve."""

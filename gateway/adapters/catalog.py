@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gateway.errors import ApiError
-from protocol.adapters import Adapter
+from trunkline.gateway.errors import ApiError
+from trunkline.protocol.adapters import Adapter
 
 
 class Listed(NamedTuple):

@@ -1,8 +1,8 @@
 """Keeps every gateway's catalog alike, through one record in the store.
 
-The record has the changes made at run time, and each live gateway's word on which revision it has
-applied and which former adapters its requests still use. A change waits for those words, so once
-it has returned, it holds on every gateway.
+The record has the changes made at run time, and each live gateway's acknowledgement: which
+revision it has applied, and which former adapters its requests still use. A change waits for those,
+so once it has returned, it holds on every gateway.
 """
 
 import asyncio
@@ -14,12 +14,12 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from gateway.adapters.catalog import Catalog, Listed
-from gateway.errors import ApiError
-from gateway.store.records import Kind, Records
-from protocol.adapters import Adapter, Change, Ledger, Preloaded, Presence
+from trunkline.gateway.adapters.catalog import Catalog, Listed
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.store.records import Kind, Records
+from trunkline.protocol.adapters import Adapter, Change, GatewayAck, Preloaded, RegistryRecord
 
-LEDGER = Kind("adapters", 1, Ledger)
+RECORD = Kind("adapters", 1, RegistryRecord)
 MAX_ADAPTERS = 1024
 SYNC_INTERVAL = 0.25  # seconds
 LEASE = 10.0  # seconds; no change waits longer for a gateway that has died
@@ -41,9 +41,9 @@ class Registry:
         self._started_at = preloaded.at
         self._preloaded = {each.name: Listed(each, preloaded.at) for each in preloaded.adapters}
         self._records = records
-        self._key = LEDGER, "", deployment
+        self._key = RECORD, "", deployment
         self._id = secrets.token_hex(8)
-        self._ledger = Ledger()
+        self._record = RegistryRecord()
         self._lock = asyncio.Lock()  # so that a slow read cannot undo a later one
         self._follower: asyncio.Task[None] | None = None
         self._trouble = ""
@@ -54,7 +54,7 @@ class Registry:
         self._follower = asyncio.create_task(self._follow())
 
     async def close(self) -> None:
-        def leave(old: Ledger) -> Ledger:
+        def leave(old: RegistryRecord) -> RegistryRecord:
             return replace(old, gateways={g: p for g, p in old.gateways.items() if g != self._id})
 
         if self._follower:
@@ -65,7 +65,7 @@ class Registry:
     async def load(self, adapter: Adapter, *, in_place: bool) -> None:
         name = adapter.name
 
-        def add(old: Ledger) -> dict[str, Change]:
+        def add(old: RegistryRecord) -> dict[str, Change]:
             listed = self._listed(old)
             # A script that loads its adapters at each start knows nothing of an earlier run's.
             if name in listed and listed[name].since >= self._started_at and not in_place:
@@ -84,7 +84,7 @@ class Registry:
     async def unload(self, name: str) -> None:
         """New requests are refused at once. It returns when those that had started have ended."""
 
-        def remove(old: Ledger) -> dict[str, Change]:
+        def remove(old: RegistryRecord) -> dict[str, Change]:
             if name not in self._listed(old):
                 message = f"No adapter named {name[:200]!r} is loaded."
                 raise ApiError(message, status=404, param="lora_name", code="model_not_found")
@@ -95,11 +95,13 @@ class Registry:
         revision = await self._change(remove)
         await self._await_all(lambda g: g.revision >= revision and name not in g.finishing)
 
-    async def _change(self, edit: Callable[[Ledger], dict[str, Change]]) -> int:
-        ledger = await self._update(lambda old: Ledger(old.revision + 1, edit(old), old.gateways))
-        return ledger.revision
+    async def _change(self, edit: Callable[[RegistryRecord], dict[str, Change]]) -> int:
+        record = await self._update(
+            lambda old: RegistryRecord(old.revision + 1, edit(old), old.gateways)
+        )
+        return record.revision
 
-    async def _await_all(self, done: Callable[[Presence], bool]) -> None:
+    async def _await_all(self, done: Callable[[GatewayAck], bool]) -> None:
         while True:
             gateways = (await self._update(self._apply)).gateways.values()
             if all(done(each) for each in gateways if each.alive_until > time.time()):
@@ -120,34 +122,33 @@ class Registry:
                 log.warning("Serving the adapters as last read: %s", error)
             self._trouble = error.message
 
-    async def _update(self, change: Callable[[Ledger], Ledger | None]) -> Ledger:
+    async def _update(
+        self, change: Callable[[RegistryRecord], RegistryRecord | None]
+    ) -> RegistryRecord:
         async with self._lock:
-            while (ledger := await self._records.update(*self._key, change)) is None:
+            while (record := await self._records.update(*self._key, change)) is None:
                 # A store that has lost its data must not take working adapters away.
-                await self._records.create(*self._key, self._ledger)
-            return ledger
+                await self._records.create(*self._key, self._record)
+            return record
 
-    def _apply(self, ledger: Ledger) -> Ledger | None:
-        """Serve what it lists. Returns it with this gateway's word, if that needs renewing."""
-        if ledger.changes != self._ledger.changes:
-            self._catalog.listed = self._listed(ledger)
-        self._ledger = ledger
+    def _apply(self, record: RegistryRecord) -> RegistryRecord | None:
+        """Serve what it lists. Returns it with this gateway's ack, if that needs renewing."""
+        if record.changes != self._record.changes:
+            self._catalog.listed = self._listed(record)
+        self._record = record
         former = self._in_use() - {each.adapter for each in self._catalog.listed.values()}
         now = time.time()
-        word = Presence(now + LEASE, ledger.revision, tuple(sorted({a.name for a in former})))
-        last = ledger.gateways.get(self._id, Presence(0, 0))
-        if (
-            last.alive_until > now + 2 * LEASE / 3
-            and replace(last, alive_until=now + LEASE) == word
-        ):
+        ack = GatewayAck(now + LEASE, record.revision, tuple(sorted({a.name for a in former})))
+        last = record.gateways.get(self._id, GatewayAck(0, 0))
+        if last.alive_until > now + 2 * LEASE / 3 and replace(last, alive_until=now + LEASE) == ack:
             return None
-        alive = {name: each for name, each in ledger.gateways.items() if each.alive_until > now}
-        return replace(ledger, gateways=alive | {self._id: word})
+        alive = {name: each for name, each in record.gateways.items() if each.alive_until > now}
+        return replace(record, gateways=alive | {self._id: ack})
 
-    def _listed(self, ledger: Ledger) -> dict[str, Listed]:
+    def _listed(self, record: RegistryRecord) -> dict[str, Listed]:
         """The flags count as a load at the command's start, and of two loads the later wins."""
         listed = dict(self._preloaded)
-        for name, change in ledger.changes.items():
+        for name, change in record.changes.items():
             if name in self._preloaded and change.at < self._started_at:
                 continue
             if change.folder:

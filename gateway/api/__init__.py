@@ -1,1 +1,1 @@
-"""One module per dialect, each over the same request and events."""
+"""The routes: a folder for each dialect, a file for each other group, and `base/` under all."""

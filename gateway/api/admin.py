@@ -11,15 +11,15 @@ from collections.abc import Callable
 import msgspec
 from starlette.routing import Route
 
-from gateway.api.exchange import Exchange, route
-from gateway.errors import ApiError
-from gateway.pool.pool import Pool, WorkerStatus
-from gateway.pool.roster import REFRESH_INTERVAL, Amendments
-from gateway.store.records import Kind, Records
-from shared.transport.addresses import Address, parse_address
+from trunkline.gateway.api.base.exchange import Exchange, route
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.pool.discovery import REFRESH_INTERVAL, WorkerOverrides
+from trunkline.gateway.pool.pool import Pool, WorkerStatus
+from trunkline.gateway.store.records import Kind, Records
+from trunkline.shared.transport.addresses import Address, parse_address
 
-AMENDMENTS = Kind("workers", 1, Amendments)
-MAX_AMENDMENTS = 4096
+OVERRIDES = Kind("workers", 1, WorkerOverrides)
+MAX_OVERRIDES = 4096
 
 log = logging.getLogger(__name__)
 
@@ -70,11 +70,11 @@ class Admin:
             raise ApiError("A file of workers can only be named in --worker-urls.", param="url")
         url = str(address)
 
-        def add(old: Amendments) -> Amendments:
-            new = Amendments(old.added, _without(old.removed, url))
-            if self._pool.roster.lists(address, new):
+        def add(old: WorkerOverrides) -> WorkerOverrides:
+            new = WorkerOverrides(old.added, _without(old.removed, url))
+            if self._pool.discovery.lists(address, new):
                 return new
-            return Amendments((*new.added, url), new.removed)
+            return WorkerOverrides((*new.added, url), new.removed)
 
         await self._change(add)
         await self._reply(exchange)
@@ -83,10 +83,10 @@ class Admin:
         address = await _read_address(exchange, parse_address)
         url = str(address)
 
-        def remove(old: Amendments) -> Amendments:
-            new = Amendments(_without(old.added, url), old.removed)
-            if self._pool.roster.lists(address, new):
-                return Amendments(new.added, (*new.removed, url))
+        def remove(old: WorkerOverrides) -> WorkerOverrides:
+            new = WorkerOverrides(_without(old.added, url), old.removed)
+            if self._pool.discovery.lists(address, new):
+                return WorkerOverrides(new.added, (*new.removed, url))
             if new == old and url not in old.removed:
                 raise _not_found(f"{url} is not on the list of workers.")
             return new
@@ -101,21 +101,21 @@ class Admin:
         await self._reply(exchange, status=202)
 
     async def _reply(self, exchange: Exchange, status: int = 200) -> None:
-        amendments = self._pool.roster.amendments
-        body = WorkerList(self._pool.workers(), amendments.added, amendments.removed)
+        overrides = self._pool.discovery.overrides
+        body = WorkerList(self._pool.workers(), overrides.added, overrides.removed)
         await exchange.reply(msgspec.to_builtins(body), status)
 
-    async def _change(self, change: Callable[[Amendments], Amendments]) -> None:
-        def bounded(old: Amendments) -> Amendments:
+    async def _change(self, change: Callable[[WorkerOverrides], WorkerOverrides]) -> None:
+        def bounded(old: WorkerOverrides) -> WorkerOverrides:
             new = change(old)
-            if len(new.added) + len(new.removed) > MAX_AMENDMENTS:
-                raise ApiError(f"At most {MAX_AMENDMENTS} URLs can be added or removed.")
+            if len(new.added) + len(new.removed) > MAX_OVERRIDES:
+                raise ApiError(f"At most {MAX_OVERRIDES} URLs can be added or removed.")
             return new
 
         async with self._lock:
-            await self._records.create(AMENDMENTS, "", self._name, self._pool.roster.amendments)
-            stored = await self._records.update(AMENDMENTS, "", self._name, bounded)
-            self._pool.roster.amend(stored or Amendments())
+            await self._records.create(OVERRIDES, "", self._name, self._pool.discovery.overrides)
+            stored = await self._records.update(OVERRIDES, "", self._name, bounded)
+            self._pool.discovery.set_overrides(stored or WorkerOverrides())
 
     async def _follow(self) -> None:
         while True:
@@ -125,10 +125,10 @@ class Admin:
     async def _refresh(self) -> None:
         async with self._lock:
             try:
-                stored = await self._records.get(AMENDMENTS, "", self._name)
+                stored = await self._records.get(OVERRIDES, "", self._name)
                 # A store that has lost its data must not take working workers away.
-                if stored is not None and stored != self._pool.roster.amendments:
-                    self._pool.roster.amend(stored)
+                if stored is not None and stored != self._pool.discovery.overrides:
+                    self._pool.discovery.set_overrides(stored)
                 self._trouble = ""
             except (ApiError, ValueError) as error:
                 if str(error) != self._trouble:

@@ -4,20 +4,21 @@ from functools import partial
 
 from starlette.routing import Route
 
-from gateway.api.exchange import Exchange, route
-from gateway.api.native import tokens
-from gateway.api.openai import chat
-from gateway.core import Core
-from shared.version import release
+from trunkline.gateway.api.base.exchange import Exchange, route
+from trunkline.gateway.api.native import tokens
+from trunkline.gateway.api.openai import chat
+from trunkline.gateway.core import Core
+from trunkline.shared.metrics import HELD, GatewayMetrics
+from trunkline.shared.version import release
 
 
-def routes(core: Core) -> list[Route]:
+def routes(core: Core, metrics: GatewayMetrics) -> list[Route]:
     return [
         route("/invocations", partial(chat.serve, core)),
         route("/v1/tokenize", partial(tokens.tokenize, core)),
         route("/v1/detokenize", partial(tokens.detokenize, core)),
         route("/reset_prefix_cache", partial(_reset_prefix_cache, core)),
-        route("/load", partial(_load, core), ["GET"]),
+        route("/load", partial(_load, core, metrics), ["GET"]),
         route("/version", _version, ["GET"]),
     ]
 
@@ -27,10 +28,11 @@ async def _reset_prefix_cache(core: Core, exchange: Exchange) -> None:
     await exchange.reply({"success": True})
 
 
-async def _load(core: Core, exchange: Exchange) -> None:
-    """Counted at the workers, so that every gateway gives the same figure."""
-    loads = (worker.load for worker in core.pool.workers())
-    await exchange.reply({"server_load": sum(load.running + load.waiting for load in loads)})
+async def _load(core: Core, metrics: GatewayMetrics, exchange: Exchange) -> None:
+    """All that the workers have, and what waits for one in this host's gateways."""
+    at_workers = sum(worker.load.running + worker.load.waiting for worker in core.pool.workers())
+    values, _ = metrics.totals()
+    await exchange.reply({"server_load": at_workers + int(values[HELD])})
 
 
 async def _version(exchange: Exchange) -> None:

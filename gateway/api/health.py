@@ -4,11 +4,11 @@ import asyncio
 
 from starlette.routing import Route
 
-from gateway.api.exchange import Exchange, route
-from gateway.api.fold import fold
-from gateway.core import Core
-from gateway.errors import ApiError
-from gateway.request import Caller, Options, Request
+from trunkline.gateway.api.base.exchange import Exchange, route
+from trunkline.gateway.api.base.fold import fold
+from trunkline.gateway.core import Core
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.request import Caller, Options, Request
 
 _GENERATE_SECONDS = 20
 
@@ -33,18 +33,18 @@ async def _alive(exchange: Exchange) -> None:
 class _Health:
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._trial: asyncio.Task[str | None] | None = None
+        self._probe: asyncio.Task[str | None] | None = None
 
     async def stepping(self, exchange: Exchange) -> None:
         self._check_pool()
         await exchange.reply({"status": "ok"})
 
     async def generating(self, exchange: Exchange) -> None:
-        """Callers share one trial, so that a flood of probes is one request to the workers."""
+        """Callers share one generation, so that a flood of probes is one request to the workers."""
         self._check_pool()
-        if self._trial is None or self._trial.done():
-            self._trial = asyncio.create_task(self._try_one_token())
-        if problem := await asyncio.shield(self._trial):
+        if self._probe is None or self._probe.done():
+            self._probe = asyncio.create_task(self._try_one_token())
+        if problem := await asyncio.shield(self._probe):
             raise ApiError(f"No token could be generated: {problem}", status=503)
         await exchange.reply({"status": "ok"})
 
@@ -55,7 +55,11 @@ class _Health:
     async def _try_one_token(self) -> str | None:
         options = Options(max_tokens=1, temperature=0)
         request = Request(
-            ([0],), Caller("health"), options, priority=-(2**31), timeout=_GENERATE_SECONDS
+            ([0],),
+            Caller("health", probe=True),
+            options,
+            priority=-(2**31),
+            timeout=_GENERATE_SECONDS,
         )
         try:
             await fold(await self._core.start(request))

@@ -6,11 +6,12 @@ from hashlib import sha256
 
 from starlette.types import Scope
 
-from gateway.errors import ApiError
-from shared.settings.server import ServerSettings
+from trunkline.gateway.errors import ApiError
+from trunkline.shared.settings.server import ServerSettings
 
 _PROBES = ("/health", "/health_generate", "/ready", "/readiness", "/liveness", "/ping")
 OPEN_PATHS = frozenset({*_PROBES, "/dashboard"})  # the page holds no data, and asks for a key
+POLLED_PATHS = frozenset({*_PROBES, "/metrics", "/load", "/dashboard/state"})  # by machines
 _ADAPTER_PATHS = [f"{v1}/{verb}_lora_adapter" for v1 in ("", "/v1") for verb in ("load", "unload")]
 ADMIN_PREFIXES = ("/admin", "/flush_cache", "/reset_prefix_cache", *_ADAPTER_PATHS)
 # A proxy or a web page on this machine connects from loopback on behalf of someone else.
@@ -21,15 +22,20 @@ class Access:
     """Keys are compared by their digests, so the time that takes says nothing about a key."""
 
     def __init__(self, settings: ServerSettings) -> None:
+        self._open = OPEN_PATHS | {"/metrics"} if settings.public_metrics else OPEN_PATHS
         self._admin = _digest(settings.admin_api_key.encode()) if settings.admin_api_key else None
         self._tenants = {_digest(key.encode()) for key in settings.api_key}
         if self._tenants and self._admin:
             self._tenants.add(self._admin)
 
+    @property
+    def tenants(self) -> set[str]:
+        return self._tenants or {""}
+
     def admit(self, scope: Scope, keys: Iterable[bytes]) -> str:
         """Return the caller's tenant, which is empty on a server without keys, or raise."""
         path: str = scope["path"]
-        if path in OPEN_PATHS:
+        if path in self._open:
             return ""
         tenant = ""
         if self._tenants:

@@ -7,6 +7,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEAD_BYTES = 64 * 1024
 _FIRST_REQUEST_GRACE = 1.0  # seconds
+_DISCARDED_PER_SECOND = 2**28  # bytes of refused bodies, on all connections together
 
 
 class Connection(HttpToolsProtocol):
@@ -41,12 +42,30 @@ class Connection(HttpToolsProtocol):
             if self.cycle is None or self.cycle.response_complete:
                 self._close_when_idle()
 
+    @property
+    def is_dashboard(self) -> bool:
+        """Whether its latest request was the dashboard's poll."""
+        return self.cycle is not None and self.cycle.scope["path"] == "/dashboard/state"
+
+    def on_body(self, body: bytes) -> None:
+        """Most clients read a refusal only once they have sent all, so the rest is taken in."""
+        if not self.cycle.response_complete:
+            super().on_body(body)
+        elif not self.flow.read_paused:
+            self.flow.pause_reading()
+            pause = len(body) * len(self.connections) / _DISCARDED_PER_SECOND
+            self.loop.call_later(pause, self._read_on)
+
     def shutdown(self) -> None:
         """Clients retry on a reused connection that closes, but not on a new one."""
         if self.cycle is None:
             self.loop.call_later(_FIRST_REQUEST_GRACE, super().shutdown)
         else:
             super().shutdown()
+
+    def _read_on(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def _should_upgrade(self) -> bool:
         return True  # so that uvicorn leaves such a request to `_decline_upgrade`

@@ -6,18 +6,22 @@ import logging
 import resource
 import socket
 import ssl
+from collections.abc import Callable
 
 from starlette.types import ASGIApp
 from uvicorn import Config
 from uvicorn.server import ServerState
 
-from gateway.http.connection import Connection
-from shared.child import StartupError
-from shared.settings.server import ServerSettings
+from trunkline.gateway.http.connection import Connection
+from trunkline.shared.child import StartupError
+from trunkline.shared.settings.server import ServerSettings
 
 _ACCEPTS_PER_TURN = 256
 _ACCEPT_PAUSE = 0.5  # seconds, after running out of files
-_UNACKNOWLEDGED_MS = 90_000
+_DASHBOARD_GRACE = 1.5  # seconds, in which an open dashboard asks once more
+# A client's kernel takes more only once its program has read 100 to 400 KB, so one that reads
+# 1 KB/s shows no sign of life for as many seconds.
+_UNREAD_MS = 600_000
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +44,7 @@ class HttpServer:
             timeout_keep_alive=settings.keep_alive_timeout,
         )
         self._config.load()
-        self._tls = _tls(settings)
+        self._tls = tls_context(settings)
         self._state = ServerState()
         self._loop = asyncio.get_running_loop()
         self._opening: set[asyncio.Task[None]] = set()
@@ -48,7 +52,7 @@ class HttpServer:
         self._listener.set_inheritable(False)
         self._listener.setblocking(False)
         # Connections inherit these. Closing alone never frees one whose client stopped reading.
-        self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
+        self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MS)
         self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         _raise_open_file_limit()
 
@@ -56,15 +60,22 @@ class HttpServer:
         if self._listener.fileno() >= 0:
             self._loop.add_reader(self._listener.fileno(), self._accept)
 
-    async def drain(self) -> None:
-        """Take no more connections, and wait until each has had its last answer."""
+    async def drain(self, host_is_draining: Callable[[], bool]) -> None:
+        """Take no more connections, and wait until each has had its last answer.
+
+        A dashboard could not connect again, so it keeps its connection to see the drain.
+        """
         self._loop.remove_reader(self._listener.fileno())
         self._listener.close()
         told: set[object] = set()
+        grace_ends = self._loop.time() + _DASHBOARD_GRACE
         while self._opening or self._state.connections or self._state.tasks:
             for connection in [one for one in self._state.connections if one not in told]:
-                told.add(connection)
-                connection.shutdown()
+                assert isinstance(connection, Connection)
+                watching = connection.is_dashboard
+                if not (watching and (self._loop.time() < grace_ends or host_is_draining())):
+                    told.add(connection)
+                    connection.shutdown()
             await asyncio.sleep(0.05)
 
     async def flush(self) -> None:
@@ -97,7 +108,7 @@ class HttpServer:
             client.close()
 
 
-def _tls(settings: ServerSettings) -> ssl.SSLContext | None:
+def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
     if not settings.ssl_certfile:
         if settings.ssl_keyfile or settings.ssl_ca_certs:
             raise StartupError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile")

@@ -13,10 +13,8 @@ from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway.http.access import OPEN_PATHS
-from shared.metrics import Generated
-
-_POLLED = ("/metrics", "/dashboard/state")
+from trunkline.gateway.http.access import OPEN_PATHS, POLLED_PATHS
+from trunkline.shared.metrics import Generated
 
 
 class Tracing:
@@ -31,7 +29,7 @@ class Tracing:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         method, path, request_id = scope["method"], scope["path"], scope["caller"].request_id
-        if path in OPEN_PATHS or path in _POLLED:
+        if path in OPEN_PATHS or path in POLLED_PATHS:
             return await self._app(scope, receive, send)
         attributes = {"http.request.method": method, "url.path": path, "request.id": request_id}
         parent = extract(Headers(scope=scope))

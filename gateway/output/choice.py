@@ -4,16 +4,16 @@ import logging
 from collections.abc import Callable
 from typing import Literal, Protocol
 
-from gateway.errors import ApiError
-from gateway.events import Content, Ended, Event, Logprobs, Text, TokenLogprob, Usage
-from gateway.output.detokenizer import CONTEXT_TOKENS, detokenizer
-from gateway.output.stops import Stops
-from gateway.output.vocabulary import Vocabulary
-from gateway.pool.ticket import Ticket
-from gateway.prompt.builder import Prompt
-from gateway.request import Options
-from protocol.sampling import LOGPROB_FLOOR, Logprob
-from protocol.wire import Finish
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.events import Content, Ended, Event, Logprobs, Text, TokenLogprob, Usage
+from trunkline.gateway.output.detokenizer import CONTEXT_TOKENS, detokenizer
+from trunkline.gateway.output.stops import Stops, StopStrings
+from trunkline.gateway.output.token_decoder import TokenDecoder
+from trunkline.gateway.pool.request_state import RequestState
+from trunkline.gateway.prompt.builder import Prompt
+from trunkline.gateway.request import Options
+from trunkline.protocol.sampling import LOGPROB_FLOOR, Logprob
+from trunkline.protocol.wire import Finish
 
 logger = logging.getLogger(__name__)
 _Reason = Literal["stop", "length", "abort"]
@@ -23,10 +23,13 @@ class Sink(Protocol):
     """Where the choices of a request report."""
 
     events: list[Event]
-    chores: list[Callable[[], None]]  # too long for the loop; they complete some of `events`
+    deferred: list[Callable[[], None]]  # too long for the loop; they complete some of `events`
     usage: Usage
+    stop_strings: StopStrings | None
 
     def choice_accepted(self) -> None: ...
+
+    def prompt_scored(self) -> None: ...
 
     def choice_ended(self, ended: Ended) -> None: ...
 
@@ -44,45 +47,50 @@ class Choice:
         prompt: Prompt,
         options: Options,
         stop_ids: tuple[int, ...],
-        vocabulary: Vocabulary,
+        decoder: TokenDecoder,
         sink: Sink,
     ) -> None:
         self.index = index
         self.prompt = prompt
         self.ids: list[int] = []  # generated so far, up to and including the stop
-        self.ticket: Ticket | None = None
+        self.state: RequestState | None = None
+        self.admitted_at: float | None = None  # these two are its state's, once that is dropped
+        self.preemptions = 0
         self.flush = sink.flush
         self._options = options
-        self._vocabulary = vocabulary
+        self._decoder = decoder
         self._sink = sink
-        self._ended = False
+        self.ended = False
         plan = prompt.plan
-        self._hidden = vocabulary.special if options.skip_special_tokens else frozenset()
+        self._hidden = decoder.special if options.skip_special_tokens else frozenset()
         self._kept = plan.keep_special
         # After a constrained answer, a stop token's text would break the answer's shape.
         self._unsaid_stops = () if options.include_stop and plan.constraint is None else stop_ids
         context = prompt.ids()[-CONTEXT_TOKENS:].tolist() if prompt.continues else []
-        self._detokenizer = detokenizer(vocabulary, context)
+        self._detokenizer = detokenizer(decoder, context)
         self._parser = plan.parser(index)
-        has_stops = options.stop and plan.stops_apply
-        self._stops = Stops(options.stop, include=options.include_stop) if has_stops else None
+        strings = sink.stop_strings if plan.stops_apply else None
+        self._stops = Stops(strings, include=options.include_stop) if strings else None
 
     def accepted(self) -> None:
         self._sink.choice_accepted()
 
     def prompt_logprobs(self, logprobs: list[Logprob]) -> None:
-        event = Logprobs(self.index, [], of_prompt=True)
+        """Only a prompt's first choice scores it, for all of them."""
+        tokens: list[TokenLogprob] = []
 
         def fill() -> None:
             first, *rest = self.prompt.ids()
-            event.tokens = [TokenLogprob(first, self._vocabulary.data(first), None)]
-            event.tokens += map(self._describe, rest, logprobs)
+            tokens.append(TokenLogprob(first, self._decoder.data(first), None))
+            tokens.extend(map(self._describe, rest, logprobs))
 
-        self._sink.events.append(event)
-        self._sink.chores.append(fill)
+        for index in range(self.index, self.index + self._options.n):
+            self._sink.events.append(Logprobs(index, tokens, of_prompt=True))
+        self._sink.deferred.append(fill)
+        self._sink.prompt_scored()
 
     def token(self, id_: int, logprob: Logprob | None) -> None:
-        if self._ended or self._options.max_tokens == 0:
+        if self.ended or self._options.max_tokens == 0:
             return
         sink = self._sink
         self.ids.append(id_)
@@ -110,7 +118,7 @@ class Choice:
 
     def end(self, reason: _Reason, stop_id: int | None = None) -> None:
         """Give out whatever was held back, then the last event."""
-        if self._ended:
+        if self.ended:
             return
         parser, stops = self._parser, self._stops
         try:
@@ -121,7 +129,7 @@ class Choice:
                 self._emit(parser.feed(rest) + parser.finish(cut_off=reason != "stop"))
         except Exception:
             self._break()
-        if self._ended:
+        if self.ended:
             return
         if stops is not None:
             self._say(stops.release())
@@ -129,14 +137,15 @@ class Choice:
 
     def drop(self) -> None:
         """Take the job back from the worker, if it still runs, and say nothing more."""
-        self._ended = True
+        self.ended = True
         if self._parser is not None:
             self._parser.close()
-        ticket, self.ticket = self.ticket, None
-        if ticket is not None:
-            ticket.abort()
+        state, self.state = self.state, None
+        if state is not None:
+            state.abort()
+            self.admitted_at, self.preemptions = state.admitted_at, state.preemptions
             if self.index % self._options.n == 0:  # a prompt counts once, whatever `n` is
-                self._sink.usage.cached_tokens += ticket.cached_tokens
+                self._sink.usage.cached_tokens += state.cached_tokens
 
     def _interpret(self, text: str) -> None:
         parser = self._parser
@@ -182,7 +191,7 @@ class Choice:
             events.append(Text(self.index, text))
 
     def _describe(self, id_: int, logprob: Logprob) -> TokenLogprob:
-        data = self._vocabulary.data
+        data = self._decoder.data
         others = zip(logprob.top_ids, logprob.top_values, strict=True)
         top = [TokenLogprob(other, data(other), _floor(value)) for other, value in others]
         return TokenLogprob(id_, data(id_), _floor(logprob.value), top)

@@ -11,10 +11,10 @@ from collections.abc import Callable
 import msgspec
 import zmq
 
-from protocol.wire import Goodbye, ToGateway, ToWorker
-from shared.transport import frames
-from shared.transport.addresses import Address
-from shared.transport.keys import GatewayKeys
+from trunkline.protocol.wire import Goodbye, ToGateway, ToWorker
+from trunkline.shared.transport import frames
+from trunkline.shared.transport.addresses import Address
+from trunkline.shared.transport.keys import GatewayKeys
 
 MESSAGES_PER_TURN = 64  # then clients get a turn
 CONNECT_TIMEOUT_MS = 2000  # the kernel's own retries back off for minutes in a partition
@@ -82,6 +82,9 @@ class Channel:
         except zmq.Again:
             self._break("it does not read what it is sent")
             return
+        except (zmq.ZMQError, MemoryError) as error:  # its requests move, or are given up by name
+            self._break(f"the gateway could not send to it: {error!r}")
+            return
         self._sent += 1
         self._read()  # the descriptor is edge-triggered, and a send can swallow the edge
 
@@ -100,8 +103,8 @@ class Channel:
                 return
             try:
                 sequence, message = frames.decode_report(self._socket.recv(frames.NOW))
-            except msgspec.DecodeError as error:
-                self._break(f"its message cannot be read: {error}")
+            except (msgspec.DecodeError, zmq.ZMQError, MemoryError) as error:
+                self._break(f"its message cannot be read: {str(error) or 'out of memory'}")
                 return
             if sequence != self._received and not isinstance(message, Goodbye):
                 self._break(f"its message {self._received} is missing")

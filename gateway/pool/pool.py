@@ -1,19 +1,19 @@
 """A gateway's workers, behind one interface that hides their coming and going."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import zmq
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.errors import ApiError
-from gateway.pool.dispatch import Dispatcher
-from gateway.pool.member import Member, Mesh, State
-from gateway.pool.roster import Roster
-from gateway.pool.routing import Route
-from gateway.pool.ticket import Listener, Ticket
-from protocol.wire import (
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.pool.discovery import WorkerDiscovery
+from trunkline.gateway.pool.dispatch import Dispatcher
+from trunkline.gateway.pool.request_state import Listener, RequestState
+from trunkline.gateway.pool.routing import Route
+from trunkline.gateway.pool.worker_client import Mesh, State, WorkerClient
+from trunkline.protocol.wire import (
     HEARTBEAT_INTERVAL,
     ROLES,
     Cancel,
@@ -25,11 +25,11 @@ from protocol.wire import (
     Welcome,
     WorkerInfo,
 )
-from shared.child import StartupError
-from shared.metrics import GatewayMetrics, WorkerSample
-from shared.settings.pool import PoolSettings
-from shared.transport.addresses import Address, parse_address
-from shared.transport.keys import GatewayKeys
+from trunkline.shared.child import StartupError
+from trunkline.shared.metrics import GatewayMetrics, WorkerSample
+from trunkline.shared.settings.pool import PoolSettings
+from trunkline.shared.transport.addresses import Address, parse_address
+from trunkline.shared.transport.keys import GatewayKeys
 
 MAX_SOCKETS = 16384  # three for each worker
 
@@ -41,6 +41,15 @@ class WorkerStatus(Struct):
     reason: str  # why it is not ready
     load: Load  # from all gateways
     info: WorkerInfo | None
+
+
+def worker_address(url: str, keys: GatewayKeys) -> Address:
+    """Raises ValueError unless a gateway with these keys could connect to it."""
+    address = parse_address(url)
+    if address.host == "*":
+        raise ValueError(f"{url} names no host to connect to")
+    keys.check(address)
+    return address
 
 
 class Pool:
@@ -58,17 +67,20 @@ class Pool:
         self._keys = GatewayKeys(settings)
         self._needs_lora = needs_lora
         try:
-            configured = [self.check_url(url) for url in (*endpoints, *settings.worker_urls)]
+            own = [self.check_url(url) for url in endpoints]
+            configured = [*own, *map(self.check_url, settings.worker_urls)]
         except ValueError as error:
             raise StartupError(str(error)) from error
+        # The supervisor gives its workers new addresses at each start, but keeps their order.
+        self._names = {address: f"worker-{index}" for index, address in enumerate(own)}
         self.tokenizer_fingerprint = tokenizer_fingerprint
         self.info: WorkerInfo | None = None  # the limits that hold on every worker
         self.on_cancel: Callable[[str, str | None], object] = lambda tenant, name: None
-        self.roster = Roster(configured, self._enlist)
+        self.discovery = WorkerDiscovery(configured, self._set_workers)
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
         self._mesh = Mesh(context, settings, self._keys, gateway_index, tokenizer_fingerprint)
-        self._members: dict[Address, Member] = {}
+        self._workers: dict[Address, WorkerClient] = {}
         self._sources: dict[Address, Address] = {}
         self._dispatcher = Dispatcher(settings, gateway_index, metrics)
         self._ready = asyncio.Event()
@@ -77,19 +89,19 @@ class Pool:
 
     async def start(self) -> None:
         """Begin connecting. It does not wait for a worker."""
-        self.roster.amend(self.roster.amendments)
+        self.discovery.set_overrides(self.discovery.overrides)
         self._tick()
 
     async def close(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self.roster.close()
-        members, self._members = self._members, {}
+        self.discovery.close()
+        workers, self._workers = self._workers, {}
         self.changed()
         error = ApiError("The gateway is shutting down.", status=503, code="shutting_down")
-        for member in members.values():
-            for ticket in member.close():
-                ticket.end(error)
+        for worker in workers.values():
+            for request in worker.close():
+                request.end(error)
         self._dispatcher.close(error)
         self._mesh.context.term()
 
@@ -101,104 +113,117 @@ class Pool:
     async def wait_ready(self) -> None:
         await self._ready.wait()
 
-    def submit(self, job: Job, listener: Listener, route: Route) -> Ticket:
-        ticket = Ticket(job, listener, route)
-        if error := self._dispatcher.submit(ticket):
-            asyncio.get_running_loop().call_soon(ticket.end, error)
-        return ticket
+    def submit(self, job: Job, listener: Listener, route: Route) -> RequestState:
+        request = RequestState(job, listener, route)
+        if error := self._dispatcher.submit(request):
+            asyncio.get_running_loop().call_soon(request.end, error)
+        return request
+
+    def resume(
+        self, job: Job, listener: Listener, route: Route, tokens: Sequence[int], weights: str
+    ) -> RequestState:
+        """Carry on another gateway's request. If it has an `outcome`, the caller must end it."""
+        request = RequestState(job, listener, route)
+        request.generated.extend(tokens)
+        request.accepted, request.weights = True, weights
+        self._dispatcher.adopt(request)
+        return request
+
+    def unanswered(self, tenant: str) -> int:
+        """How many of a tenant's requests workers have been sent, and not yet taken or refused."""
+        sent = (worker.inflight.unanswered.lengths for worker in self._workers.values())
+        return sum(request.job.tenant == tenant for requests in sent for request in requests)
 
     def flush_cache(self) -> None:
-        for member in self._connected():
-            member.send(FlushCache())
+        for worker in self._connected():
+            worker.send(FlushCache())
 
     def relay(self, cancel: Cancel) -> None:
         """Have every other gateway's `on_cancel` called.
 
         It goes through one worker, or a late copy could end a later request of the same name.
         """
-        if members := self._connected():
-            min(members, key=lambda m: (not m.ready, m.lagging, m.silence)).send(cancel)
+        if workers := self._connected():
+            min(workers, key=lambda w: (not w.ready, w.lagging, w.silence)).send(cancel)
 
     def drain(self, address: Address) -> bool:
         """Make a worker hand on every gateway's requests and exit. False if it is not connected."""
-        for endpoint, member in self._members.items():
+        for endpoint, worker in self._workers.items():
             by_host_name = address.scheme == "tcp" and address == self._sources[endpoint]
-            if member.connected and (address == endpoint or by_host_name):
-                member.send(Drain())
+            if worker.connected and (address == endpoint or by_host_name):
+                worker.send(Drain())
                 return True
         return False
 
     def workers(self) -> list[WorkerStatus]:
         return [
             WorkerStatus(
-                member.url,
+                worker.url,
                 str(self._sources[address]),
-                "leaving" if member.leaving else member.state.value,
-                member.reason,
-                member.load,
-                member.info,
+                "leaving" if worker.leaving else worker.state.value,
+                worker.reason,
+                worker.load,
+                worker.info,
             )
-            for address, member in sorted(self._members.items())
+            for address, worker in sorted(self._workers.items())
         ]
 
     def check_url(self, url: str) -> Address:
         """Raises ValueError unless this gateway could connect to it."""
-        address = parse_address(url)
-        if address.host == "*":
-            raise ValueError(f"{url} names no host to connect to")
-        self._keys.check(address)
-        return address
+        return worker_address(url, self._keys)
 
-    # The rest of the public methods are the `Observer` that members report to.
+    # The rest of the public methods are the `Observer` that workers report to.
 
     def objection(self, welcome: Welcome) -> str | None:
         if welcome.info.role not in ROLES:
             return f"its role is {welcome.info.role!r}, which this release cannot use"
+        if not (welcome.info.lark and welcome.shares):
+            return "its release cannot follow this gateway's jobs; upgrade the workers first"
         if self._needs_lora and not welcome.info.lora:
             return "it was started without --enable-lora, which this gateway has"
-        for member in self._members.values():
-            if member.worker_id == welcome.worker_id and not member.leaving:
-                return f"it is the same worker as {member.url}"
+        for worker in self._workers.values():
+            if worker.worker_id == welcome.worker_id and not worker.leaving:
+                return f"it is the same worker as {worker.url}"
         return None
 
     def changed(self) -> None:
-        self._survey()
+        self._refresh()
         self._dispatcher.resume()
 
     def delivered(self) -> None:
         self._dispatcher.delivered()
 
-    def lost(self, member: Member, tickets: list[Ticket], crashed: bool) -> None:
-        self._survey()
-        self._dispatcher.lost(member, tickets, crashed)
+    def lost(self, worker: WorkerClient, requests: list[RequestState], crashed: bool) -> None:
+        self._refresh()
+        self._dispatcher.lost(worker, requests, crashed)
 
-    def refused(self, member: Member, ticket: Ticket, refused: Refused) -> None:
-        self._dispatcher.refused(member, ticket, refused)
+    def refused(self, worker: WorkerClient, request: RequestState, refused: Refused) -> None:
+        self._dispatcher.refused(worker, request, refused)
 
-    def prefilled(self, member: Member, ticket: Ticket) -> None:
-        self._dispatcher.prefilled(member, ticket)
+    def prefilled(self, worker: WorkerClient, request: RequestState) -> None:
+        self._dispatcher.prefilled(worker, request)
 
-    def trial_granted(self, member: Member) -> None:
-        self._dispatcher.trial_granted(member)
+    def quarantine_granted(self, worker: WorkerClient) -> None:
+        self._dispatcher.quarantine_granted(worker)
 
     def cancelled(self, cancel: Cancel) -> None:
         self.on_cancel(cancel.tenant, cancel.name)
 
-    def _connected(self) -> list[Member]:
-        return [member for member in self._members.values() if member.connected]
+    def _connected(self) -> list[WorkerClient]:
+        return [worker for worker in self._workers.values() if worker.connected]
 
-    def _enlist(self, sources: dict[Address, Address]) -> None:
+    def _set_workers(self, sources: dict[Address, Address]) -> None:
         self._sources |= sources
-        for address in sources.keys() - self._members.keys():
-            self._members[address] = Member(address, self._mesh, self)
-        for address, member in self._members.items():
-            member.leaving = address not in sources
+        for address in sources.keys() - self._workers.keys():
+            self._workers[address] = WorkerClient(address, self._mesh, self)
+        for address, worker in self._workers.items():
+            worker.leaving = address not in sources
         self.changed()
 
-    def _survey(self) -> None:
-        members = list(self._members.values())
-        self._dispatcher.set_members(members)
-        infos = [member.info for member in members if member.ready and member.info]
+    def _refresh(self) -> None:
+        workers = list(self._workers.values())
+        self._dispatcher.set_workers(workers)
+        infos = [worker.info for worker in workers if worker.ready and worker.info]
         if not infos:
             self._ready.clear()
             return
@@ -209,21 +234,22 @@ class Pool:
             context_length=min(info.context_length for info in infos),
             total_pages=min(info.total_pages for info in infos),
             max_running_requests=min(info.max_running_requests for info in infos),
+            recurrent=any(info.recurrent for info in infos),  # one may have a hybrid to draft
         )
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(HEARTBEAT_INTERVAL, self._tick)
-        for address, member in list(self._members.items()):
-            if member.leaving and not member.cargo.tickets:
-                del self._members[address], self._sources[address]
-                self.lost(member, member.close(), crashed=False)
+        for address, worker in list(self._workers.items()):
+            if worker.leaving and not worker.inflight.requests:
+                del self._workers[address], self._sources[address]
+                self.lost(worker, worker.close(), crashed=False)
             else:
-                member.tick()
-        self._survey()
+                worker.tick()
+        self._refresh()
         self._dispatcher.tick()
 
     def _samples(self) -> list[WorkerSample]:
         return [
-            WorkerSample(m.url, m.state is State.READY, m.load, m.info.total_pages if m.info else 0)
-            for m in self._members.values()
+            WorkerSample(w.url, self._names.get(at, w.url), w.state is State.READY, w.load, w.info)
+            for at, w in self._workers.items()
         ]

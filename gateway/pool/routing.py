@@ -8,7 +8,7 @@ from zlib import crc32
 
 from msgspec import Struct
 
-from protocol.wire import Job
+from trunkline.protocol.wire import Job
 
 LONG_SYSTEM_TOKENS = 256  # from here on, the system message and tools alone are the key
 OPENING_TOKENS = 512  # of a first turn; requests that share as much belong together

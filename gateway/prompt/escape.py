@@ -12,9 +12,9 @@ import msgspec
 from msgspec.structs import replace
 from tokenizers import Tokenizer, normalizers
 
-from gateway.errors import ApiError
-from gateway.request import Conversation, Message, PastCall
-from shared.child import StartupError
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.request import Conversation, Message, PastCall
+from trunkline.shared.child import StartupError
 
 MARK = "\U0001d0f5\U0001d0f3"  # printable, so that `repr` and `tojson` leave it as it is
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from shared.child import StartupError
+from trunkline.shared.child import StartupError
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_VALUES = frozenset({"first", "last", "index", "index0", "length"})
@@ -26,7 +27,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         self.filters["tojson"] = _to_json
-        self.globals.update(raise_exception=_raise_exception, strftime_now=time.strftime)
+        self.globals.update(
+            namespace=_namespace, raise_exception=_raise_exception, strftime_now=time.strftime
+        )
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
@@ -35,6 +38,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if (kind is str and attribute in _PLAIN_STRING_METHODS) or (
             kind is LoopContext and attribute in _LOOP_VALUES
         ):
+            return getattr(obj, attribute)
+        if kind is _OwnList and attribute in ("append", "pop"):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
@@ -58,6 +63,14 @@ class _GenerationTag(Extension):
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
         return nodes.Scope(body, lineno=line)
+
+
+class _OwnList(list[Any]):
+    """A copy that only the template holds, and so may change. Kimi's keeps a queue of ids."""
+
+
+def _namespace(*args: Any, **values: Any) -> Namespace:
+    return Namespace(*args, **{k: _OwnList(v) if type(v) is list else v for k, v in values.items()})
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **more: Any) -> str:

@@ -1,34 +1,42 @@
 """Renders a conversation with the model's chat template, as transformers would."""
 
-import re
+import json
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
 from jinja2 import Template, TemplateSyntaxError
 from jinja2.runtime import Context
+from msgspec.structs import replace
 
-from gateway.errors import ApiError
-from gateway.prompt.arguments import whole_object
-from gateway.prompt.sandbox import Sandbox
-from gateway.request import Conversation, Message, PastCall, Tool
-from shared.child import StartupError
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.prompt.arguments import whole_object
+from trunkline.gateway.prompt.probes import (
+    PROBE_TOOLS,
+    Capabilities,
+    Notation,
+    learn_capabilities,
+    learn_notation,
+    sample_with_tools,
+)
+from trunkline.gateway.prompt.sandbox import Sandbox
+from trunkline.gateway.request import Conversation, Message, PastCall, Tool
+from trunkline.shared.child import StartupError
 
 _CUT_HERE = "TRUNKLINE0FINAL0MESSAGE0ENDS"
 _MAX_MENDED = 65536  # characters of a cut-off call; mending takes Python for each value
 _OWN_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt"})
-# Such a template writes a call's arguments with `+`, so it needs them as JSON text.
-_JOINS_ARGUMENTS = re.compile(
-    r"""\+\s*\w+(\.function|\[.function.\])(\.arguments|\[.arguments.\])\s*\+"""
-)
-# Such a template writes them one by one, so it needs an object.
-_LISTS_ARGUMENTS = re.compile(r"""arguments(['"]\])?\s*[|.]\s*(items|dictsort)\b""")
-# Such a template writes the calls only of a message whose content is null.
-_CALLS_NEED_NULL = re.compile(r"""assistant['"] and message\[.content.\] is none\s*-?%}""")
 
 
 class ChatTemplate:
-    def __init__(self, sources: dict[str, str], named_tokens: dict[str, str]) -> None:
+    def __init__(
+        self,
+        sources: dict[str, str],
+        named_tokens: dict[str, str],
+        defaults: dict[str, Any] | None = None,
+    ) -> None:
+        """`defaults` are the operator's values of the template's variables."""
         sandbox = Sandbox()
         self._variables = {**sandbox.globals, **named_tokens}
         used = {name: sources[name] for name in ("default", "tool_use") if name in sources}
@@ -40,18 +48,28 @@ class ChatTemplate:
                 "Pass a sound one with --chat-template."
             ) from None
         self.source = used.get("tool_use", used.get("default"))
-        self._knows_developer = bool(re.search("['\"]developer['\"]", self.source or ""))
-        self._wants_argument_text = bool(_JOINS_ARGUMENTS.search(self.source or ""))
-        self._wants_argument_object = bool(_LISTS_ARGUMENTS.search(self.source or ""))
-        self._calls_need_null = bool(_CALLS_NEED_NULL.search(self.source or ""))
+        # By whether there are tools, which may choose another template, or another part of it.
+        self._notations: dict[bool, Notation] = {}
+        self._capabilities: dict[bool, Capabilities] = {}
+        for tools in ((), PROBE_TOOLS):
+            base = Conversation((), tools, template_kwargs=defaults or {})
+            self._notations[bool(tools)] = learn_notation(lambda n: partial(self._render, n), base)
+            self._capabilities[bool(tools)] = learn_capabilities(self.render, base)
+        self.sample = sample_with_tools(self.render, base)
+
+    def capabilities(self, conversation: Conversation) -> Capabilities:
+        return self._capabilities[bool(conversation.tools)]
 
     def render(self, conversation: Conversation) -> str:
+        return self._render(self._notations[bool(conversation.tools)], conversation)
+
+    def _render(self, notation: Notation, conversation: Conversation) -> str:
         if own := _OWN_VARIABLES.intersection(conversation.template_kwargs):
             raise ApiError(
                 f"`chat_template_kwargs` cannot set `{min(own)}`; it is a field of the request.",
                 param="chat_template_kwargs",
             )
-        messages = [self._message(message) for message in conversation.messages]
+        messages = [_message(message, notation) for message in conversation.messages]
         if not messages:
             raise ApiError("`messages` must hold at least one message.", param="messages")
         continues = conversation.continue_final_message
@@ -62,7 +80,7 @@ class ChatTemplate:
             "documents": None,
             **conversation.template_kwargs,
             "messages": messages,
-            "tools": [_tool(tool) for tool in conversation.tools] or None,
+            "tools": [_tool(tool, notation) for tool in conversation.tools] or None,
             "add_generation_prompt": conversation.add_generation_prompt and not continues,
         }
         text = _run(self._choose(conversation), variables)
@@ -78,44 +96,66 @@ class ChatTemplate:
             param="messages",
         )
 
-    def _message(self, message: Message) -> dict[str, Any]:
-        # Templates silently drop a role that they do not know.
-        as_system = message.role == "developer" and not self._knows_developer
-        role = "system" if as_system else message.role
-        fields: dict[str, Any] = {"role": role, "content": message.content}
-        if message.reasoning is not None:
-            fields["reasoning_content"] = fields["thinking"] = message.reasoning
-        if message.calls:
-            fields["tool_calls"] = [self._call(call) for call in message.calls]
-            if self._calls_need_null:
-                fields["content"] = None
-        if message.call_id is not None:
-            fields["tool_call_id"] = message.call_id
-        if message.name is not None:
-            fields["name"] = message.name
-        return fields
 
-    def _call(self, call: PastCall) -> dict[str, Any]:
-        arguments: Any = call.arguments.strip() or "{}"
-        if not self._wants_argument_text:
-            # A cut-off call stays the text that it was, so that the conversation can go on.
-            with suppress(msgspec.MsgspecError, RecursionError):
-                arguments = msgspec.json.decode(arguments)
-        if self._wants_argument_object and not isinstance(arguments, dict):
-            arguments = {}
-            with suppress(msgspec.MsgspecError, RecursionError):
-                arguments = msgspec.json.decode(whole_object(call.arguments[:_MAX_MENDED]))
-        function = {"name": call.name, "arguments": arguments}
-        return {"id": call.id, "type": "function", "function": function}
+def _message(message: Message, notation: Notation) -> dict[str, Any]:
+    # Templates silently drop a role that they do not know.
+    as_system = message.role == "developer" and not notation.developer
+    role = "system" if as_system else message.role
+    fields: dict[str, Any] = {"role": role, "content": message.content}
+    if message.reasoning is not None:
+        fields["reasoning_content"] = fields["thinking"] = message.reasoning
+    if message.calls:
+        fields["tool_calls"] = [_call(call, notation) for call in message.calls]
+        if notation.null_content:
+            fields["content"] = None
+    if message.call_id is not None:
+        fields["tool_call_id"] = message.call_id
+    if message.name is not None:
+        fields["name"] = message.name
+    return fields
 
 
-def _tool(tool: Tool) -> dict[str, Any]:
+def _call(call: PastCall, notation: Notation) -> dict[str, Any]:
+    arguments: Any = call.arguments.strip() or "{}"
+    if not notation.argument_text:
+        # A cut-off call stays the text that it was, so that the conversation can go on.
+        with suppress(msgspec.MsgspecError, RecursionError):
+            arguments = msgspec.json.decode(arguments)
+    if notation.argument_object and not isinstance(arguments, dict):
+        arguments = {}
+        with suppress(msgspec.MsgspecError, RecursionError):
+            arguments = msgspec.json.decode(whole_object(call.arguments[:_MAX_MENDED]))
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _tool(tool: Tool, notation: Notation) -> dict[str, Any]:
+    if notation.whole_tools:
+        parameters = dict(tool.parameters or {"type": "object"})
+        parameters.setdefault("properties", {})
+        tool = replace(tool, description=tool.description or "", parameters=parameters)
+    if notation.default_text and tool.parameters:
+        tool = replace(tool, parameters=_with_defaults_as_text(tool.parameters))
     function: dict[str, Any] = {"name": tool.name}
     if tool.description is not None:
         function["description"] = tool.description
     if tool.parameters is not None:
         function["parameters"] = tool.parameters
     return {"type": "function", "function": function}
+
+
+def _with_defaults_as_text(parameters: dict[str, Any]) -> dict[str, Any]:
+    def written(schema: Any) -> Any:
+        match schema:
+            case {"default": str()}:
+                return schema
+            case {"default": value, "enum": _} | {"default": value, "oneOf": _}:
+                return schema | {"default": json.dumps(value, ensure_ascii=False)}
+        return schema
+
+    if not isinstance(properties := parameters.get("properties"), dict):
+        return parameters
+    return parameters | {"properties": {name: written(each) for name, each in properties.items()}}
 
 
 def _run(template: Template, variables: dict[str, Any]) -> str:

@@ -15,12 +15,12 @@ from itertools import islice
 
 from tokenizers import Tokenizer
 
-from gateway.prompt.words import Words, in_parts, splits_before_spaces
+from trunkline.gateway.prompt.parts import in_parts, splits_before_spaces
 
 ID_BYTES = 4  # ids are packed as int32
 MAX_CHARACTERS_PER_TOKEN = 32  # on average; only padding is sparser, and it is slow to tokenize
 _ALWAYS_TRIED_CHARACTERS = 2**20
-_INLINE_CHARACTERS = 4096  # about a millisecond
+_INLINE_CHARACTERS = 4096  # a few milliseconds; for less, a thread costs more than it frees
 # These bound the work on the loop; the rest of the text is one segment.
 _MAX_SEGMENTS, _MAX_SEARCHED_CHARACTERS = 2048, 2**21
 _ENTRY_OVERHEAD = 250  # bytes
@@ -51,9 +51,7 @@ class TokenCache:
         self._cuts = re.compile(
             "|".join(map(re.escape, _cut_tokens(tokenizer, template))) or "(?!)"
         )
-        by_words = splits_before_spaces(tokenizer)
-        self._tokenize_short = Words(self._tokenize).tokenize if by_words else self._tokenize
-        self._tokenize_long = self._tokenize_in_parts if by_words else self._tokenize
+        self._tokenize = self._in_parts if splits_before_spaces(tokenizer) else self._whole
         self._capacity = capacity
         self._entries: OrderedDict[_Key, bytes] = OrderedDict()
         self._running: dict[_Key, asyncio.Future[dict[str, bytes]]] = {}
@@ -81,7 +79,7 @@ class TokenCache:
                 found[segment] = ids
         characters = sum(map(len, missing))
         if characters <= _INLINE_CHARACTERS:
-            found |= self._keep(salt, self._tokenize_short(list(missing)))
+            found |= self._keep(salt, self._tokenize(list(missing)))
         else:
             loop = asyncio.get_running_loop()
             refuse_hopeless(characters, limit)
@@ -102,19 +100,19 @@ class TokenCache:
 
         if new := [segment for segment in segments if (salt, segment) not in self._running]:
             loop = asyncio.get_running_loop()
-            job = loop.run_in_executor(self._executor, self._tokenize_long, new)
+            job = loop.run_in_executor(self._executor, self._tokenize, new)
             job.add_done_callback(finish)
             self._running.update({(salt, segment): job for segment in new})
         return {self._running[salt, segment] for segment in segments}
 
-    def _tokenize(self, segments: list[str]) -> dict[str, bytes]:
+    def _whole(self, segments: list[str]) -> dict[str, bytes]:
         # Unlike `encode`, this computes no offsets and releases the GIL.
         encodings = self._tokenizer.encode_batch_fast(segments, add_special_tokens=False)
         return {s: array("i", e.ids).tobytes() for s, e in zip(segments, encodings, strict=True)}
 
-    def _tokenize_in_parts(self, segments: list[str]) -> dict[str, bytes]:
+    def _in_parts(self, segments: list[str]) -> dict[str, bytes]:
         cut = {segment: in_parts(segment) for segment in segments}
-        ids = self._tokenize([part for parts in cut.values() for part in parts])
+        ids = self._whole([part for parts in cut.values() for part in parts])
         return {segment: b"".join(map(ids.__getitem__, parts)) for segment, parts in cut.items()}
 
     def _probe(self, text: str, limit: int) -> None:

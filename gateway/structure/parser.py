@@ -6,14 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from gateway.events import CallArguments, CallOpened, Content, Text, Thought
-from gateway.structure.calls.arguments import read_arguments
-from gateway.structure.calls.formats import CallFormat
-from gateway.structure.calls.signature import Signature
-from gateway.structure.schema.checker import violation
-from gateway.structure.schema.model import Schema
-from gateway.structure.stream import Exhausted, Needles, Reading, Stream
-from gateway.structure.thinking import AFTER_THINKING, Thinking
+from trunkline.gateway.events import CallArguments, CallOpened, Content, Text, Thought
+from trunkline.gateway.structure.calls.arguments import read_arguments
+from trunkline.gateway.structure.calls.formats import CallFormat
+from trunkline.gateway.structure.calls.signature import Signature
+from trunkline.gateway.structure.schema.checker import violation
+from trunkline.gateway.structure.schema.model import Schema
+from trunkline.gateway.structure.stream import Exhausted, Needles, Reading, Stream
+from trunkline.gateway.structure.thinking import AFTER_THINKING, Thinking
 
 _ID_LETTERS = string.ascii_letters + string.digits
 
@@ -27,7 +27,7 @@ class Calls:
         self.triggers = form.triggers(list(signatures))
         self.openings = form.openings(list(signatures))
         self.trigger = Needles(*self.triggers)
-        self.after_name = Needles(form.after_name)
+        self.after_name = Needles(form.after_name) if form.after_name else Needles("<", "{")
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Parser:
         self._events: list[Content] = []
         self._value: list[str] | None = None  # the text so far of a value that will be checked
         self._direct = False  # all that is left is text
+        self._ending: _Ending | None = None
         self._cut_off = False
         self._reading = self._read(thinking)
 
@@ -69,6 +70,9 @@ class Parser:
     def finish(self, cut_off: bool) -> list[Content]:
         self._stream.ended, self._cut_off = True, cut_off
         next(self._reading, None)
+        if ending := self._ending:
+            self._ending = None
+            self._text(ending.rest())
         if self._direct and self._layout.unheld and not cut_off:
             self._check(self._layout.unheld, "The answer breaks its schema")
         return self._events
@@ -80,14 +84,24 @@ class Parser:
     def _read(self, thinking: Thinking | None) -> Reading[None]:
         stream, layout = self._stream, self._layout
         with suppress(Exhausted):
-            if thinking is not None and (yield from self._read_thinking(thinking)):
-                yield from stream.whitespace() if layout.free else stream.skip(AFTER_THINKING)
+            reasoned = thinking is not None and (yield from self._read_thinking(thinking))
+            if layout.calls_only or (reasoned and layout.free):
+                yield from stream.whitespace()
+            elif reasoned:
+                yield from stream.skip(AFTER_THINKING)
+            if reasoned and layout.free and thinking and thinking.tags.answer:
+                yield from self._unwrap(*thinking.tags.answer)
             calls = layout.calls
             expects_calls = layout.free or layout.calls_only
             if calls and (expects_calls or (yield from self._opens_with_call(calls))):
                 yield from self._read_text_and_calls(calls)
             else:
                 self._read_rest()
+
+    def _unwrap(self, opening: str, closing: str) -> Reading[None]:
+        if (yield from self._stream.skip(opening)):
+            yield from self._stream.whitespace()
+            self._ending = _Ending(closing)
 
     def _read_rest(self) -> None:
         self._direct = True
@@ -142,14 +156,22 @@ class Parser:
             yield from stream.skip(" " * form.padded)
             yield from self._expect(form.opening + form.before_name)
         while True:
-            name = tool or (yield from stream.word(calls.after_name))
+            name = tool or (yield from self._read_name(calls))
             yield from self._read_call(form, name, calls.signatures.get(name, Signature()))
-            yield from self._expect(form.after_arguments)
+            if form.after_arguments:  # and any trailer before it
+                yield from stream.word(Needles(form.after_arguments))
             if form.separator is None or (yield from stream.sees(form.closing)):
                 yield from self._expect(form.closing)
                 return
             yield from self._expect(form.separator + form.before_name)
             tool = None
+
+    def _read_name(self, calls: Calls) -> Reading[str]:
+        form, pieces = calls.form, list[str]()
+        end = yield from self._stream.until(calls.after_name, pieces.append)
+        self._stream.put_back(end.removeprefix(form.after_name))
+        name = "".join(pieces)
+        return name.rsplit(form.call_id.marker, 1)[0] if form.call_id else name
 
     def _open_call(self, form: CallFormat, name: str) -> None:
         call_id = form.id_prefix + "".join(random.choices(_ID_LETTERS, k=form.id_length))
@@ -158,7 +180,7 @@ class Parser:
     def _read_call(self, form: CallFormat, name: str, signature: Signature) -> Reading[None]:
         self._open_call(form, name)
         self._value = [] if signature.unheld else None
-        yield from read_arguments(form.arguments, self._stream, signature, self._arguments)
+        yield from read_arguments(form, self._stream, signature, self._arguments)
         self.calls += 1
         if signature.unheld:
             self._check(signature.unheld, f"A call of `{name}` breaks the tool's schema")
@@ -179,6 +201,8 @@ class Parser:
         self._events.append(Thought(self._choice, text))
 
     def _text(self, text: str) -> None:
+        if self._ending:
+            text = self._ending.add(text)
         if text:
             self._events.append(Text(self._choice, text))
             if self._value is not None:
@@ -208,3 +232,22 @@ class _Trimmed:
             self.held, self.started = text[len(kept) :], True
         else:
             self.held += text
+
+
+class _Ending:
+    """Holds back a tag, with the whitespace around it, for as long as it may end the text."""
+
+    def __init__(self, tag: str) -> None:
+        self._tag = tag
+        self._held = ""
+
+    def add(self, text: str) -> str:
+        text = self._held + text
+        head, first, tail = text.rpartition(self._tag[0])
+        may_end = self._tag.startswith(first + tail) or (first + tail).rstrip() == self._tag
+        passed = (head if first and may_end else text).rstrip()
+        self._held = text[len(passed) :]
+        return passed
+
+    def rest(self) -> str:
+        return "" if self._held.strip() == self._tag else self._held

@@ -3,41 +3,30 @@
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
 from tokenizers import Tokenizer
 
-from gateway.errors import ApiError
-from gateway.request import Conversation, Reasoning, Request, ToolChoice
-from gateway.structure.answers import Answer, AnswerWriter, Wish, after_thinking
-from gateway.structure.calls.formats import HARMONY, HERMES, call_format
-from gateway.structure.calls.prompting import (
-    with_calls_as_text,
-    with_ids_of_length,
-    with_single_calls,
-    with_tools_described,
-)
-from gateway.structure.harmony.grammar import after_analysis, answer_in_channels
-from gateway.structure.harmony.markup import MARKS, STOPS
-from gateway.structure.harmony.parser import HarmonyParser
-from gateway.structure.harmony.prompt import render_harmony
-from gateway.structure.parser import Layout, Parser
-from gateway.structure.schema.values import Style
-from gateway.structure.thinking import Reasoner, Thinking
-from protocol.constraints import Constraint
-from shared.settings.structure import StructureSettings
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.request import Conversation, Reasoning, Request, ToolChoice
+from trunkline.gateway.structure.answers import Answer, AnswerWriter, Wish, after_thinking
+from trunkline.gateway.structure.calls.formats import HARMONY, HERMES, call_format
+from trunkline.gateway.structure.harmony.grammar import after_analysis, answer_in_channels
+from trunkline.gateway.structure.harmony.parser import HarmonyParser
+from trunkline.gateway.structure.harmony_markup import MARKS
+from trunkline.gateway.structure.parser import Layout, Parser
+from trunkline.gateway.structure.schema.values import Style
+from trunkline.gateway.structure.thinking import Reasoner, Thinking
+from trunkline.protocol.constraints import Budget, Constraint
+from trunkline.shared.settings.structure import StructureSettings
 
 MAX_SOURCE_BYTES = 2**20  # of a request's format and tools together
 _CACHE_BYTES = 16 * 2**20  # of text; the objects around it take a few times as much
 _PLANS_PER_ANSWER = 8
 _NO_TOOLS = ToolChoice()
 _MARKUP = re.compile(r"{[{%].*?[%}]}", re.DOTALL)
-# Llama 3's and Mistral's templates raise an error unless these hold.
-_SINGLE_CALL = re.compile(r"tool_calls\s*\|\s*length\s*(==|!=)\s*1\b")
-_ID_LENGTH = re.compile(r"id\W{0,2}\s*\|\s*length\s*(!=|<)\s*9\b")
 
 
 @dataclass(frozen=True)
@@ -72,56 +61,43 @@ class Structure:
         template_source: str | None,
         tokenizer: Tokenizer,
         template_defaults: dict[str, Any] | None = None,
+        template_sample: str = "",
     ) -> None:
         template = template_source or ""
-        own_format = call_format(settings.tool_call_parser, template)
+        own_format = call_format(settings.tool_call_parser, template, template_sample)
         self._harmony = harmony = own_format is HARMONY
         self._reasoner = Reasoner(
             "harmony" if harmony else settings.reasoning_parser, template, template_defaults
         )
-        self._form = own_format or HERMES
+        self.form = own_format or HERMES
         code = " ".join(_MARKUP.findall(template))
-        self._renders_tools = harmony or bool(re.search(r"\btools\b", code))
-        self._renders_calls = self._renders_tools or "tool_calls" in code
-        self._unknown_format = own_format is None and self._renders_calls
-        self._single_calls = bool(_SINGLE_CALL.search(code))
-        self._short_ids = bool(_ID_LENGTH.search(code))
+        knows_tools = bool(re.search(r"\btools\b|tool_calls", code))
+        self._unknown_format = own_format is None and knows_tools
         one_line = settings.constrained_json_disable_any_whitespace
         tags = self._reasoner.tags
-        # Free text that could open the reasoning itself would slip past the reasoning's rules.
-        excludes = (tags.opening,) if tags else ()
         style = Style.ONE_LINE if one_line else Style.INDENTED
-        self._writer = AnswerWriter(self._form, style, excludes)
+        self._writer = AnswerWriter(self.form, style, tags)
 
         added = tokenizer.get_added_tokens_decoder()
-        self._special = {token.content: id_ for id_, token in added.items() if token.special}
+        # By their first two characters, so that a grammar is not searched for each of hundreds.
+        self._special: dict[str, dict[str, int]] = {}
+        for id_, token in added.items():
+            if token.special:
+                self._special.setdefault(token.content[:2], {})[token.content] = id_
         self._tag_ids = self._special_in(tags.opening + tags.closing if tags else "")
+        self._call_ids = self._special_in(" ".join(self.form.tags()))
         self._plain = AnswerPlan()
         self._plain_channels = AnswerPlan(
             keep_special=self._special_in("".join(MARKS)), layout=Layout(channels=True)
         )
-        # Besides the model's own, which may lack one.
-        self.stop_ids = tuple(self._special_in("".join(STOPS) if harmony else ""))
+        self.stop_ids = tuple(self._special_in("".join(self.form.stops)))
         self._lock = threading.Lock()
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
         self._size = 0
 
     def adapt(self, conversation: Conversation, reasoning: Reasoning) -> Conversation:
-        """The conversation that the template is to render."""
-        conversation = self._reasoner.adapt(conversation, reasoning)
-        if not self._renders_calls and any(m.calls or m.call_id for m in conversation.messages):
-            conversation = with_calls_as_text(conversation, self._form)
-        if self._single_calls:
-            conversation = with_single_calls(conversation)
-        if self._short_ids:
-            conversation = with_ids_of_length(conversation, 9)
-        if conversation.tools and not self._renders_tools:
-            conversation = with_tools_described(conversation, self._form)
-        return conversation
-
-    def render(self, conversation: Conversation, template: Callable[[Conversation], str]) -> str:
-        """The prompt of an adapted conversation."""
-        return render_harmony(conversation, template) if self._harmony else template(conversation)
+        """The conversation with the template's switches for reasoning set."""
+        return self._reasoner.adapt(conversation, reasoning)
 
     def is_new(self, request: Request, conversation: Conversation | None) -> bool:
         """Whether `plan` must write a grammar, which may take a second, not microseconds."""
@@ -180,7 +156,7 @@ class Structure:
             )
         writer = self._writer
         answer = answer_in_channels(writer, wish) if wish.channels else writer.answer(wish)
-        entry = _Entry(answer, len(key) + len(msgspec.json.encode(answer.element)), {})
+        entry = _Entry(answer, len(key) + len(msgspec.json.encode(answer.grammars)), {})
         with self._lock:
             if key not in self._entries:
                 self._entries[key] = entry
@@ -190,20 +166,31 @@ class Structure:
         return entry
 
     def _new_plan(self, wish: Wish, answer: Answer, thinking: Thinking | None) -> AnswerPlan:
-        if thinking and not thinking.expected and (thinking.budget == 0 or answer.ambiguous):
+        # Free text could open the reasoning all the same, so there a budget of 0 must close it.
+        may_open = answer.layout.free and not wish.channels
+        unwanted = thinking and thinking.budget == 0 and not may_open
+        if thinking and not thinking.expected and (unwanted or answer.ambiguous):
             thinking = None
         reasoned = after_analysis if wish.channels else after_thinking
-        element = reasoned(answer, thinking) if thinking else answer.element
-        grammar = msgspec.json.encode({"type": "structural_tag", "format": element}).decode()
-        special = self._special_in(grammar)
+        grammars = [reasoned(grammar, answer, thinking) for grammar in answer.grammars]
+        lark = tuple(grammar for grammar in grammars if isinstance(grammar, str))
+        tags = [{"type": "structural_tag", "format": g} for g in grammars if not isinstance(g, str)]
+        tag = msgspec.json.encode(tags[0]).decode() if tags else ""
+        # Free text may quote the reasoning's tags.
+        special = self._special_in("".join([tag, *lark])) | self._tag_ids
+        if answer.layout.calls:  # a grammar may spell their tags in pieces
+            special |= self._call_ids
+        budget = None
+        if thinking and thinking.budget is not None:
+            opening = "" if thinking.opened else thinking.tags.opening
+            budget = Budget(thinking.budget, opening, thinking.tags.closing)
         stops_apply = wish.format is None or wish.format.kind in ("regex", "ebnf")
-        constraint = Constraint(
-            grammar, tuple(sorted(special)), thinking.budget if thinking else None
-        )
+        constraint = Constraint(tag, tuple(sorted(special)), lark, budget)
         return AnswerPlan(constraint, special, stops_apply, thinking, answer.layout)
 
     def _special_in(self, text: str) -> frozenset[int]:
-        return frozenset(id_ for content, id_ in self._special.items() if content in text)
+        groups = (group for start, group in self._special.items() if start in text)
+        return frozenset(id_ for group in groups for word, id_ in group.items() if word in text)
 
 
 def _shapes_answer(wish: Wish) -> bool:

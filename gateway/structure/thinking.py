@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from gateway.errors import ApiError
-from gateway.request import Conversation, Reasoning
-from gateway.structure.harmony.markup import ANALYSIS, MESSAGE, NEXT
-from shared.child import StartupError
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.request import Conversation, Reasoning
+from trunkline.gateway.structure.harmony_markup import ANALYSIS, MESSAGE, NEXT
+from trunkline.shared.child import StartupError
 
 AFTER_THINKING = "\n\n"  # before an answer that has a format
 
@@ -23,6 +23,10 @@ class Tags(NamedTuple):
     opening: str
     closing: str
     names: tuple[str, ...]  # ours first, then SGLang's and vLLM's
+    answer: tuple[str, str] | None = None  # the tags around a free answer that follows
+
+    def show_in(self, text: str) -> bool:
+        return self.closing in text and "".join(self.answer or ()) in text
 
 
 class Thinking(NamedTuple):
@@ -35,9 +39,15 @@ class Thinking(NamedTuple):
 _THINK_NAMES = (
     *("think", "qwen3", "qwen3-thinking", "smollm3", "deepseek-r1", "deepseek_r1", "deepseek-v3"),
     *("deepseek_v3", "glm45", "kimi_k2", "step3", "minimax_m2", "olmo3", "nano_v3", "interns1"),
+    *("glm47", "minimax", "deepseek-v4", "deepseek_v4", "nemotron_3", "nemotron_v3"),
+    *("minimax-append-think", "minimax_m2_append_think"),
 )
+# The first that show in a template are that template's.
 TAGS = (
+    Tags("<think>", "</think>", ("granite",), ("<response>", "</response>")),
+    Tags("Here is my thought process:", "Here is my response:", ("granite",)),
     Tags("<think>", "</think>", _THINK_NAMES),
+    Tags("<|channel>thought", "<channel|>", ("gemma4",)),
     Tags("[THINK]", "[/THINK]", ("mistral",)),
     Tags("◁think▷", "◁/think▷", ("kimi",)),
     Tags("<seed:think>", "</seed:think>", ("seed_oss",)),
@@ -54,6 +64,7 @@ class Reasoner:
         self.tags = _tags(name, template)
         self._takes_effort = "reasoning_effort" in template
         variables = re.findall(r"{[%{][^}]*?(?<![\w.'\"<])(\w*thinking)\b(?![\"'])", template)
+        self._takes_budget = bool(re.search(r"{[%{][^}]*\bthinking_budget\b", template))
         self._switches = [switch for switch in _SWITCHES if switch in variables]
 
     def adapt(self, conversation: Conversation, reasoning: Reasoning) -> Conversation:
@@ -69,6 +80,8 @@ class Reasoner:
         wanted: dict[str, object] = dict.fromkeys(self._switches, effort != "none" and budget != 0)
         if effort is not None and self._takes_effort:
             wanted["reasoning_effort"] = effort
+        if self._takes_budget and (tokens := self._budget(reasoning)) is not None:
+            wanted["thinking_budget"] = tokens
         return self._with_variables(conversation, self._defaults | wanted)
 
     def _with_variables(self, conversation: Conversation, values: dict[str, Any]) -> Conversation:
@@ -106,10 +119,11 @@ class Reasoner:
 
 
 def _tags(name: str | None, template: str) -> Tags | None:
+    shown = [tags for tags in TAGS if tags.show_in(template)]
     if name in (None, "auto"):
-        return next((tags for tags in TAGS if tags.closing in template), None)
-    found = next((tags for tags in TAGS if name in tags.names), None)
+        return shown[0] if shown else None
+    found = next((tags for tags in (*shown, *TAGS) if name in tags.names), None)
     if found is None and name != "none":
-        known = ", ".join(sorted(each for tags in TAGS for each in tags.names))
+        known = ", ".join(sorted({each for tags in TAGS for each in tags.names}))
         raise StartupError(f"--reasoning-parser {name} is unknown; choose none or one of {known}.")
     return found

@@ -2,14 +2,18 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
+from functools import partial
+from itertools import count
 
 from msgspec.structs import replace
 
-from gateway.core import Core
-from gateway.errors import ApiError
-from gateway.events import (
+from trunkline.gateway.core import Core
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.events import (
     CallArguments,
     CallOpened,
+    CallReturned,
     CallSent,
     Ended,
     Event,
@@ -17,10 +21,14 @@ from gateway.events import (
     Text,
     Thought,
 )
-from gateway.generation import Generation
-from gateway.request import Conversation, Message, PastCall, Request, ToolChoice
-from gateway.tools.servers import ToolServers
-from gateway.tools.toolbox import Toolbox, result_text
+from trunkline.gateway.generation import Generation
+from trunkline.gateway.request import Conversation, Message, PastCall, Request, ToolChoice
+from trunkline.gateway.tools.journal import Journal
+from trunkline.gateway.tools.servers import ToolServers
+from trunkline.gateway.tools.toolbox import Toolbox, result_text
+from trunkline.protocol.stored import Turn
+
+_INTERRUPTED = "The server restarted during this call, which may or may not have taken effect."
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +40,13 @@ class ToolLoop:
         self._core = core
         self._servers = servers
 
-    async def start(self, request: Request) -> Generation:
+    async def start(self, request: Request, journal: Journal | None = None) -> Generation:
+        """By its return, the events of all that `journal` already held are there to be taken."""
         conversation = _conversation(request)
-        if not conversation.servers:
+        if not conversation.servers and journal is None:
             return await self._core.start(request)
         whole = await self._core.open(request)
-        whole.driver = asyncio.create_task(self._drive(whole, conversation))
+        whole.driver = asyncio.create_task(self._drive(whole, conversation, journal))
         try:
             await whole.acceptance()
         except BaseException:
@@ -50,34 +59,58 @@ class ToolLoop:
             conversation = await toolbox.equip(_conversation(request))
         return await self._core.count_tokens(replace(request, prompts=(conversation,)))
 
-    async def _drive(self, whole: Generation, conversation: Conversation) -> None:
+    async def _drive(
+        self, whole: Generation, conversation: Conversation, journal: Journal | None
+    ) -> None:
         try:
             with Toolbox(self._servers) as toolbox:
-                whole.choice_ended(await self._take_turns(whole, toolbox, conversation))
+                whole.choice_ended(await self._take_turns(whole, toolbox, conversation, journal))
         except ApiError as error:
             whole.fail(error)
         except Exception:
             log.exception("Request %s failed", whole.request.caller.request_id)
             whole.fail(ApiError("The server failed; see its log.", status=500))
 
-    async def _take_turns(self, whole: Generation, toolbox: Toolbox, asked: Conversation) -> Ended:
+    async def _take_turns(
+        self, whole: Generation, toolbox: Toolbox, asked: Conversation, journal: Journal | None
+    ) -> Ended:
         request, most_tokens = whole.request, whole.request.options.max_tokens
         limit = self._servers.settings.max_tool_calls
         calls_left = min(request.max_tool_calls or limit, limit)
-        conversation = await toolbox.equip(asked)
-        generation = await self._core.start(replace(request, prompts=(conversation,)))
+        conversation = await toolbox.equip(asked) if asked.servers else asked
+        options, caught_up = request.options, max(len(journal.turns) - 1, 0) if journal else 0
         whole.events += toolbox.listings
-        whole.choice_accepted()
 
         # A call that was required has been made by the second turn, or no turn could be the last.
         allowed = conversation.tool_choice.allowed if asked.tool_choice.lasting else None
-        while True:
-            said, ended = await _relay(generation, whole, toolbox)
+        for index in count():
+            turn = journal.turn(index) if journal else Turn()
+            begun = replace(request, answered=tuple(turn.tokens), weights=turn.weights)
+            try:
+                generation = await self._core.start(
+                    replace(begun, prompts=(conversation,), options=options)
+                )
+            except ApiError as error:
+                if index and error.code == "context_length_exceeded":
+                    break
+                raise
+            if index == caught_up:
+                whole.choice_accepted()
+            note = partial(journal.note, turn, generation.choices[0]) if journal else None
+            said, ended = await _relay(generation, whole, toolbox, note)
             if ended.reason != "tool_calls" or said.calls[0].name not in toolbox.hosted:
                 return ended
             [call] = said.calls
             _tell(whole, CallSent(0))
-            result = await toolbox.call(toolbox.hosted[call.name], call.arguments)
+            if turn.output is not None:
+                result = CallReturned(0, turn.output, turn.failed)
+            elif turn.sent:
+                result = CallReturned(0, _INTERRUPTED, failed=True)
+            else:
+                if journal:
+                    await journal.sending(turn)
+                result = await toolbox.call(toolbox.hosted[call.name], call.arguments)
+            turn.output, turn.failed = result.text, result.failed
             _tell(whole, result)
 
             if not (calls_left := calls_left - 1):
@@ -92,23 +125,24 @@ class ToolLoop:
             )
             room = most_tokens and most_tokens - whole.usage.completion_tokens
             if room == 0:
-                return Ended(0, "length")
+                break
             options = replace(request.options, max_tokens=room, min_tokens=0, fit_context=True)
-            try:
-                following = replace(request, prompts=(conversation,), options=options)
-                generation = await self._core.start(following)
-            except ApiError as error:
-                if error.code == "context_length_exceeded":
-                    return Ended(0, "length")
-                raise
+        return Ended(0, "length")
 
 
-async def _relay(turn: Generation, whole: Generation, toolbox: Toolbox) -> tuple[Message, Ended]:
+async def _relay(
+    turn: Generation,
+    whole: Generation,
+    toolbox: Toolbox,
+    note: Callable[[list[Event]], None] | None,
+) -> tuple[Message, Ended]:
     """Pass on a turn's events but the last. Returns what the model said, and that event."""
     text, thought, arguments = [], [], []
     opened, ended = None, Ended(0, "abort")
     try:
         async for events in turn:
+            if note:
+                note(events)
             for event in events:
                 match event:
                     case Text():

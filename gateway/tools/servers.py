@@ -5,14 +5,13 @@ import logging
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from gateway.errors import ApiError
-from gateway.request import ServerTools, Tool
-from gateway.tools.errors import ToolError
-from shared.child import StartupError
-from shared.settings.tools import ToolSettings
+from trunkline.gateway.errors import ApiError, ToolError
+from trunkline.gateway.request import ServerTools, Tool
+from trunkline.shared.child import StartupError
+from trunkline.shared.settings.tools import ToolSettings
 
 if TYPE_CHECKING:
-    from gateway.tools.session import Session
+    from trunkline.gateway.tools.session import Session
 
 CONNECT_SECONDS = 10.0
 
@@ -25,21 +24,25 @@ class ToolServers:
         self._addresses = addresses = settings.addresses()
         self._urls = {label: url for label, url in addresses if label}
         self._nameless = {url for label, url in addresses if not label}  # until each has answered
-        self._survey: asyncio.Future[list[None]] | None = None
+        self._greeting: asyncio.Future[list[None]] | None = None
         if addresses:
             try:
-                from gateway.tools.session import Connector
+                from trunkline.gateway.tools.session import Connector
             except ImportError:
                 raise StartupError("--tool-server needs `pip install 'trunkline[mcp]'`.") from None
             self._connector = Connector()
 
     def start(self) -> None:
         """Warn of those that are down, without waiting for any."""
-        self._survey = asyncio.gather(*(self._greet(url) for _, url in self._addresses))
+        self._greeting = asyncio.gather(*(self._greet(url) for _, url in self._addresses))
 
     def close(self) -> None:
-        if self._survey is not None:
-            self._survey.cancel()
+        if self._greeting is not None:
+            self._greeting.cancel()
+
+    def may_have(self, label: str) -> bool:
+        """A server that has not yet told its name may have any."""
+        return label in self._urls or bool(self._nameless)
 
     async def open(self, wanted: ServerTools) -> tuple["Session", list[Tool]]:
         """A new session, so that no two responses share one, and the server's tools."""

@@ -15,8 +15,8 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import EmbeddedResource, TextContent, TextResourceContents
 
-from gateway.request import Tool
-from gateway.tools.errors import ToolError
+from trunkline.gateway.errors import ToolError
+from trunkline.gateway.request import Tool
 
 MAX_MESSAGE_BYTES = 8 * 2**20
 _CLOSING_SECONDS = 5.0

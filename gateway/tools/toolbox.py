@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import orjson
 from msgspec.structs import replace
 
-from gateway.errors import ApiError
-from gateway.events import CallReturned, ToolsListed
-from gateway.request import Conversation, ServerKind, ServerTools
-from gateway.tools.errors import ToolError
-from gateway.tools.servers import ToolServers
+from trunkline.gateway.errors import ApiError, ToolError
+from trunkline.gateway.events import CallReturned, ToolsListed
+from trunkline.gateway.request import Conversation, ServerKind, ServerTools
+from trunkline.gateway.tools.servers import ToolServers
 
 if TYPE_CHECKING:
-    from gateway.tools.session import Session
+    from trunkline.gateway.tools.session import Session
 
 # A built-in tool's label and tools, as OpenAI's reference servers for gpt-oss have them.
 BUILT_IN: dict[ServerKind, tuple[str, tuple[str, ...]]] = {

@@ -1,20 +1,21 @@
 """Every setting, declared once, in groups."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from shared.settings.api import ApiSettings
-from shared.settings.checkpoint import CheckpointSettings
-from shared.settings.disaggregation import DisaggregationSettings
-from shared.settings.engine import EngineSettings
-from shared.settings.lora import LoraSettings
-from shared.settings.model import ModelSettings
-from shared.settings.pool import PoolSettings
-from shared.settings.server import ServerSettings
-from shared.settings.speculation import SpeculationSettings
-from shared.settings.store import StoreSettings
-from shared.settings.structure import StructureSettings
-from shared.settings.tiers import TierSettings
-from shared.settings.tools import ToolSettings
+from trunkline.shared.settings.api import ApiSettings
+from trunkline.shared.settings.checkpoint import CheckpointSettings
+from trunkline.shared.settings.disaggregation import DisaggregationSettings
+from trunkline.shared.settings.engine import EngineSettings
+from trunkline.shared.settings.kv_offload import KVOffloadSettings
+from trunkline.shared.settings.limits import LimitSettings
+from trunkline.shared.settings.lora import LoraSettings
+from trunkline.shared.settings.model import ModelSettings
+from trunkline.shared.settings.pool import PoolSettings
+from trunkline.shared.settings.server import ServerSettings
+from trunkline.shared.settings.speculation import SpeculationSettings
+from trunkline.shared.settings.store import StoreSettings
+from trunkline.shared.settings.structure import StructureSettings
+from trunkline.shared.settings.tools import ToolSettings
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,16 @@ class Settings:
     engine: EngineSettings = field(default_factory=EngineSettings)
     speculation: SpeculationSettings = field(default_factory=SpeculationSettings)
     lora: LoraSettings = field(default_factory=LoraSettings)
-    tiers: TierSettings = field(default_factory=TierSettings)
+    kv_offload: KVOffloadSettings = field(default_factory=KVOffloadSettings)
     disaggregation: DisaggregationSettings = field(default_factory=DisaggregationSettings)
     api: ApiSettings = field(default_factory=ApiSettings)
+    limits: LimitSettings = field(default_factory=LimitSettings)
     structure: StructureSettings = field(default_factory=StructureSettings)
     tools: ToolSettings = field(default_factory=ToolSettings)
     pool: PoolSettings = field(default_factory=PoolSettings)
     store: StoreSettings = field(default_factory=StoreSettings)
+
+    def __post_init__(self) -> None:
+        nextn = self.speculation.speculative_algorithm == "NEXTN"
+        if nextn and self.model.model_impl == "transformers":  # whose code has no prediction layer
+            object.__setattr__(self, "model", replace(self.model, model_impl="auto"))

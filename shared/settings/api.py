@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from shared.settings.declare import setting
+from trunkline.protocol.sampling import MAX_TOP_LOGPROBS
+from trunkline.shared.settings.declare import setting
 
 _SAMPLING_RANGES = {
     "temperature": (0, 100),
@@ -38,6 +39,20 @@ class ApiSettings:
         "Default: no deadline.",
         minimum=0.001,
     )
+    max_logprobs: int = setting(
+        20,
+        "The most alternatives that a request may ask for beside each token. -1, or anything above "
+        f"it, means {MAX_TOP_LOGPROBS:,}.",
+        minimum=-1,
+    )
+    enable_force_include_usage: bool = setting(
+        False,
+        "End every chat and completions stream with its usage, whatever `stream_options` says.",
+        aliases=("--stream-response-default-include-usage",),
+    )
+    return_tokens_as_token_ids: bool = setting(
+        False, "The default of the request field of that name: logprobs name tokens `token_id:N`."
+    )
     isolate_cache_by_key: bool = setting(
         False, "Keep each API key's prefix cache apart, so that timing reveals no other's prompts."
     )
@@ -47,6 +62,10 @@ class ApiSettings:
     token_cache_mb: int = setting(
         32, "MiB in each gateway for the token ids of text that it has seen.", minimum=0
     )
+
+    @property
+    def top_logprobs(self) -> int:
+        return self.max_logprobs if 0 <= self.max_logprobs < MAX_TOP_LOGPROBS else MAX_TOP_LOGPROBS
 
     def __post_init__(self) -> None:
         for name, value in (self.override_generation_config or {}).items():

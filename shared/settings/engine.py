@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from shared.settings.declare import setting
+from trunkline.shared.settings.declare import setting
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,12 @@ class EngineSettings:
     )
     max_total_tokens: int | None = setting(
         None, "The most tokens in each worker's KV cache. Default: what memory allows.", minimum=32
+    )
+    kv_cache_memory_bytes: int | None = setting(
+        None,
+        "The size of each rank's KV cache, such as `20G`. It overrides --mem-fraction-static.",
+        aliases=("--kv-cache-memory",),
+        minimum=1,
     )
     kv_cache_dtype: Literal["auto", "fp8_e4m3", "fp8", "fp8_e5m2", "bfloat16", "bf16"] = setting(
         "auto",

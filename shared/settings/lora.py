@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from shared.settings.declare import setting
+from trunkline.shared.settings.declare import setting
 
 DEFAULT_RANK = 16
 

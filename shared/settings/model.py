@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from shared.settings.declare import setting
+from trunkline.shared.settings.declare import setting
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,14 @@ class ModelSettings:
     device: Literal["auto", "cuda", "cpu"] = setting("auto", "`auto` is CUDA where there is a GPU.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto", "`auto` is the checkpoint's 16-bit type on a GPU and float32 on the CPU."
+    )
+    model_impl: Literal["auto", "native", "transformers"] = setting(
+        "auto",
+        "Whose code computes the model. `auto` is `native` where Trunkline has the family, and "
+        "else [transformers'](other-models.md). `sglang` and `vllm` mean `native`.",
+    )
+    load_format: Literal["auto", "safetensors", "dummy"] = setting(
+        "auto", "`dummy` serves seeded random weights, and needs only the configs and a tokenizer."
     )
     quantization: str | None = setting(
         None,
@@ -33,8 +41,8 @@ class ModelSettings:
     )
     ep_size: int = setting(
         1,
-        "Divide a sparse model's experts among this many teams of each worker's `--tp-size` ranks, "
-        "and send tokens to them. With 1, every rank holds a slice of every expert.",
+        "Divide a sparse model's experts among this many groups of each worker's `--tp-size` "
+        "ranks, and send tokens to them. With 1, every rank holds a slice of every expert.",
         aliases=("--expert-parallel-size", "--ep"),
         minimum=1,
     )
@@ -50,5 +58,9 @@ class ModelSettings:
             raise ValueError("--enable-expert-parallel contradicts --ep-size; leave one out")
 
     @property
-    def expert_teams(self) -> int:
+    def dummy(self) -> bool:
+        return self.load_format == "dummy"
+
+    @property
+    def ep_groups(self) -> int:
         return self.tp_size if self.enable_expert_parallel else self.ep_size

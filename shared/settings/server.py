@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from shared.settings.declare import setting
+from trunkline.shared.settings.declare import setting
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,14 @@ class ServerSettings:
     )
     base_gpu_id: int = setting(0, "The first of the visible GPUs to use.", minimum=0)
     cpu_threads: int | None = setting(
-        None, "Threads of each rank. Default: the cores, divided among the ranks.", minimum=1
+        None,
+        "Threads of each rank. Default: `OMP_NUM_THREADS`, or the cores divided among the ranks.",
+        minimum=1,
     )
     api_key: tuple[str, ...] = setting(
-        (), "Keys that clients must send. Each key is one tenant.", secret=True
+        (),
+        "Keys that clients must send. Each key is one tenant. Default: `VLLM_API_KEY`.",
+        secret=True,
     )
     admin_api_key: str | None = setting(
         None,
@@ -47,6 +51,14 @@ class ServerSettings:
     )
     allowed_origins: tuple[str, ...] = setting(
         (), "Origins whose pages may call the API (CORS), or `*` for all."
+    )
+    allow_credentials: bool = setting(
+        False, "Let those pages' requests carry the browser's cookies and client certificates."
+    )
+    root_path: str = setting(
+        "",
+        "The path under which a proxy serves this server. Routes answer with it and without it.",
+        aliases=("--fastapi-root-path",),
     )
     keep_alive_timeout: int = setting(
         620,
@@ -69,9 +81,18 @@ class ServerSettings:
     log_format: Literal["text", "json"] = setting("text", "`json` writes one object a line.")
     log_requests: bool = setting(
         False,
-        "Log each request's id, route, status and duration. Never its text.",
+        "Log each request's id, route, status, duration, model, token counts and error. Never its "
+        "text.",
         aliases=("--enable-log-requests",),
     )
+    disable_log_stats: bool = setting(
+        False,
+        "Omit the line on throughput, queue and cache that a busy server logs every 10 s.",
+    )
+    metrics_names: Literal["trunkline", "vllm", "sglang"] = setting(
+        "trunkline", "Have `/metrics` report under that server's names too."
+    )
+    public_metrics: bool = setting(False, "Serve `/metrics` without a key, as vLLM and SGLang do.")
     otlp_traces_endpoint: str | None = setting(
         None, "Send OpenTelemetry spans to this OTLP/HTTP collector. Needs the `otel` extra."
     )
@@ -82,3 +103,8 @@ class ServerSettings:
     ray_gateway_nodes: int = setting(
         1, "Ray nodes that run gateways, starting with this machine.", minimum=1
     )
+
+    @property
+    def path_prefix(self) -> str:
+        """`root_path` with one slash before each part, and none after."""
+        return "".join(f"/{part}" for part in self.root_path.split("/") if part)

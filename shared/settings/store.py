@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shared.settings.declare import setting
+from trunkline.shared.settings.declare import setting
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,24 @@ class StoreSettings:
         secret=True,
     )
     store_retention_days: float = setting(
-        30.0, "How long a stored response is kept.", minimum=0.00001, maximum=36500
+        30.0, "How long a stored response, file or batch is kept.", minimum=0.00001, maximum=36500
     )
     store_max_mb: int = setting(
-        10240, "The size past which the SQLite store drops its oldest records early.", minimum=1
+        10240,
+        "The size past which the SQLite store drops its oldest responses early. Files and batches "
+        "do not count.",
+        minimum=1,
+    )
+    files_max_mb: int = setting(
+        10240, "The most that one API key may have in files and running batches.", minimum=1
+    )
+    batch_concurrency: int = setting(
+        512, "The lines of `/v1/batches` that one gateway runs at once.", minimum=1
     )
     background_lease_seconds: float = setting(
         30.0,
-        "A background response fails when its gateway has been silent for this long.",
+        "Another gateway takes over a background response or a batch when its own has been silent "
+        "for this long.",
         minimum=2,
         maximum=3600,
     )

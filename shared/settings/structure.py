@@ -2,20 +2,20 @@
 
 from dataclasses import dataclass
 
-from shared.settings.declare import setting
+from trunkline.shared.settings.declare import setting
 
 
 @dataclass(frozen=True)
 class StructureSettings:
     tool_call_parser: str | None = setting(
         None,
-        "The model's format for tool calls: hermes, llama3, mistral, pythonic, qwen3_coder, "
-        "deepseekv3, deepseekv31 or harmony. Default: from the chat template.",
+        "The model's format for tool calls, such as hermes, glm47 or kimi_k2, by SGLang's or "
+        "vLLM's name. Default: from the chat template.",
     )
     reasoning_parser: str | None = setting(
         None,
-        "The tags around the model's reasoning: think, mistral, kimi, seed_oss or none. "
-        "Default: from the chat template.",
+        "The tags around the model's reasoning: none, or a name such as think, gemma4 or "
+        "granite. Default: from the chat template.",
     )
     constrained_json_disable_any_whitespace: bool = setting(False, "Keep JSON answers on one line.")
     grammar_timeout: float = setting(

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from shared.settings.declare import setting
+from trunkline.shared.settings.declare import setting
 
 _ADDRESS = re.compile(r"(?:([\w-]{1,48})=)?(?:(https?://[^\s/]\S*)|([^\s/=]+:\d+))")
 

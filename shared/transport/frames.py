@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import msgspec
 import zmq
 
-from protocol.wire import ToGateway, ToWorker
-from shared.transport.addresses import Address
+from trunkline.protocol.wire import ToGateway, ToWorker
+from trunkline.shared.transport.addresses import Address
 
 # Messages that may wait for one peer. Sends never block: past this the connection ends.
 OUTBOX_MESSAGES = 16384

@@ -12,9 +12,9 @@ import zmq
 from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
 
-from shared.child import StartupError
-from shared.settings.pool import PoolSettings
-from shared.transport.addresses import Address
+from trunkline.shared.child import StartupError
+from trunkline.shared.settings.pool import PoolSettings
+from trunkline.shared.transport.addresses import Address
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ class PeerKeys:
     def admit(self, socket: zmq.Socket[Any], address: Address) -> None:
         """Secure the one socket that listens."""
         if secret := self._secret_for(address):
-            refusal = "Refused to lend pages: the key %s is not the workers' own"
+            refusal = "Refused a KV transfer: the key %s is not the workers' own"
             self._door = _Door(secret, {zmq.curve_public(secret)}, refusal)
             self._door.guard(socket)
 

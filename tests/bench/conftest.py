@@ -2,7 +2,7 @@ import pytest
 
 from bench.checkpoint import SHAPES, TOKENIZER, write_checkpoint
 from bench.gateways import paced_gateways
-from shared.checkpoint import resolve
+from trunkline.shared.checkpoint import resolve
 
 
 @pytest.fixture(scope="session")

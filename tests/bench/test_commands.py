@@ -30,6 +30,29 @@ def test_chaos_loses_nothing(bench_model, tmp_path):
     assert figures["failovers"] > 0
 
 
+def test_real_schemas_are_judged_by_their_instances(bench_model, tmp_path):
+    pair = {
+        "properties": {"a": {"type": "integer"}, "b": {"format": "color"}},
+        "required": ["a", "b"],
+    }
+    valid = [{"a": 1, "b": "red"}, {"b": "red", "a": 1}, {"a": 1, "b": "red", "c": 0}]
+    tests = [{"data": data, "valid": True} for data in valid]
+    tests += [{"data": data, "valid": False} for data in ({"a": 1}, {"a": 1, "b": "loud"})]
+    cases = [{"name": "pair", "schema": pair, "tests": tests}, {"name": "none", "schema": False}]
+    path = tmp_path / "schemas.jsonl"
+    path.write_text("\n".join(map(json.dumps, cases)))
+    done = run("schemas", path, "--model", bench_model)
+    figures = json.loads(done.stdout)
+    assert (done.returncode, figures["schemas_accepted_percent"]) == (0, 50)
+    assert figures["instances"] == {
+        "valid_admitted": 1,
+        "valid_restricted": 2,
+        "invalid_rejected": 1,
+        "invalid_by_unchecked_format": 1,
+        "invalid_stopped": 0,
+    }
+
+
 def test_chaos_would_notice_a_repeated_token():
     probe = make_probes(len(KINDS), "0")[KINDS.index("count")]
     text = probe.body["regex"]

@@ -6,7 +6,7 @@ from trunkline.bench.driver import Target, closed_loop, open_loop
 from trunkline.bench.schemas import ORDER
 from trunkline.bench.workloads import Workload
 
-SMALL = Workload(clients=3, requests=20, prompt_words=20, max_tokens=10)
+SMALL = Workload(clients=3, requests=20, prompt_tokens=20, max_tokens=10)
 
 
 def test_a_counted_run_sends_its_count_and_later_turns_carry_the_earlier(paced_server):

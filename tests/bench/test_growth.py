@@ -7,7 +7,7 @@ import pytest
 
 from bench.checkpoint import TOKENIZER
 from bench.growth import CASES, cost, endurance, fresh_gateway
-from shared.checkpoint import resolve
+from trunkline.shared.checkpoint import resolve
 
 
 @pytest.fixture(scope="module")

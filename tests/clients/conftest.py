@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from shared.checkpoint import resolve
 from tests.harness.server import ROOT, Server
+from trunkline.shared.checkpoint import resolve
 
 MODEL = "ibm-granite/granite-4.0-350m"
 KEY = "examples-key"

@@ -6,17 +6,17 @@ import re
 import pytest
 import yaml
 
-from gateway.http.access import OPEN_PATHS
-from gateway.http.scrape import Scrape
-from protocol.wire import Load
-from shared.metrics import GatewayMetrics, WorkerSample
-from shared.settings import Settings
-from shared.settings.declare import declared
-from shared.transport.addresses import parse_address
-from shared.transport.keys import GatewayKeys, WorkerKeys
 from tests.harness.server import ROOT
 from trunkline import commands
 from trunkline.cli import launch_settings
+from trunkline.gateway.http.access import OPEN_PATHS
+from trunkline.gateway.monitoring.scrape import Scrape
+from trunkline.protocol.wire import Load
+from trunkline.shared.metrics import GatewayMetrics, WorkerSample
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.declare import declared
+from trunkline.shared.transport.addresses import parse_address
+from trunkline.shared.transport.keys import GatewayKeys, WorkerKeys
 
 DEPLOY = ROOT / "deploy"
 KUSTOMIZATION = yaml.safe_load((DEPLOY / "kubernetes/kustomization.yaml").read_text())
@@ -119,9 +119,11 @@ def test_every_selector_and_scaler_finds_one_deployment():
 
 def test_queries_name_only_metrics_and_labels_that_exist():
     metrics = GatewayMetrics()
-    metrics.workers = lambda: [WorkerSample("w", True, Load(), 1)]
+    metrics.workers = lambda: [WorkerSample("w", "worker-0", True, Load(), None)]
     metrics.request_ended(200)
-    samples = [sample for family in Scrape(metrics).collect() for sample in family.samples]
+    samples = [
+        sample for family in Scrape(metrics, Settings()).collect() for sample in family.samples
+    ]
     labels = {sample.name: set(sample.labels) for sample in samples}
 
     grafana = json.loads((DEPLOY / "grafana.json").read_text())
@@ -133,6 +135,7 @@ def test_queries_name_only_metrics_and_labels_that_exist():
         names = re.findall(r"trunkline_\w+", query)
         assert names, query
         for name in names:
-            assert set(re.findall(r"by \((\w+)\)", query)) <= labels[name], query
+            grouped_by = " ".join(re.findall(r"by \((.*?)\)", query)).replace(",", "").split()
+            assert set(grouped_by) <= labels[name], query
             # Every host reports every worker, so a plain sum would count each many times.
-            assert not name.startswith("trunkline_worker_") or "max by (worker)" in query
+            assert not name.startswith("trunkline_worker_") or "max by (worker" in query

@@ -7,10 +7,10 @@ import tempfile
 import httpx
 import pytest
 
-from shared.checkpoint import tokenizer_fingerprint
 from tests.harness.mesh import ToyProcess
 from tests.harness.server import Server, wait_until
 from tests.harness.toy_worker import Toy
+from trunkline.shared.checkpoint import tokenizer_fingerprint
 
 
 @pytest.fixture(scope="module")

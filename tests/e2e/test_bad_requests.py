@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocol.openai import ChatBody, CompletionBody
 from tests.harness.texts import seeded
 from tests.harness.tokenizer import read_tokenizer
+from trunkline.protocol.openai import ChatBody, CompletionBody
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 BASE = {

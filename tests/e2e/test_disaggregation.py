@@ -10,10 +10,10 @@ import httpx
 import jsonschema
 import pytest
 
-from shared.transport.keys import make_key_pair
 from tests.harness.probes import scrape
 from tests.harness.server import Server, free_port, wait_until
 from tests.harness.tap import Tap
+from trunkline.shared.transport.keys import make_key_pair
 
 SCHEMA = {
     "type": "object",
@@ -56,7 +56,7 @@ def roles(url):
     return [worker["info"]["role"] for worker in workers if worker["state"] == "ready"]
 
 
-def test_serve_hands_over_between_workers_of_two_ranks(tiny_model, tiny_server):
+def test_serve_transfers_kv_between_workers_of_two_ranks(tiny_model, tiny_server):
     flags = ("--prefill-workers", 1, "--decode-workers", 1, "--tokenizer-worker-num", 2)
     with Server(tiny_model, "--device", "cpu", "--tp-size", 2, *flags) as server:
         for url in server.gateway_urls():

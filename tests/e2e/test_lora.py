@@ -12,13 +12,13 @@ import httpx
 import openai
 import pytest
 
-from shared.adapters import CONFIG_FILE, WEIGHTS_FILE
 from tests.harness.adapters import ODD, WIDE, Tuned
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.engine import Answer
 from tests.harness.engine_cases import Reference
 from tests.harness.server import Server, wait_until
 from tests.harness.tokenizer import write_byte_tokenizer
+from trunkline.shared.adapters import CONFIG_FILE, WEIGHTS_FILE
 
 KEY = {"authorization": "Bearer admin"}
 HELLO = [{"role": "user", "content": "Hello"}]

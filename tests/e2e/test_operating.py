@@ -1,10 +1,12 @@
 """Keys, CORS, request ids, logs, metrics, traces, TLS and overload, on running servers."""
 
+import functools
 import json
 import re
 import ssl
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -15,14 +17,14 @@ import psutil
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from gateway.app import build_app
-from shared.launch import GatewayLaunch
-from shared.metrics import GatewayMetrics
-from shared.settings import Settings
-from shared.settings.model import ModelSettings
-from shared.settings.store import StoreSettings
 from tests.harness.probes import bearer, completion, scrape, stream
-from tests.harness.server import Server, wait_until
+from tests.harness.server import Server, free_port, wait_until
+from trunkline.gateway.app import build_app
+from trunkline.shared.launch import GatewayLaunch
+from trunkline.shared.metrics import GatewayMetrics
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.model import ModelSettings
+from trunkline.shared.settings.store import StoreSettings
 
 ALICE, BOB, ADMIN = "key-of-alice", "key-of-bob", "key-of-admin"
 PAGE = "https://app.example"
@@ -60,6 +62,8 @@ def server(tiny_model, collector):
         *("--log-format", "json", "--log-requests", "--log-level", "debug"),
         *("--otlp-traces-endpoint", f"127.0.0.1:{collector.server_port}"),
         *("--max-running-requests", 1, "--max-queued-requests", QUEUE, "--page-size", 1),
+        *("--metrics-names", "vllm", "--root-path", "team/llm/", "--allow-credentials"),
+        *("--enable-force-include-usage", "--return-tokens-as-token-ids", "--max-logprobs", 50),
     )
     env = {"TRUNKLINE_ADMIN_API_KEY": ADMIN, "OTEL_BSP_SCHEDULE_DELAY": "100"}
     with Server(tiny_model, *flags, env=env) as server:
@@ -92,9 +96,12 @@ def test_every_route_needs_its_key(http, tiny_model, tmp_path):
         for wrong in ({}, bearer(ALICE[:-1]), {"x-api-key": "x"}, {"authorization": ALICE}):
             assert status(wrong) == 401, path
         assert status({}, path=f"{http.base_url}/{path}/") == 401, path
+        assert status({}, path=f"/team/llm{path}") == 401, path
         if path.startswith(FOR_ADMINS) or path.endswith("_lora_adapter"):
             assert status(bearer(ALICE)) == 403, path
             assert status(bearer(ALICE), path=f"{http.base_url}/{path}/") == 403, path
+            assert status(bearer(ALICE), path=f"/team/llm{path}") == 403, path
+            assert status(bearer(ALICE), path=f"/team/llm/team/llm{path}") == 404, path
             assert status(bearer(ADMIN)) not in (401, 403), path
         else:
             assert status(bearer(ALICE)) not in (401, 403), path
@@ -118,6 +125,35 @@ def test_doubled_and_trailing_slashes_change_nothing(http):
     assert http.get(f"{http.base_url}//v1//models/", headers=bearer(ALICE)).json()["data"]
 
 
+def test_routes_answer_under_the_root_path_too(server, http):
+    assert server.openai(f"{server.url}/team/llm").models.list().data
+    assert http.get("/team/llm/health").status_code == 200
+    assert http.get("/team/llmx/health", headers=bearer(ALICE)).status_code == 404
+    described = http.get("/openapi.json", headers=bearer(ALICE)).json()
+    assert described["servers"] == [{"url": "/team/llm"}]
+
+
+def test_the_operators_choices_of_usage_and_logprobs(server):
+    common = {"model": "default", "max_tokens": 2, "extra_body": {"ignore_eos": True}}
+    complete = functools.partial(server.client.completions.create, prompt="Hi", **common)
+    messages = [{"role": "user", "content": "Hi"}]
+    chat = functools.partial(server.client.chat.completions.create, messages=messages, **common)
+    for create in (complete, chat):
+        for options in (None, {"include_usage": False}):
+            *_, last = create(stream=True, stream_options=options)
+            assert (last.choices, last.usage.completion_tokens) == ([], 2)
+
+    top = chat(logprobs=True, top_logprobs=50).choices[0].logprobs.content[0].top_logprobs
+    assert len({re.fullmatch(r"token_id:(\d+)", one.token)[1] for one in top}) == 50
+    assert complete(logprobs=1).choices[0].logprobs.tokens[0].startswith("token_id:")
+    as_text = complete(logprobs=1, temperature=0, extra_body={"return_tokens_as_token_ids": False})
+    assert not as_text.choices[0].logprobs.tokens[0].startswith("token_id:")
+    with pytest.raises(openai.BadRequestError, match="`top_logprobs` must be from 0 to 50"):
+        chat(logprobs=True, top_logprobs=51)
+    with pytest.raises(openai.BadRequestError, match="`logprobs` must be from 0 to 50"):
+        complete(logprobs=51)
+
+
 def test_cors_admits_the_listed_origin_only(http):
     asking = {
         "access-control-request-method": "POST",
@@ -126,6 +162,7 @@ def test_cors_admits_the_listed_origin_only(http):
     allowed = http.options("/v1/completions", headers={"origin": PAGE, **asking})
     assert allowed.status_code == 200
     assert allowed.headers["access-control-allow-headers"] == "x-api-key"
+    assert allowed.headers["access-control-allow-credentials"] == "true"
     other = http.options("/v1/completions", headers={"origin": "https://other.example", **asking})
     assert "access-control-allow-origin" not in other.headers
     refused = http.get("/v1/models", headers={"origin": PAGE})  # a page can read why
@@ -144,12 +181,25 @@ def test_a_usable_request_id_is_kept_and_any_other_replaced(http):
 
 
 def test_logs_are_json_and_hold_no_prompt_and_no_key(server, http):
-    headers = bearer(ALICE) | {"x-request-id": "logged"}
-    http.post("/v1/completions", json=completion(2, prompt="my diary"), headers=headers)
-    wait_until(lambda: '"logged"' in server.log())
+    bodies = {
+        "answered": completion(2, prompt=[5, 6, 7]),
+        "refused": completion(2, prompt="my diary", temperature=-1),
+        "quoted": completion(2, model="it's mistyped"),
+        "cut": completion(6000, prompt="my diary", stream=True, timeout=0.5),
+    }
+    for name, body in bodies.items():
+        http.post("/v1/completions", json=body, headers=bearer(ALICE) | {"x-request-id": name})
+    wait_until(lambda: all(f'"{name}"' in server.log() for name in bodies))
     entries = [json.loads(line) for line in server.log().splitlines()]
-    (entry,) = (one for one in entries if one.get("request_id") == "logged")
-    assert (entry["path"], entry["status"]) == ("/v1/completions", 200)
+    logged = {one.get("request_id"): one for one in entries}
+    expected = {"path": "/v1/completions", "status": 200, "model": "default", "outcome": "length"}
+    assert (
+        logged["answered"].items() >= (expected | {"prompt_tokens": 3, "output_tokens": 2}).items()
+    )
+    assert logged["refused"]["status"] == 400
+    assert "`temperature`" in logged["refused"]["error"]
+    assert logged["quoted"]["error"].startswith("The model '...' does not exist.")
+    assert "deadline" in logged["cut"]["error"]
     assert sum("--page-size" in one["message"] for one in entries) == 1
 
     family = [psutil.Process(server.process.pid), *psutil.Process(server.process.pid).children()]
@@ -171,11 +221,20 @@ def test_one_scrape_covers_both_gateways_and_the_worker(server):
         "output_tokens_total": 14,
         "time_to_first_token_seconds_count": 2,
         "inter_token_seconds_count": 2,
+        "prefill_seconds_count": 2,
+        "vllm:generation_tokens_total": 14,
+        "vllm:inter_token_latency_seconds_count": 12,
+        "vllm:request_success_total:length": 2,
+        "vllm:request_prompt_tokens_bucket:50.0": 2,
     }
     for url in urls:
         after = scrape(url, ALICE)
         assert {name: after[name] - before[name] for name in expected} == expected
+        phases = (after[f"{name}_seconds_sum"] for name in ("queue", "prefill", "decode"))
+        assert 0 < after["prefill_seconds_sum"] < after["time_to_first_token_seconds_sum"]
+        assert sum(phases) <= after["generation_seconds_sum"] + 1e-6
         assert after["gateways"] == 2
+        assert [key for key in after if re.fullmatch("worker_up:ipc://.*:worker-0", key)]
         assert worker_metric(url, "up") == 1
         wait_until(lambda url=url: worker_metric(url, "kv_cached_ratio") > 0)
 
@@ -183,6 +242,49 @@ def test_one_scrape_covers_both_gateways_and_the_worker(server):
 def worker_metric(url, name):
     (value,) = (v for key, v in scrape(url, ALICE).items() if key.startswith(f"worker_{name}:"))
     return value
+
+
+def running_and_queued(url, key=ALICE):
+    found = scrape(url, key)
+    return found["running_requests"], found["queued_requests"]
+
+
+def test_with_no_worker_requests_count_as_queued_and_probes_as_nothing(tiny_model):
+    endpoint = f"tcp://127.0.0.1:{free_port()}"
+    flags = ("--public-metrics", "--worker-urls", endpoint, "--log-requests")
+    flags += ("--tokenizer-worker-num", 2)
+    worker = Server(tiny_model, "--port", endpoint.rpartition(":")[2], command="worker")
+    with (
+        Server(tiny_model, *flags, command="gateway", env={"VLLM_API_KEY": ALICE}) as server,
+        httpx.Client(base_url=server.url, headers=bearer(ALICE), timeout=120) as http,
+        ThreadPoolExecutor() as clients,
+    ):
+
+        def queue(requests):
+            send = functools.partial(http.post, "/v1/completions", json=completion(2))
+            replies = [clients.submit(send) for _ in range(requests)]
+            wait_until(lambda: running_and_queued(server.url, None) == (0, requests))
+            wait_until(lambda: http.get("/load").json() == {"server_load": requests})
+            return replies
+
+        assert {http.get(path).status_code for path in ("/health", "/health_generate")} == {503}
+        replies = queue(3)  # before any worker has said what it serves
+        with worker:
+            assert [reply.result().status_code for reply in replies] == [200] * 3
+            wait_until(lambda: http.get("/health_generate").status_code == 200)
+        wait_until(
+            lambda: all(httpx.get(f"{url}/health").is_error for url in server.gateway_urls())
+        )
+        queue(2)
+        found = scrape(server.url)
+        assert {key: found[key] for key in found if key.startswith("http_requests_total")} == {
+            "http_requests_total:200": 3
+        }
+        assert found["generations_total:length"] == 3
+        assert "path=/v1/completions" in server.log()
+        assert not re.search("path=/(health|metrics|load)", server.log())
+        assert httpx.get(f"{server.url}/load").status_code == 401
+        server.close()
 
 
 def test_spans_reach_the_collector_within_the_callers_trace(http, collector):
@@ -210,6 +312,7 @@ def test_a_flood_gets_429s_and_does_not_starve_another_key(server, http):
         wait_until(lambda: worker_metric(server.url, "running_requests") == 1)
         for place in range(QUEUE):  # the keys take turns, so the first may go before Bob's
             flood.enter_context(stream(server.url, 6000 if place else 2, ALICE))
+        wait_until(lambda: running_and_queued(server.url) == (1, QUEUE))
         refused = http.post("/v1/completions", json=completion(1), headers=bearer(ALICE))
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
         assert refused.json()["error"]["type"] == "rate_limit_error"

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from shared.transport.keys import make_key_pair
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.server import Server, wait_until
+from trunkline.shared.transport.keys import make_key_pair
 
 CLONE_NEWNET = 0x40000000
 PORT = 7000
@@ -46,7 +46,7 @@ class Host:
             assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
 
 
-class Site:
+class Deployment:
     def __init__(self, stack, model, folder):
         self.front, self.backs = Host(stack), [Host(stack), Host(stack)]
         self.hosts_file = folder / "hosts"
@@ -115,47 +115,49 @@ def texts(begun):
 
 
 @pytest.fixture(scope="module")
-def site(tiny_model, tmp_path_factory):
+def deployment(tiny_model, tmp_path_factory):
     if not all(map(shutil.which, ("ip", "unshare", "nsenter"))):
         pytest.skip("needs iproute2 and util-linux")
     with contextlib.ExitStack() as stack:
-        site = Site(stack, tiny_model, tmp_path_factory.mktemp("site"))
-        wait_until(lambda: site.ready() == WORKERS, "both workers", timeout=240)
-        yield site
+        deployment = Deployment(stack, tiny_model, tmp_path_factory.mktemp("deployment"))
+        wait_until(lambda: deployment.ready() == WORKERS, "both workers", timeout=240)
+        yield deployment
 
 
-def test_streams_survive_a_partition_from_one_worker_and_then_from_both(site):
-    expected = texts([site.begin(seed) for seed in range(2)])
+def test_streams_survive_a_partition_from_one_worker_and_then_from_both(deployment):
+    expected = texts([deployment.begin(seed) for seed in range(2)])
 
-    begun = [site.begin(seed) for seed in range(2)]  # one on each worker
-    site.backs[0].ip("link set cable down")
-    wait_until(lambda: site.ready() == WORKERS[1:])
+    begun = [deployment.begin(seed) for seed in range(2)]  # one on each worker
+    deployment.backs[0].ip("link set cable down")
+    wait_until(lambda: deployment.ready() == WORKERS[1:])
     assert texts(begun) == expected
 
-    begun = [site.begin(seed) for seed in range(2)]
-    site.backs[1].ip("link set cable down")
-    wait_until(lambda: site.get("/health").status_code == 503)
-    site.backs[0].ip("link set cable up")
+    begun = [deployment.begin(seed) for seed in range(2)]
+    deployment.backs[1].ip("link set cable down")
+    wait_until(lambda: deployment.get("/health").status_code == 503)
+    deployment.backs[0].ip("link set cable up")
     assert texts(begun) == expected
-    assert "with 1 requests to move" in site.server.log()
-    assert "with 2 requests to move" in site.server.log()
+    assert "with 1 requests to move" in deployment.server.log()
+    assert "with 2 requests to move" in deployment.server.log()
 
-    site.backs[1].ip("link set cable up")
-    wait_until(lambda: site.ready() == WORKERS)
-
-
-def test_workers_leave_and_join_with_their_name(site):
-    site.name_workers(1)
-    wait_until(lambda: site.ready() == WORKERS[1:])
-    site.name_workers(0, 1)
-    wait_until(lambda: site.ready() == WORKERS)
+    deployment.backs[1].ip("link set cable up")
+    wait_until(lambda: deployment.ready() == WORKERS)
 
 
-def test_a_gateway_without_the_key_or_with_another_model_is_refused(site, tiny_model, tmp_path):
+def test_workers_leave_and_join_with_their_name(deployment):
+    deployment.name_workers(1)
+    wait_until(lambda: deployment.ready() == WORKERS[1:])
+    deployment.name_workers(0, 1)
+    wait_until(lambda: deployment.ready() == WORKERS)
+
+
+def test_a_gateway_without_the_key_or_with_another_model_is_refused(
+    deployment, tiny_model, tmp_path
+):
     other_model = tiny_checkpoint(tmp_path, tokenizer="smollm2", abridged=True)
     refused = {
-        "not in its --gateway-public-keys": site.gateway(tiny_model, make_key_pair()),
-        "different models": site.gateway(other_model, GATEWAY_KEYS),
+        "not in its --gateway-public-keys": deployment.gateway(tiny_model, make_key_pair()),
+        "different models": deployment.gateway(other_model, GATEWAY_KEYS),
     }
     with contextlib.ExitStack() as stack:
         for gateway in refused.values():
@@ -163,5 +165,5 @@ def test_a_gateway_without_the_key_or_with_another_model_is_refused(site, tiny_m
         for words, gateway in refused.items():
             wait_until(lambda words=words, gateway=gateway: words in gateway.log(), words)
             with gateway:
-                assert site.get("/health", gateway).status_code == 503
-    assert site.ready() == WORKERS
+                assert deployment.get("/health", gateway).status_code == 503
+    assert deployment.ready() == WORKERS

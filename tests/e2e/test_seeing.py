@@ -11,15 +11,15 @@ import jsonschema
 import pytest
 from openapi_spec_validator import validate
 
-from gateway.app import build_app
-from shared.launch import GatewayLaunch
-from shared.metrics import GatewayMetrics
-from shared.settings import Settings
-from shared.settings.model import ModelSettings
-from shared.settings.store import StoreSettings
-from tests.harness.browser import CHROMIUM, Browser
+from tests.harness.browser import Browser
 from tests.harness.probes import bearer, completion, scrape, stream
 from tests.harness.server import Server, wait_until
+from trunkline.gateway.app import build_app
+from trunkline.shared.launch import GatewayLaunch
+from trunkline.shared.metrics import GatewayMetrics
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.model import ModelSettings
+from trunkline.shared.settings.store import StoreSettings
 
 KEY, ADMIN = "key-of-alice", "key-of-admin"
 MARKUP = "<img src=x onerror=document.title=1><b>bold</b>"
@@ -46,8 +46,6 @@ def openapi(http):
 
 @pytest.fixture(scope="module")
 def browser():
-    if CHROMIUM is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not installed")
     with Browser() as browser:
         yield browser
 
@@ -73,11 +71,6 @@ def page(browser, server):
 def log_in(browser, key):
     browser.type(key)  # the field has the focus
     browser.press("Enter")
-
-
-def rows(page, table):
-    cells = "[...row.cells].map((cell) => cell.innerText)"
-    return page.run(f"[...document.querySelectorAll('#{table} tbody tr')].map((row) => {cells})")
 
 
 def ask(page, mode, text=None, tokens=300):
@@ -116,9 +109,9 @@ def test_only_a_right_key_opens_it_and_it_can_be_forgotten(page, server):
 def test_it_shows_every_process_and_the_load_as_it_happens(page, server):
     assert page.text("#model") == NAME
     wait_until(lambda: page.text("#health") == "Serving")
-    pids = [re.search(r"process (\d+)", row[0])[1] for row in rows(page, "gateways")]
+    pids = [re.search(r"process (\d+)", row[0])[1] for row in page.rows("#gateways")]
     assert pids == list(map(str, server.pids("gateway")))
-    assert rows(page, "workers")[0][:4] == ["worker-0", "ready", "whole", "0"]
+    assert page.rows("#workers")[0][:4] == ["worker-0", "ready", "whole", "0"]
 
     def shows_traffic():
         with stream(server.url, 4, KEY) as finish:
@@ -165,17 +158,27 @@ def test_markup_in_an_answer_or_a_call_stays_text(page):
     ]
 
 
-def test_escape_stops_an_answer(page, server):
+@pytest.mark.parametrize("how", ["escape in a field", "escape elsewhere", "stop", "stop, emptied"])
+def test_an_answer_can_be_stopped(page, server, how):
     (worker,) = server.pids("worker")
     os.kill(worker, signal.SIGSTOP)  # so that the answer cannot end first
     try:
         page.run("byId('prompt').focus()")
+        page.type("Hello")
         page.press("Enter", control=True)
         assert page.text("#send") == "Stop"
-        page.press("Escape")
-        wait_until(lambda: page.text("#outcome") == "Stopped.")
+        if how == "stop, emptied":
+            page.run("byId('prompt').value = ''")
+        if how == "escape elsewhere":
+            page.run("document.activeElement.blur()")
+        if how.startswith("escape"):
+            page.press("Escape")
+        else:
+            page.run("byId('send').click()")
+        wait_until(lambda: page.text("#outcome") == "Stopped.", timeout=8)
     finally:
         os.kill(worker, signal.SIGCONT)
+        page.run("byId('prompt').value = 'Hello'")
 
 
 def test_a_mistake_is_named(page):
@@ -258,8 +261,13 @@ def test_real_requests_and_answers_fit_openapi(http, openapi):
     for path, body in bodies.items():
         assert call("post", path, body).is_success, path
     stored = call("post", "/v1/responses", {"input": "Hi", "max_output_tokens": 2}).json()
+    file = http.post("/v1/files", data={"purpose": "batch"}, files={"file": b"{}"}).json()
+    batch = call("post", "/v1/batches", {"input_file_id": file["id"], "endpoint": "/v1/messages"})
+    ids = {"responses": stored["id"], "files": file["id"], "batches": batch.json()["id"]}
     for path in (path for path, methods in openapi["paths"].items() if "get" in methods):
-        assert call("get", path, id=stored["id"], model="default").is_success, path
+        name = ids[path.split("/")[2]] if "{id}" in path else None
+        assert call("get", path, id=name, model="default").is_success, path
+    assert call("delete", "/v1/files/{id}", id=file["id"]).is_success
     assert call("delete", "/v1/responses/{id}", id=stored["id"]).is_success
     assert call("post", "/v1/completions", completion(2, n=0)).status_code == 400
     assert call("post", "/v1/messages", chat | {"top_p": 9}).status_code == 400
@@ -287,6 +295,6 @@ def test_it_shows_a_lost_worker_and_a_lost_server(page, server):
     """Last, since it ends the server."""
     os.kill(*server.pids("worker"), signal.SIGKILL)
     wait_until(lambda: page.text("#health") == "No worker")
-    assert rows(page, "workers")[0][1] == "connecting"
+    assert page.rows("#workers")[0][1] == "connecting"
     server.close()
     wait_until(lambda: page.text("#health") == "Unreachable")

@@ -16,6 +16,17 @@ import pytest
 from tests.harness.probes import stream
 from tests.harness.server import ROOT, Server, is_running, wait_until
 
+OUR_FOLDERS = ("gateway", "protocol", "shared", "workers")
+USERS_PROGRAM = """
+import sys, httpx, trunkline
+import gateway.utils, protocol.utils, shared.utils, workers.utils
+
+print(*(each.utils.WHOSE for each in (gateway, protocol, shared, workers)))
+with trunkline.Server(sys.argv[1], device="cpu", data_dir=".") as server:
+    body = {"text": "Hi", "sampling_params": {"regex": "7"}}  # a grammar has a process of its own
+    print(httpx.post(f"{server.url}/generate", json=body, timeout=120).json()["text"])
+"""
+
 
 @pytest.fixture
 def environment(tmp_path):
@@ -46,17 +57,38 @@ def failure(model, *flags, **options):
     return server.log().splitlines()[-1]
 
 
-def test_a_wheel_in_a_new_environment_serves_from_another_folder(tiny_model, environment, tmp_path):
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+def wheel(folder):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
     subprocess.run(build, cwd=ROOT, check=True)
-    pip = [sys.executable, "-m", "pip", "--python", environment / "bin/python", "install"]
+    return [*folder.glob("*.whl")]
+
+
+def git_url(folder):
+    """Of a new repository, so that it has the files as they are now."""
+    git = ["git", f"--git-dir={folder}/source.git", "-c", "user.name=t", "-c", "user.email=t@t"]
+    sources = ["README.md", "pyproject.toml", *OUR_FOLDERS, "trunkline"]
+    for words in (["init"], ["add", *sources], ["commit", "-m", "All"]):
+        subprocess.run([*git, f"--work-tree={ROOT}", *words], cwd=ROOT, check=True)
+    return [f"git+file://{folder}/source.git"]
+
+
+def editable(_):
+    return ["--editable", ROOT]
+
+
+@pytest.mark.parametrize("source", [wheel, git_url, editable])
+def test_an_install_serves_beside_a_users_own_packages(tiny_model, environment, tmp_path, source):
+    python = environment / "bin/python"
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--no-build-isolation"]
     offline = ["--no-deps", "--no-index", "--ignore-installed", "--no-compile"]
-    subprocess.run([*pip, *offline, *tmp_path.glob("*.whl")], check=True)
-    folder = tmp_path / "elsewhere"
-    for package in ("shared", "workers", "gateway", "protocol"):  # a user's own, of the same names
-        (folder / package).mkdir(parents=True)
-        (folder / package / "__init__.py").write_text("raise SystemExit('the wrong package')")
-    options = {"cwd": folder, "env": {"PYTHONPATH": ""}}
+    subprocess.run([*pip, *offline, *source(tmp_path)], check=True)
+    folder = tmp_path / "project"
+    for name in OUR_FOLDERS:
+        (folder / name).mkdir(parents=True)
+        (folder / name / "utils.py").write_text("WHOSE = 'theirs'")
+    for name in ("gateway", "workers"):  # the other two are namespace packages
+        (folder / name / "__init__.py").touch()
+    options = {"cwd": folder, "env": {"PYTHONPATH": str(folder)}}
 
     with Server(tiny_model, program=[environment / "bin/trunkline"], **options) as server:
         last_line = server.log().splitlines()[-1]
@@ -64,9 +96,9 @@ def test_a_wheel_in_a_new_environment_serves_from_another_folder(tiny_model, env
         curl = last_line.partition("Try: ")[2]
         answer = subprocess.run(curl, shell=True, capture_output=True, check=True).stdout
         assert json.loads(answer)["usage"]["completion_tokens"] > 0
-    module = [environment / "bin/python", "-m", "trunkline"]
-    with Server(tiny_model, command="gateway", program=module, **options) as server:
-        assert httpx.get(f"{server.url}/metrics").status_code == 200
+    program = [python, "-c", USERS_PROGRAM, tiny_model]
+    printed = subprocess.check_output(program, cwd=folder, env=os.environ | options["env"])
+    assert printed.split() == [b"theirs"] * 4 + [b"7"]
 
 
 def test_children_start_from_a_checkout_that_is_not_installed(tiny_model, environment):
@@ -123,12 +155,14 @@ def test_a_missing_model_is_named(tmp_path):
 def test_a_worker_that_cannot_load_ends_the_start(tiny_model, tmp_path):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
-    config |= {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}
+    config |= {"architectures": ["BloomForCausalLM"], "model_type": "bloom"}
     (model / "config.json").write_text(json.dumps(config))
     line = failure(model)
     assert "worker-0 did not start" in line
-    assert "GPT2LMHeadModel" in line
+    assert "BloomForCausalLM" in line
 
 
-def test_a_worker_that_takes_too_long_ends_the_start(tiny_model):
-    assert "--startup-timeout" in failure(tiny_model, "--startup-timeout", 1, command="worker")
+def test_a_worker_that_takes_too_long_ends_the_start(tiny_model, tmp_path):
+    (tmp_path / "torch.py").write_text("import time; time.sleep(60)")  # the real one may be in time
+    options = {"command": "worker", "env": {"PYTHONPATH": str(tmp_path)}}
+    assert "--startup-timeout" in failure(tiny_model, "--startup-timeout", 1, **options)

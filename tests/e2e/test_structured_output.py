@@ -136,6 +136,20 @@ def test_a_broken_keyword_is_never_a_stop(tiny_server):
         ask(tiny_server, response_format=schema_format(impossible))
 
 
+def test_a_grammar_too_slow_to_follow_is_named_as_the_cause(tiny_server):
+    ambiguous = 'root ::= "x"{30} many "!"\nmany ::= many many many | many many | [a-w]'
+    unending = {read_tokenizer(tiny_server.model).token_to_id("!"): -100}
+    with pytest.raises(openai.UnprocessableEntityError, match="too slow") as refusal:
+        ask(tiny_server, extra_body={"ebnf": ambiguous}, logit_bias=unending, max_tokens=400)
+    assert refusal.value.code == "grammar_failed"
+
+
+def test_a_grammar_that_needs_a_stop_token_is_the_requests_fault(tiny_server):
+    stop = read_tokenizer(tiny_server.model).token_to_id("!")
+    with pytest.raises(openai.UnprocessableEntityError, match="need a stop token"):
+        ask(tiny_server, extra_body={"regex": "!", "stop_token_ids": [stop]})
+
+
 @pytest.fixture(scope="module")
 def thinking_server(tmp_path_factory):
     from tests.harness.checkpoints import tiny_checkpoint

@@ -1,4 +1,4 @@
-"""Speculation, adapters, cache tiers and disaggregation together give a plain server's answers."""
+"""Speculation, adapters, KV offload and disaggregation together give a plain server's answers."""
 
 import json
 import os

@@ -1,12 +1,12 @@
 import pytest
 
-from gateway.errors import ApiError
-from gateway.prompt.builder import Prompt
-from gateway.request import Options
-from gateway.sampling import SamplingDefaults
-from gateway.structure.structure import AnswerPlan
-from protocol.constraints import Constraint
-from protocol.wire import WorkerInfo
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.prompt.builder import Prompt
+from trunkline.gateway.request import Options
+from trunkline.gateway.sampling import SamplingDefaults
+from trunkline.gateway.structure.structure import AnswerPlan
+from trunkline.protocol.constraints import Constraint
+from trunkline.protocol.wire import WorkerInfo
 
 INFO = WorkerInfo(
     "", "", 100, context_length=50, page_size=16, total_pages=9, max_running_requests=1

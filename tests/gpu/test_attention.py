@@ -2,24 +2,28 @@
 
 import random
 from dataclasses import replace
+from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import pad
 
-from shared.child import StartupError
+from tests.harness.cache import Attention, cache_for
 from tests.harness.engine import job
-from workers.attention.interface import AttentionLayer
-from workers.attention.plain import PlainAttention
-from workers.scheduler.request import Request
-from workers.scheduler.scheduler import Limits, Scheduler
+from trunkline.shared.child import StartupError
+from trunkline.workers.attention.layer import AttentionLayer
+from trunkline.workers.kv_cache.spec import CacheSpec
+from trunkline.workers.scheduler.limits import Limits
+from trunkline.workers.scheduler.request import Request
+from trunkline.workers.scheduler.scheduler import Scheduler
 
 
 def make_layer(device, heads, kv_heads, dim, dtype, *, rope=True, norm=False, sinks=False, **more):
     rng = torch.Generator().manual_seed(0)
-    angles = torch.arange(8192)[:, None] * torch.rand(
-        (dim - more.get("latent", 0)) // 2, generator=rng
-    )
+    rotated = more.pop("rotated", dim - more.get("latent", 0))
+    angles = torch.arange(8192)[:, None] * torch.rand(rotated // 2, generator=rng)
     if rope:
         more["rope"] = torch.cat([angles.cos(), angles.sin()], 1).to(device)
     for name in ("q_norm", "k_norm") * norm:
@@ -27,32 +31,56 @@ def make_layer(device, heads, kv_heads, dim, dtype, *, rope=True, norm=False, si
     if sinks:
         more["sinks"] = (6 + torch.randn(heads, generator=rng)).to(device)
     scale = 2 * dim**-0.5  # sharp enough that one wrong key shows
-    return AttentionLayer(0, heads, kv_heads, dim, scale, **more)
+    if more.pop("tuned", False):
+        more["q_scales"] = (0.5 + torch.rand(8192, generator=rng)).to(device)
+    kept = more.pop("window", None), more.pop("latent", 0), more.pop("chunked", False)
+    spec = CacheSpec(kv_heads, dim, *kept)
+    return AttentionLayer(0, heads, spec, scale, **more)
 
 
-def attention_for(layer, limits, dtype, device, long_prefill=None, cache_dtype=None):
-    from workers.attention.latent import LatentAttention
-    from workers.attention.paged import PagedAttention
+def attention_for(layers, caches, limits, dtype):
+    from trunkline.workers.attention.latent import PagedLatentAttention
+    from trunkline.workers.attention.paged import PagedAttention
 
-    if layer.latent:
-        return LatentAttention([layer], limits, dtype, device, cache_dtype)
-    return PagedAttention([layer], limits, dtype, device, long_prefill, cache_dtype)
+    kind = PagedLatentAttention if layers[0].cache.latent else PagedAttention
+    return kind(layers, caches, limits, dtype)
 
 
-def compare(layer, device, dtype, arrivals, step_tokens, build=attention_for, **options):
+def in_float32(layer):
+    norms = {"q_norm": layer.q_norm, "k_norm": layer.k_norm}
+    return replace(layer, **{name: x.float() for name, x in norms.items() if x is not None})
+
+
+def reading(layer):
+    """A layer with other queries, over this one's keys and values."""
+    return replace(layer, stores=False, k_norm=None, v_norm=False)
+
+
+def padded(batch, count):
+    """As in a graph."""
+    names = "positions", "rows", "cache_positions"
+    return replace(batch, **{n: pad(getattr(batch, n), (0, count), value=-1) for n in names})
+
+
+def compare(layers, device, dtype, arrivals, step_tokens, build=attention_for, cache_dtype=None):
     """Run each round of prompts for a few steps. Returns the most levels of sharing seen."""
-    from workers.attention.sharing import find_shared
+    from trunkline.workers.attention.sharing import find_shared
+    from trunkline.workers.kv_cache.kernels import CudaPageOperators
 
-    limits = Limits(64, 4096, 8192, step_tokens, 1000, 10**7)
-    scheduler = Scheduler(limits)
-    ours = build(layer, limits, dtype, device, **options)
-    plain = PlainAttention([layer], limits.pages, torch.float32, device, options.get("cache_dtype"))
-    if layer.q_norm is not None:
-        wide = replace(layer, q_norm=layer.q_norm.float(), k_norm=layer.k_norm.float())
-    else:
-        wide = layer
-    rng = torch.Generator(device).manual_seed(0)
-    width, levels, keys = layer.heads * layer.head_dim + layer.cached_values, 0, 0
+    layers = layers if isinstance(layers, list) else [layers]
+    storing = accumulate(int(layer.stores) for layer in layers)  # the others read the last of these
+    network = [replace(layer, index=n - 1) for n, layer in zip(storing, layers, strict=True)]
+    layers = [layer for layer in network if layer.stores]
+    specs, sizes = (
+        [layer.cache for layer in layers],
+        Limits(64, 4096, 8192, step_tokens, 999, 10**7),
+    )
+    cache, limits = cache_for(specs, cache_dtype or dtype, sizes, device, CudaPageOperators())
+    if not specs[0].latent:  # a page that held a recurrent state may have any bytes
+        cache.runs[0].fill_(0xFF)
+    ours = Attention(layers, cache, partial(build, limits=limits, dtype=dtype))
+    plain = Attention(layers, cache_for(specs, cache_dtype or torch.float32, sizes, device)[0])
+    scheduler, rng, levels, keys = Scheduler(limits), torch.Generator(device).manual_seed(0), 0, 0
     while True:
         if arrivals and not scheduler.waiting.requests:
             for prompt in arrivals.pop(0):
@@ -60,16 +88,19 @@ def compare(layer, device, dtype, arrivals, step_tokens, build=attention_for, **
                 scheduler.add(Request(keys, "", keys, job(prompt, 3), np.array(prompt, np.int32)))
         if not (step := scheduler.schedule()):
             return levels
-        plan, table = step.plan, scheduler.rows.page_table
-        levels = max(levels, len(find_shared(plan.rows, plan.starts, table)[0]))
-        count = len(plan.tokens)
-        qkv = torch.randn((count + 3 * (count > 8), width), generator=rng, device=device).to(dtype)
-        plain.prepare(plan, table)
-        expected = plain(wide, qkv[:count].float())
-        ours.prepare(plan, table)
-        got = ours(layer, qkv)[:count].float()  # with padding, as in a graph
-        errors = (got - expected).norm(dim=1) / expected.norm(dim=1)
-        assert errors.max() < (0.03 if dtype == torch.bfloat16 else 0.004)
+        plan, count = step.plan, len(step.plan.tokens)
+        if not limits.windows[0]:
+            shared, _ = find_shared(plan.rows, plan.starts, scheduler.tables.table[0])
+            levels = max(levels, len(shared))
+        wide, batch = plain.begin(step), padded(ours.begin(step), 3 * (count > 8))
+        for layer in network:
+            width = layer.heads * layer.cache.head_dim + layer.cache.values * layer.stores
+            shape = len(batch.rows), width
+            qkv = torch.randn(shape, generator=rng, device=device).to(dtype)
+            expected = wide.attend(in_float32(layer), qkv[:count].float())
+            got = batch.attend(layer, qkv)[:count].float()
+            errors = (got - expected).norm(dim=1) / expected.norm(dim=1)
+            assert errors.max() < (0.03 if dtype == torch.bfloat16 else 0.004)
         rows = plan.sample_rows
         for row in rows[scheduler.confirm(rows, np.zeros_like(rows))[1]].tolist():
             scheduler.remove(scheduler.rows.requests[row])
@@ -82,7 +113,13 @@ def text(length, seed):
 
 SHAPES = {
     "qwen3": dict(heads=16, kv_heads=8, dim=128, norm=True),
+    "qwen3.5": dict(heads=16, kv_heads=4, dim=256, rotated=64, norm=True),
     "llama": dict(heads=32, kv_heads=8, dim=128),
+    "gemma 2": dict(heads=16, kv_heads=8, dim=256, soft_cap=3.0),
+    "gemma 4": dict(heads=32, kv_heads=4, dim=512, norm=True, v_norm=True),
+    "gemma 4, small": dict(heads=8, kv_heads=1, dim=512, norm=True, v_norm=True),
+    "gemma 4 in a window": dict(heads=32, kv_heads=16, dim=256, window=1024, v_norm=True),
+    "llama 4": dict(heads=40, kv_heads=8, dim=128, window=1000, chunked=True, tuned=True),
     "odd group": dict(heads=9, kv_heads=3, dim=64),
     "sinks": dict(heads=16, kv_heads=2, dim=64, sinks=True),
     "sinks in a window": dict(heads=16, kv_heads=2, dim=64, sinks=True, window=128),
@@ -108,15 +145,43 @@ def mixed_arrivals():
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_mixed_split_and_cascaded_steps(device, dtype, shape):
     layer = make_layer(device, dtype=dtype, **shape)
-    assert compare(layer, device, dtype, mixed_arrivals(), 2048) >= 2
+    assert compare(layer, device, dtype, mixed_arrivals(), 2048) >= 2 * ("window" not in shape)
 
 
-@pytest.mark.parametrize("window", [pytest.param(None, marks=pytest.mark.interpretable), 100])
+@pytest.mark.parametrize("window", [pytest.param(None, marks=pytest.mark.interpretable), 100, 580])
 def test_small_steps(device, dtype, window):
     first, second = text(260, 0), text(270, 1)
     arrivals = [[first + second + [1]], [first + second + [2, 3], first + text(25, 2)], [[4], [5]]]
-    layer = make_layer(device, 3, 1, 32, window=window, norm=True, sinks=True, dtype=dtype)
-    assert compare(layer, device, dtype, arrivals, 300) == 2
+    layer = make_layer(
+        device, 3, 1, 32, rotated=12, window=window, norm=True, sinks=True, dtype=dtype
+    )
+    assert compare(layer, device, dtype, arrivals, 300) == (0 if window else 2)
+
+
+@pytest.mark.interpretable
+def test_chunks_caps_and_layers_that_read_anothers_cache(device, dtype):
+    options = dict(window=24, chunked=True, soft_cap=2.0, tuned=True, norm=True, v_norm=True)
+    layer = make_layer(device, 2, 1, 32, dtype, **options)
+    compare([layer, reading(layer)], device, dtype, [[text(47, 0)], [[*text(23, 0), 1]]], 32)
+
+
+@pytest.mark.interpretable
+def test_layers_of_two_sizes_and_windows_share_one_pool(device, dtype):
+    """The two small layers lie side by side, in the place of a large one."""
+    small, large = (
+        make_layer(device, 1, 1, 16, dtype),
+        make_layer(device, 1, 1, 32, dtype, window=20),
+    )
+    arrivals = [[text(70, 0)], [[*text(55, 0), 1]]]
+    compare([small, large, small], device, dtype, arrivals, 32)
+
+
+def test_gemmas_pattern_in_mixed_split_and_cascaded_steps(device, dtype):
+    sliding, full = (
+        make_layer(device, 8, 4, 128, dtype, window=1024),
+        make_layer(device, 8, 2, 128, dtype),
+    )
+    assert compare([sliding, sliding, full] * 2, device, dtype, mixed_arrivals(), 2048) >= 2
 
 
 @pytest.mark.interpretable
@@ -129,11 +194,11 @@ def test_small_steps_of_latent_attention(device, dtype):
 
 @pytest.mark.parametrize("shape", ["latent", "latent, many heads"])
 def test_latent_attention_through_flashinfer(device, dtype, shape):
-    from workers.attention.flashinfer_latent import FlashInferLatent, suits
+    from trunkline.workers.attention.flashinfer_latent import FlashInferLatent, suits
 
-    def build(layer, limits, dtype, device):
-        assert suits(layer, limits) and not suits(replace(layer, heads=43), limits)
-        return FlashInferLatent([layer], limits, dtype, device)
+    def build(layers, caches, limits, dtype):
+        assert suits(layers[0], limits) and not suits(replace(layers[0], heads=43), limits)
+        return FlashInferLatent(layers, caches, limits)
 
     layer = make_layer(device, dtype=dtype, **SHAPES[shape])
     compare(layer, device, dtype, mixed_arrivals(), 2048, build)
@@ -148,7 +213,7 @@ def test_latent_sizes_that_no_kernel_takes_are_refused(device, dtype, latent, ro
 
 def with_scales(layer, device):
     """Far from 1 and from each other. The first head's values saturate in E4M3."""
-    scales = torch.logspace(-2.3, 0.5, 2 * layer.kv_heads, device=device)
+    scales = torch.logspace(-2.3, 0.5, 2 * layer.cache.kv_heads, device=device)
     return replace(layer, kv_scales=scales.view(2, -1).flip(0))
 
 
@@ -156,6 +221,9 @@ def with_scales(layer, device):
     ("shape", "cache_dtype"),
     [
         ("qwen3", torch.float8_e4m3fn),
+        ("qwen3.5", torch.float8_e4m3fn),
+        ("gemma 2", torch.float8_e4m3fn),
+        ("gemma 4", torch.float8_e4m3fn),
         ("sinks in a window", torch.float8_e4m3fn),
         ("window, odd size, no rope", torch.float8_e4m3fn),
         ("odd group", torch.float8_e5m2),
@@ -164,7 +232,8 @@ def with_scales(layer, device):
 )
 def test_an_fp8_cache_in_mixed_split_and_cascaded_steps(device, dtype, shape, cache_dtype):
     layer = with_scales(make_layer(device, dtype=dtype, **SHAPES[shape]), device)
-    assert compare(layer, device, dtype, mixed_arrivals(), 2048, cache_dtype=cache_dtype) >= 2
+    levels = compare(layer, device, dtype, mixed_arrivals(), 2048, cache_dtype=cache_dtype)
+    assert levels >= 2 * ("window" not in shape)
 
 
 @pytest.mark.parametrize(
@@ -186,10 +255,12 @@ def test_an_fp8_cache_without_scales(device, dtype):
     compare(layer, device, dtype, arrivals, 300, cache_dtype=torch.float8_e4m3fn)
 
 
-def test_long_prompts_through_flashinfer(device, dtype):
-    from workers.attention.flashinfer import FlashInferPrefill, suits
+@pytest.mark.parametrize("shape", ["qwen3", "qwen3.5"])
+def test_long_prompts_through_flashinfer(device, dtype, shape):
+    from trunkline.workers.attention.flashinfer import FlashInferPrefill, suits
+    from trunkline.workers.attention.paged import PagedAttention
 
-    layer = make_layer(device, dtype=dtype, **SHAPES["qwen3"])
+    layer = make_layer(device, dtype=dtype, **SHAPES[shape])
     if not suits([layer], device):
         pytest.skip("FlashInfer's prefill is used on Hopper")
     arrivals = [
@@ -197,5 +268,12 @@ def test_long_prompts_through_flashinfer(device, dtype):
         [text(3001, 2), text(9, 3)],
         [text(3001, 2) + text(700, 4)],
     ]
-    prefill = FlashInferPrefill(layer, dtype, device, 0)
-    compare(layer, device, dtype, arrivals, 1024, long_prefill=prefill)
+
+    def build(layers, caches, limits, dtype):
+        own = layers[0]
+        prefill = None if own.cache.window else FlashInferPrefill(own, caches[own.index], 0)
+        return PagedAttention(layers, caches, limits, dtype, prefill)
+
+    compare(layer, device, dtype, [*arrivals], 1024, build)
+    wider = make_layer(device, 16, 16, 128, dtype, window=128)  # which leaves gaps between pages
+    compare([layer, layer, wider], device, dtype, arrivals, 1024, build)

@@ -6,12 +6,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from protocol.constraints import Constraint
-from protocol.wire import Finish
 from tests.harness.checkpoints import FAMILIES, tiny_checkpoint
 from tests.harness.engine import generate, job, open_engine
 from tests.harness.engine_cases import CASES, Reference, mixed_batch
+from tests.harness.hybrid_cases import conversations
+from tests.harness.hybrid_checkpoints import HYBRID
 from tests.harness.tokenizer import write_byte_tokenizer
+from tests.harness.window_cases import two_long_requests_fit_where_one_would
+from trunkline.protocol.constraints import Constraint
+from trunkline.protocol.wire import Finish
 
 SHAPE = dict(head_dim=128, dtype="bfloat16", max_position_embeddings=1024)
 SETTINGS = dict(max_total_tokens=8192, max_running_requests=32, chunked_prefill_size=100)
@@ -60,6 +63,11 @@ def test_preempted_requests_go_on_rightly(folder, reference, device):
         reference.assert_greedy(prompt, answer)
 
 
+def test_windows_make_room_for_long_requests(device, tmp_path):
+    shape = dict(head_dim=64, dtype="bfloat16", num_attention_heads=2, num_key_value_heads=1)
+    two_long_requests_fit_where_one_would(tmp_path, str(device), ROUNDING, **shape)
+
+
 def test_grammars_hold_beside_free_requests(engine, folder, reference):
     from tokenizers import Tokenizer
 
@@ -100,6 +108,12 @@ def test_every_family_eager_and_in_graphs(family, device, tmp_path):
     config = dict(SHAPE)
     if "q_lora_rank" in FAMILIES[family]:
         config |= dict(kv_lora_rank=512, qk_rope_head_dim=64)
+    if family == "gemma4_moe":
+        config["head_dim"] = 256  # and 512 in layers without a window
+    if family == "gemma2":
+        config["attn_implementation"] = "eager"  # some releases of transformers cap no other
+    if family == "minimax_m2":
+        config["partial_rotary_factor"] = 0.125  # and they ignore its `rotary_dim`
     if family == "gpt_oss":
         config["swiglu_limit"] = 7.0  # some releases of transformers use no other
     folder = tiny_checkpoint(tmp_path, family, tokenizer=None, **config)
@@ -108,6 +122,19 @@ def test_every_family_eager_and_in_graphs(family, device, tmp_path):
     for eager in (True, False):
         with open_engine(folder, str(device), disable_cuda_graph=eager, **SETTINGS) as engine:
             mixed_batch(engine, reference)
+
+
+@pytest.mark.parametrize("family", HYBRID)
+@pytest.mark.parametrize("drafts", [None, "NGRAM"])
+def test_recurrent_state_through_hits_preemption_and_the_host_tier(
+    family, drafts, device, tmp_path
+):
+    folder = tiny_checkpoint(tmp_path, family, tokenizer=None, **SHAPE)
+    settings = dict(max_total_tokens=240, chunked_prefill_size=70, max_running_requests=4)
+    settings |= dict(enable_hierarchical_cache=True, hicache_ratio=6, speculative_algorithm=drafts)
+    with open_engine(folder, str(device), **settings) as engine:
+        assert conversations(engine, Reference(folder, ROUNDING), 0, 40, repetitive=True) > 100
+        assert engine.load().host_hit_pages > 0
 
 
 def test_latent_attention_serves_without_a_compiler(device, tmp_path, monkeypatch, caplog):

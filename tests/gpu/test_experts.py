@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from workers.kernels.interface import Experts, Routing
-from workers.kernels.plain import PlainKernels
-from workers.kernels.tiles import UNTUNED, read_tuning
+from trunkline.workers.kernels.interface import Experts, Routing
+from trunkline.workers.kernels.plain import PlainKernels
+from trunkline.workers.kernels.tiles import UNTUNED, read_tuning
 
 ROUTINGS = {
     "softmax": (128, Routing(8, renormalize=True)),
@@ -17,7 +17,7 @@ ROUTINGS = {
 @pytest.mark.interpretable
 @pytest.mark.parametrize(("count", "routing"), ROUTINGS.values(), ids=ROUTINGS)
 def test_routing(device, count, routing):
-    from workers.kernels.routing import route
+    from trunkline.workers.kernels.routing import route
 
     rng = torch.Generator().manual_seed(0)
     logits = torch.randn(200 if device.type == "cuda" else 6, count, generator=rng).to(device)
@@ -36,18 +36,19 @@ def test_routing(device, count, routing):
         assert len(set(row) & set(range(count + routing.shared))) == len(row)
 
 
-def compare(device, dtype, tokens, count, hidden, size, tiles, *, clamped):
-    from workers.kernels.experts import Pairs
+def compare(device, dtype, tokens, count, hidden, size, tiles, *, clamped, gated=True, gelu=False):
+    from trunkline.workers.kernels.experts import Pairs
 
     rng = torch.Generator(device).manual_seed(0)
 
     def random(*shape, scale=1.0):
         return (torch.randn(shape, generator=rng, device=device) * scale).to(dtype)
 
-    tensors = [random(count, 2 * size, hidden, scale=hidden**-0.5)]
+    tensors = [random(count, size << gated, hidden, scale=hidden**-0.5)]
     tensors.append(random(count, hidden, size, scale=size**-0.5))
     tensors += [random(count, 2 * size), random(count, hidden)] * clamped
-    options = dict(alpha=1.702, up_offset=1.0, limit=1.5) if clamped else {}
+    options = dict(alpha=1.702, up_offset=1.0, limit=1.5) if clamped else dict(gated=gated)
+    options["gelu"] = gelu
     x, weights = random(tokens, hidden), random(tokens, 4).float()
     ids = random(tokens, count + 2).float().topk(4).indices.int() - 1  # some lie outside the stack
     wide = Experts(*(tensor.float() for tensor in tensors), **options)
@@ -63,6 +64,13 @@ def compare(device, dtype, tokens, count, hidden, size, tiles, *, clamped):
 def test_sizes_that_fill_no_tile(device, dtype, clamped):
     tiles = [(choice.up, choice.down) for choice in UNTUNED.choices]
     compare(device, dtype, 37, 5, 80, 48, tiles, clamped=clamped)
+
+
+@pytest.mark.interpretable
+@pytest.mark.parametrize("kind", [{"gated": False}, {"gelu": True}], ids=str)
+def test_experts_without_a_gate_or_with_gelu(device, dtype, kind):
+    tiles = [(UNTUNED.choices[0].up, UNTUNED.choices[0].down)]
+    compare(device, dtype, 9, 5, 80, 48, tiles, clamped=False, **kind)
 
 
 @pytest.mark.parametrize("tokens", [1, 700])

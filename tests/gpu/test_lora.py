@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.harness.adapters import ODD, WIDE, Tuned, assert_mixed_batch, job_for
+from tests.harness.adapters import ODD, WIDE, Merged, Tuned, assert_mixed_batch, job_for
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.engine import generate, open_engine
 from tests.harness.engine_cases import Reference
 from tests.harness.quantized import awq, quantized_checkpoint
-from workers.lora.stack import RANKS, Stack
+from trunkline.workers.features.lora.stack import RANKS, Stack
 
 SHAPE = dict(head_dim=128, intermediate_size=512, max_position_embeddings=1024)
 SETTINGS = dict(max_total_tokens=8192, max_running_requests=32, chunked_prefill_size=300)
@@ -22,6 +22,7 @@ SETTINGS |= dict(enable_lora=True, max_lora_rank=32, max_loras_per_batch=2)
     ("widths", "inputs", "gated", "chunks", "tokens", "padded"),
     [
         ((320, 64, 72), 576, False, (1, 0, 2), 45, 48),
+        ((288, 400, 6, 6), 64, False, (1,), 5, 8),
         ((200, 200), 128, True, (2, 1, 0), 7, 16),
         ((64,), 2304, False, (1,), 1, 1),
         ((64, 64), 64, True, (1, 1), 260, 384),
@@ -30,7 +31,7 @@ SETTINGS |= dict(enable_lora=True, max_lora_rank=32, max_loras_per_batch=2)
 def test_each_token_gets_its_own_adapter(
     device, dtype, widths, inputs, gated, chunks, tokens, padded
 ):
-    from workers.lora.cuda import CudaMixer
+    from trunkline.workers.features.lora.cuda import CudaLoRA
 
     rng = torch.Generator(device).manual_seed(0)
     slots, ranks, outputs = len(chunks), max(chunks) * RANKS, sum(widths)
@@ -57,13 +58,13 @@ def test_each_token_gets_its_own_adapter(
         expected = functional.silu(gate) * up
 
     stack = Stack(a, b, torch.tensor([*chunks, 0], dtype=torch.int32, device=device), widths)
-    mixer = CudaMixer(slots, device)
-    mixer.select(token_slots, 512)
-    got = mixer.run(lambda _: base.clone(), stack, x, gated=gated)
+    backend = CudaLoRA(slots, device)
+    backend.select(token_slots, 512)
+    got = backend.run(lambda _: base.clone(), stack, x, gated=gated)
     assert ((got.float() - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.015
     if device.type == "cuda":  # in a graph, nothing but its edges orders the two streams
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            replayed = mixer.run(lambda _: base.clone(), stack, x, gated=gated)
+            replayed = backend.run(lambda _: base.clone(), stack, x, gated=gated)
         for _ in range(3):
             graph.replay()
             assert replayed.equal(got)
@@ -79,6 +80,16 @@ def test_a_mixed_batch_matches_peft(device, tmp_path, eager):
         assert_mixed_batch(engine, [base, *tuned])
         assert_mixed_batch(engine, [base], lengths=(40, 3))
         assert_mixed_batch(engine, [base, tuned[1]], lengths=(400,))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_next", "nemotron_h"])
+def test_on_recurrent_layers(device, tmp_path, family):
+    folder = tiny_checkpoint(tmp_path / "model", family, tokenizer=None, dtype="bfloat16", **SHAPE)
+    base = Reference(folder, 0.25)
+    inputs = r".*\.(in_proj\w*|q_proj)"  # nothing that could turn a router's choice
+    tuned = Merged(base, tmp_path / "adapter", inputs)
+    with open_engine(folder, str(device), **SETTINGS) as engine:
+        assert_mixed_batch(engine, [base, tuned], lengths=(70, 3))
 
 
 @pytest.mark.parametrize(("form", "most_error"), [("awq", 0.06), ("fp8", 0.25)])

@@ -4,10 +4,13 @@ import pytest
 import torch
 from torch.nn import functional
 
+from trunkline.workers.device.traits import traits_of
+from trunkline.workers.kernels.plain import PlainKernels
+
 
 @pytest.fixture(scope="module")
 def kernels(device):
-    from workers.kernels.cuda import CudaKernels
+    from trunkline.workers.kernels.cuda import CudaKernels
 
     return CudaKernels(device)
 
@@ -33,6 +36,8 @@ def test_linear_layers(kernels, device, dtype, tokens, outputs, inputs, biased):
     assert_close(kernels.linear(x, kernels.pack(weight), bias), expected)
     gate, up = expected.chunk(2, dim=1)
     assert_close(kernels.gated_linear(x, kernels.pack(weight), bias), functional.silu(gate) * up)
+    by_gelu = functional.gelu(gate, approximate="tanh") * up
+    assert_close(kernels.gated_linear(x, kernels.pack(weight), bias, "gelu"), by_gelu)
 
 
 @pytest.mark.parametrize("tokens", [1, 128, 129])
@@ -45,3 +50,27 @@ def test_norms(kernels, device, dtype, tokens, size):
     normed, summed = kernels.add_norm(x, residual, weight, 1e-5)
     assert_close(summed, total)
     assert_close(normed, functional.rms_norm(total, (size,), weight.float(), 1e-5))
+
+
+@pytest.mark.interpretable
+@pytest.mark.parametrize(("size", "scaled"), [(48, False), (5376, True)])
+def test_sandwich_norms(device, dtype, size, scaled):
+    from trunkline.workers.kernels.sandwich import sandwich_norm
+
+    x, stream = random(device, dtype, (3, size), (3, size))
+    ending, scale, beginning = random(device, torch.float32, (size,), (1,), (size,))
+    weights = ending, scale if scaled else None, beginning, 0.1
+    expected = PlainKernels().sandwich_norm(x.float(), stream.float(), *weights)
+    got = sandwich_norm(x, stream, *weights, traits_of(device).pdl)
+    for ours, plain in zip(got, expected, strict=True):
+        assert_close(ours, plain)
+
+
+@pytest.mark.interpretable
+def test_a_soft_cap(device, dtype):
+    from trunkline.workers.kernels.activations import soft_cap
+
+    [logits] = random(device, dtype, (3, 2500))
+    logits *= torch.tensor([[0.1], [30], [1000]], device=device)
+    expected = 30 * torch.tanh(logits.float() / 30)
+    assert_close(soft_cap(logits, 30), expected)

@@ -4,15 +4,16 @@ import httpx
 import pytest
 import torch
 
-from shared.settings.model import ModelSettings
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.engine import Answer, generate, job, open_engine
 from tests.harness.engine_cases import Reference
-from tests.harness.quantized import awq, eight_bits, gptq, quantized_checkpoint
+from tests.harness.quantized import awq, eight_bits, gptq, modelopt, quantized_checkpoint
+from tests.harness.quantized_experts import WRITERS
 from tests.harness.server import Server
 from tests.harness.tokenizer import write_byte_tokenizer
-from workers.models.loader import load_model
-from workers.parallel.group import Group
+from trunkline.shared.settings.model import ModelSettings
+from trunkline.workers.models.loader import load_model
+from trunkline.workers.parallel.group import Group
 
 SHAPE = dict(head_dim=128, intermediate_size=512, max_position_embeddings=1024)
 SETTINGS = dict(max_total_tokens=1024, max_running_requests=4, chunked_prefill_size=16)
@@ -24,6 +25,7 @@ FORMATS = {
     "awq": (awq(128, library=False), 4 + 20 / 128, 0.05),
     "gptq act-order": (gptq(group_size=128, desc_act=True), 4 + 20 / 128 + 32 / 512, 0.05),
     "gptq 8 bits": (gptq(bits=8, group_size=128), 8 + 24 / 128, 0.05),
+    "nvfp4": (modelopt(), 4.5 + 32 / 512, 0.05),
 }
 
 
@@ -38,7 +40,27 @@ def write(folder, name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_prompts_and_answers_have_the_reference_logprobs(device, tmp_path, name):
-    settings, prompt = write(tmp_path, name) | SETTINGS, list(range(3, 500, 12))
+    assert_close_to_the_cpu(tmp_path, device, write(tmp_path, name), FORMATS[name][2])
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "most_error"),
+    [
+        ("qwen3_5_moe", "fp8 blocks", 0.25),
+        ("qwen3_5_moe", "nvfp4 and fp8", 0.25),
+        ("qwen3_next", "4 bits", 0.08),
+        ("nemotron_h", "fp8 tensor", 0.25),
+    ],
+)
+def test_hybrids(device, tmp_path, family, scheme, most_error):
+    sizes = dict(linear_key_head_dim=128, linear_value_head_dim=128, moe_intermediate_size=128)
+    sizes |= dict(SHAPE, dtype="bfloat16")
+    quantized_checkpoint(tmp_path, tmp_path / "twin", family, WRITERS[scheme], **sizes)
+    assert_close_to_the_cpu(tmp_path, device, {"max_total_tokens": 8192}, most_error)
+
+
+def assert_close_to_the_cpu(tmp_path, device, settings, most_error):
+    settings, prompt = SETTINGS | settings, list(range(3, 500, 12))
     with open_engine(tmp_path, str(device), **settings) as engine:
         [answer] = generate(engine, [job(prompt, 20, logprobs=0, prompt_logprobs=True)])
     with open_engine(tmp_path, **settings) as engine:
@@ -46,17 +68,17 @@ def test_prompts_and_answers_have_the_reference_logprobs(device, tmp_path, name)
     got = torch.tensor([score.value for score in answer.prompt_logprobs + answer.logprobs])
     errors = got - torch.tensor([score.value for score in reference.prompt_logprobs])
     for some in (errors[:-20], errors[-20:]):  # in steps of many tokens, and of one
-        assert some.square().mean().sqrt() < FORMATS[name][2]
+        assert some.square().mean().sqrt() < most_error
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_weights_take_the_memory_that_the_format_implies(device, allocated, tmp_path, name):
-    from workers.kernels.cuda import CudaKernels
+    from trunkline.workers.kernels.cuda import CudaKernels
 
     def held(folder, **settings):
         before = allocated()
         settings, kernels = ModelSettings(**settings), CudaKernels(device)
-        model = load_model(folder, settings, device, kernels, Group.single())
+        model = load_model(folder, settings, device, kernels, Group.single()).model
         assert model.dtype == torch.bfloat16
         return allocated() - before
 
@@ -64,8 +86,8 @@ def test_the_weights_take_the_memory_that_the_format_implies(device, allocated, 
     plain = held(tiny_checkpoint(tmp_path / "plain", "qwen3", tokenizer=None, **SHAPE))
     ignored = 0 if settings else 256 * 512  # one k_proj
     count = 2 * (1024 + 4 * 512) * 512 - ignored
-    packed = held(tmp_path / "model", **settings) - (plain - 2 * count)
-    assert packed == pytest.approx(count * FORMATS[name][1] / 8, rel=0.03)
+    quantized = held(tmp_path / "model", **settings) - (plain - 2 * count)
+    assert quantized == pytest.approx(count * FORMATS[name][1] / 8, rel=0.03)
 
 
 def test_two_ranks_may_divide_groups_that_are_out_of_order(device, tmp_path):

@@ -6,12 +6,12 @@ import re
 import pytest
 from tokenizers import Tokenizer
 
-from protocol.constraints import Constraint
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.drafting import acceptance, blurred_copy, looping_jobs, predicting_checkpoint
 from tests.harness.engine import job, open_engine
-from tests.harness.engine_cases import Reference, adjustments, mixed_batch
+from tests.harness.engine_cases import Reference, logits_processors, mixed_batch
 from tests.harness.tokenizer import write_byte_tokenizer
+from trunkline.protocol.constraints import Constraint
 
 SHAPE = dict(head_dim=128, dtype="bfloat16", max_position_embeddings=1024)
 SETTINGS = dict(max_total_tokens=8192, max_running_requests=32, chunked_prefill_size=100)
@@ -32,7 +32,7 @@ def test_answers_are_the_models_own(device, tmp_path, algorithm):
     prompts, jobs, adjust = looping_jobs(reference)
     with open_engine(folder, str(device), **settings, **SETTINGS) as engine:
         mixed_batch(engine, reference)
-        adjustments(engine, reference)
+        logits_processors(engine, reference)
         for prompt, answer in zip(prompts, acceptance(engine, jobs)[0], strict=True):
             reference.assert_greedy(prompt, answer, adjust)
 

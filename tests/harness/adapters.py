@@ -1,13 +1,16 @@
 """Random adapters that `peft` itself writes, and `peft` as their reference."""
 
 import copy
+import json
+import re
 
 import torch
 from msgspec.structs import replace
+from safetensors.torch import save_file
 
-from shared.adapters import identify
 from tests.harness.engine import generate, job
 from tests.harness.engine_cases import Reference
+from trunkline.shared.adapters import CONFIG_FILE, WEIGHTS_FILE, identify
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 SEVEN = [*ATTENTION, "gate_proj", "up_proj", "down_proj"]
@@ -41,6 +44,25 @@ class Tuned(Reference):
     @property
     def adapter(self):
         return identify(self.folder.name, str(self.folder))[0]
+
+
+class Merged(Tuned):
+    """Needs no `peft`: it adds a random adapter to the weights of the layers that match."""
+
+    def __init__(self, base, folder, pattern, rank=8):
+        self.model, self.folder = copy.deepcopy(base.model), folder
+        self.vocab, self.tolerance = base.vocab, base.tolerance
+        rng, tensors = torch.Generator().manual_seed(0), {}
+        for name, layer in self.model.named_modules():
+            if re.fullmatch(pattern, name):
+                outputs, inputs = layer.weight.shape
+                a = torch.randn(rank, inputs, generator=rng) * inputs**-0.5
+                b = torch.randn(outputs, rank, generator=rng) * 0.5 * rank**-0.5
+                layer.weight.data += b @ a
+                tensors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
+        folder.mkdir()
+        save_file(tensors, folder / WEIGHTS_FILE)
+        (folder / CONFIG_FILE).write_text(json.dumps({"r": rank, "lora_alpha": rank}))
 
 
 def job_for(reference, prompt, max_tokens=8, **options):

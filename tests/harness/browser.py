@@ -10,6 +10,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from tests.harness.server import wait_until
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
@@ -25,6 +27,8 @@ _CONTROL = 2
 
 class Browser:
     def __enter__(self):
+        if CHROMIUM is None:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not installed")
         self.events = []
         self._ids = itertools.count()
         self._unread = b""
@@ -80,6 +84,10 @@ class Browser:
         """What a reader sees of the first match."""
         found = f"document.querySelector({json.dumps(selector)})"
         return self.run(f"{found}?.checkVisibility() ? {found}.innerText : ''")
+
+    def rows(self, table):
+        found = f"document.querySelectorAll({json.dumps(f'{table} tbody tr')})"
+        return self.run(f"[...{found}].map((row) => [...row.cells].map((cell) => cell.innerText))")
 
     def press(self, key, control=False):
         event = {"key": key, "windowsVirtualKeyCode": _KEYS[key], "modifiers": _CONTROL * control}

@@ -2,11 +2,14 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
+from tests.harness import gemma_checkpoints as gemma
+from tests.harness import hybrid_checkpoints as hybrid
 from tests.harness import sparse_checkpoints as sparse
 from tests.harness.sparse_checkpoints import SPARSE, linear, mlp
 from tests.harness.tokenizer import abridge_tokenizer
@@ -73,8 +76,30 @@ FAMILIES = {
         mamba_n_heads=1,
         **MULTIPLIERS,
     ),
+    "ministral3": dict(
+        architectures=["Ministral3ForCausalLM"],
+        model_type="ministral3",
+        head_dim=32,
+        rope_parameters={
+            "rope_type": "yarn",
+            "factor": 16.0,
+            "original_max_position_embeddings": 32,
+            "llama_4_scaling_beta": 0.3,
+        },
+    ),
+    "phi3": dict(
+        architectures=["Phi3ForCausalLM"],
+        model_type="phi3",
+        partial_rotary_factor=0.75,
+        sliding_window=40,
+    ),
+    "glm": dict(architectures=["GlmForCausalLM"], model_type="glm", head_dim=32),
+    "glm4": dict(architectures=["Glm4ForCausalLM"], model_type="glm4", head_dim=32),
+    **gemma.GEMMA,
     **SPARSE,
     "granite_moe": SPARSE["granite_moe"] | MULTIPLIERS,
+    **hybrid.HYBRID,
+    "granite4_h": hybrid.HYBRID["granite4_h"] | MULTIPLIERS,
 }
 
 
@@ -97,7 +122,11 @@ def tiny_checkpoint(
     config["dtype"] = str(config["dtype"]).removeprefix("torch.")
     if family == "granite4":
         config.setdefault("layer_types", ["attention"] * config["num_hidden_layers"])
+    if family == "phi3":
+        _add_long_rope(config)
+    gemma.settle(family, config)
     sparse.settle(family, config)
+    hybrid.settle(family, config)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     generation = {"eos_token_id": config["eos_token_id"]}
     (folder / "generation_config.json").write_text(json.dumps(generation))
@@ -110,17 +139,29 @@ def tiny_checkpoint(
         matrix = len(shape) > 1 and not name.endswith("bias")
         inputs = shape[-1] if name.endswith(".weight") or not matrix else shape[1]
         weights[name] = noise * inputs**-0.5 if matrix else 0.3 * noise + ("norm" in name)
-    if family in SPARSE and config["dtype"] != "float32":
+    if config["dtype"] != "float32" and any(map(sparse.ROUTER.search, weights)):
         sparse.make_routers_decisive(weights, config, rng)
+    if family in hybrid.HYBRID:
+        weights = hybrid.as_published(family, weights)
+    if family in gemma.GEMMA:
+        weights = gemma.as_published(family, config, weights)
     weights = {name: each.to(getattr(torch, config["dtype"])) for name, each in weights.items()}
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
 
 
+def _add_long_rope(config):
+    head_dim = config["hidden_size"] // config["num_attention_heads"]
+    factors = torch.linspace(1, 3, int(head_dim * config["partial_rotary_factor"]) // 2)
+    scaling = {"short_factor": factors.tolist(), "long_factor": factors.square().tolist()}
+    config.setdefault("rope_scaling", {"type": "longrope"} | scaling)
+    config.setdefault("original_max_position_embeddings", config["max_position_embeddings"] // 2)
+
+
 def _copy_tokenizer(tokenizer, folder, abridged):
     """Returns the fields of config.json that depend on it."""
     if tokenizer in TOKENIZERS:
-        from shared.checkpoint import resolve
+        from trunkline.shared.checkpoint import resolve
 
         tokenizer = resolve(TOKENIZERS[tokenizer], None, weights=False)
     source = Path(tokenizer)
@@ -148,12 +189,21 @@ def _shapes(family, config):
     for index in range(config.get("num_layers") or config["num_hidden_layers"]):
         if family == "longcat_flash":
             layer = sparse.longcat_layer(config)
+        elif family in hybrid.HYBRID:
+            layer = hybrid.layer(family, config, index, _attention(family, config))
+        elif family in gemma.GEMMA:
+            layer = gemma.layer(family, config, index, partial(_attention, family))
         else:
-            layer = {f"{norm}_layernorm.weight": (hidden,) for norm in ("input", "post_attention")}
-            layer |= _attention(family, config)
+            norms = [
+                "input",
+                "post_attention",
+                *["post_self_attn", "post_mlp"] * (family == "glm4"),
+            ]
+            layer = {f"{norm}_layernorm.weight": (hidden,) for norm in norms}
+            layer |= _attention(family, config) | sparse.indexer(config, index)
             layer |= sparse.mixture(family, config, index) or _mlp(family, config)
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    return shapes
+    return shapes | gemma.outside_layers(config)
 
 
 def _attention(family, config):
@@ -162,12 +212,20 @@ def _attention(family, config):
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     head_dim = config.get("head_dim") or hidden // heads
     q, kv = heads * head_dim, config["num_key_value_heads"] * head_dim
-    bias = config.get("attention_bias", family == "qwen2")
+    bias = config.get("attention_bias", family in ("qwen2", "glm", "glm4"))
     shapes = {}
-    for name, outputs in [("q_proj", q), ("k_proj", kv), ("v_proj", kv)]:
+    gated = family.startswith(("qwen3_5", "qwen3_next"))
+    for name, outputs in [("q_proj", q + gated * q), ("k_proj", kv), ("v_proj", kv)]:
         shapes |= linear(f"self_attn.{name}", outputs, hidden, bias)
-    shapes |= linear("self_attn.o_proj", hidden, q, config.get("attention_bias"))
-    if family.startswith("qwen3"):
+    if family == "phi3":
+        shapes = linear("self_attn.qkv_proj", q + 2 * kv, hidden)
+    out_bias = config.get("attention_bias") and not family.startswith("glm")
+    shapes |= linear("self_attn.o_proj", hidden, q, out_bias)
+    if family == "minimax_m2":
+        shapes |= {"self_attn.q_norm.weight": (q,), "self_attn.k_norm.weight": (kv,)}
+    if family.startswith(("qwen3", "gemma3", "gemma4")) or (
+        family == "glm4_moe" and config["use_qk_norm"]
+    ):
         shapes["self_attn.q_norm.weight"] = shapes["self_attn.k_norm.weight"] = (head_dim,)
     if family == "gpt_oss":
         shapes["self_attn.sinks"] = (heads,)
@@ -176,6 +234,11 @@ def _attention(family, config):
 
 def _mlp(family, config):
     hidden = config["hidden_size"]
+    if family == "llama4":
+        return mlp("feed_forward", config["intermediate_size_mlp"], hidden)
+    if family in ("phi3", "glm", "glm4"):
+        size = config["intermediate_size"]
+        return linear("mlp.gate_up_proj", 2 * size, hidden) | linear("mlp.down_proj", hidden, size)
     if family != "granite4":
         return mlp("mlp", config["intermediate_size"], hidden, config.get("mlp_bias"))
     size = config["shared_intermediate_size"]

@@ -10,6 +10,12 @@ CITY = {
     "required": ["city", "hot"],
     "additionalProperties": False,
 }
+_STREAMED = {
+    "function_call": "arguments",
+    "mcp_call": "arguments",
+    "custom_tool_call": "input",
+    "code_interpreter_call": "code",
+}
 _EVENT = TypeAdapter(ResponseStreamEvent)
 
 
@@ -31,10 +37,10 @@ def check_life_cycle(events):
         assert (added["type"], added["item"]["id"]) == ("response.output_item.added", item["id"])
         assert (done["type"], done["item"]) == ("response.output_item.done", item)
         assert item["status"] != "in_progress"
-        assert {event["item_id"] for event in inner} == {item["id"]}
+        assert {event["item_id"] for event in inner} <= {item["id"]}
+        assert inner or item["type"] == "tool_search_call"  # which has no events of its own
         text = "".join(event.get("delta", "") for event in inner)
-        if item["type"] in ("function_call", "mcp_call", "code_interpreter_call"):
-            field = "code" if "code" in item else "arguments"
+        if field := _STREAMED.get(item["type"]):
             assert [event[field] for event in inner if field in event] == [text] == [item[field]]
         elif "content" in item:
             assert text == inner[-2]["text"] == item["content"][0]["text"]

@@ -21,9 +21,9 @@ def blurred_copy(folder, destination, blur=0.1):
     return destination
 
 
-def predicting_checkpoint(folder, **config):
-    """DeepSeek-V3 with a prediction layer, and beside it the same layers as a plain model."""
-    plain = tiny_checkpoint(folder / "plain", "deepseek_v3", num_hidden_layers=3, **config)
+def predicting_checkpoint(folder, family="deepseek_v3", **config):
+    """A model with a prediction layer, and beside it the same layers as a plain model."""
+    plain = tiny_checkpoint(folder / "plain", family, num_hidden_layers=3, **config)
     served = shutil.copytree(plain, folder / "served")
     config = json.loads((plain / "config.json").read_text())
     config |= dict(num_hidden_layers=2, num_nextn_predict_layers=1)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from protocol.sampling import Sampling
-from protocol.wire import Job
-from shared.launch import WorkerLaunch
-from shared.settings import Settings
-from shared.settings.declare import declared
-from workers.build import build_grammars, build_rank
-from workers.engine import Engine
-from workers.parallel.group import Group
+from trunkline.protocol.sampling import Sampling
+from trunkline.protocol.wire import Job
+from trunkline.shared.launch import WorkerLaunch
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.declare import declared
+from trunkline.workers.build import build_grammars, build_rank
+from trunkline.workers.engine.engine import Engine
+from trunkline.workers.parallel.group import Group
 
 
 @dataclass
@@ -26,10 +26,12 @@ class Answer:
     end: object = None  # a Finished or a Refused
 
 
-def job(prompt, max_tokens=8, *, generated=(), constraint=None, salt=b"", **sampling):
+def job(
+    prompt, max_tokens=8, *, generated=(), constraint=None, salt=b"", boundaries=(), **sampling
+):
     sampling = Sampling(max_tokens, **{"seed": 0, "temperature": 0.0} | sampling)
     tokens = np.array([*prompt, *generated], np.int32).tobytes()
-    return Job(tokens, len(prompt), sampling, constraint, salt)
+    return Job(tokens, len(prompt), sampling, constraint, salt, boundaries=boundaries)
 
 
 @contextmanager
@@ -47,6 +49,7 @@ def open_engine(folder, device="cpu", *, overlap=True, **values):
     with torch.inference_mode():
         rank = build_rank(launch, Group.single())
         with closing(Engine(rank, build_grammars(launch, rank), overlap=overlap)) as engine:
+            engine.cache = rank.cache  # for tests to look into
             yield engine
 
 

@@ -4,8 +4,8 @@ import random
 
 import torch
 
-from protocol.wire import Finish
 from tests.harness.engine import generate, job
+from trunkline.protocol.wire import Finish
 
 
 class Reference:
@@ -54,7 +54,7 @@ def mixed_batch(engine, reference):
     assert answers[3].cached_tokens >= 368
 
 
-def adjustments(engine, reference):
+def logits_processors(engine, reference):
     prompt = reference.prompt(20, "adjusted")
     (plain,) = generate(engine, [job(prompt, 30)])
     favourite, bias = plain.tokens[0], {prompt[0]: 6.0, 3: 5.0, 4: -100.0}
@@ -98,4 +98,4 @@ def prompt_logprobs(engine, reference):
     assert single.prompt_logprobs == []
 
 
-CASES = [mixed_batch, adjustments, prompt_logprobs]
+CASES = [mixed_batch, logits_processors, prompt_logprobs]

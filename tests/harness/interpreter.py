@@ -9,6 +9,8 @@ import dataclasses
 
 from triton.runtime import interpreter
 
+RESERVED = {"options", "params", "specialization"}  # locals of the launcher that Triton generates
+
 
 def pytest_configure():
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
@@ -20,6 +22,7 @@ def pytest_configure():
         return patch(function)
 
     def launch_afresh(self, *arguments, **options):
+        assert not RESERVED.intersection(self.arg_names), "a GPU could not launch this kernel"
         patched.clear()
         return launch(self, *arguments, **options)
 

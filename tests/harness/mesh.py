@@ -15,13 +15,13 @@ from signal import SIGKILL
 import msgspec
 import uvloop
 
-from gateway.pool.pool import Pool
-from gateway.pool.routing import Route
-from protocol.sampling import Sampling
-from protocol.wire import Finish, Job
-from shared.metrics import GatewayMetrics
-from shared.settings.pool import PoolSettings
 from tests.harness.toy_worker import Toy, next_token, serve
+from trunkline.gateway.pool.pool import Pool
+from trunkline.gateway.pool.routing import Route
+from trunkline.protocol.sampling import Sampling
+from trunkline.protocol.wire import Finish, Job
+from trunkline.shared.metrics import GatewayMetrics
+from trunkline.shared.settings.pool import PoolSettings
 
 
 async def until(condition, seconds=60):
@@ -39,15 +39,19 @@ def states(pool):
 class Answer:
     """A listener that holds the pool to its contract."""
 
-    def __init__(self, pool, prompt=(1, 2, 3), tokens=20, route=None, seed=0, salt=b"", **sampling):
+    def __init__(
+        self, pool, prompt=(1, 2, 3), tokens=20, route=None, seed=0, salt=b"", tenant="", **sampling
+    ):
         self.prompt, self.seed, self.wanted = list(prompt), seed, tokens
         self.tokens, self.logprobs, self.calls = [], [], []
         self.reason = self.error = self.cached = None
         self.flushed = True
         self.done = asyncio.Event()
         packed = array("i", prompt).tobytes()
-        job = Job(packed, len(prompt), Sampling(tokens, seed, **sampling), cache_salt=salt)
-        self.ticket = pool.submit(job, self, route or Route())
+        job = Job(
+            packed, len(prompt), Sampling(tokens, seed, **sampling), cache_salt=salt, tenant=tenant
+        )
+        self.state = pool.submit(job, self, route or Route())
 
     def accepted(self):
         self.calls.append("accepted")

@@ -19,8 +19,14 @@ def completion(tokens, **fields):
 def scrape(url, key=None):
     """`/metrics` as a dictionary from a name, or a name and a label's value, to its value."""
     text = httpx.get(f"{url}/metrics", headers=bearer(key), timeout=60).raise_for_status().text
+
+    def labels(sample):
+        return (
+            value for key, value in sample.labels.items() if key not in ("engine", "model_name")
+        )
+
     return {
-        ":".join([sample.name.removeprefix("trunkline_"), *sample.labels.values()]): sample.value
+        ":".join([sample.name.removeprefix("trunkline_"), *labels(sample)]): sample.value
         for family in text_string_to_metric_families(text)
         for sample in family.samples
     }

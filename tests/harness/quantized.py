@@ -6,6 +6,7 @@ plain ones that they stand for, according to code that is not ours wherever ther
 
 import json
 import re
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,11 +15,13 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional
 
+from bench.packed import nvfp4 as pack_nvfp4
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.sparse_checkpoints import ROUTER
 
 # Left plain beside quantized neighbours, in a fused projection and in a stack of experts.
-IGNORED = r".*(layers\.0\.self_attn\.k_proj|experts\.1\.(up_proj|down_proj|w2))$"
+IGNORED = r".*(layers\.0\.self_attn\.k_proj|experts\.1\.(up_proj|down_proj|w2)|in_proj_b?a?)$"
+NO_PRODUCT = ("conv1d.weight", "conv.weight", "shared_expert_gate.weight")
 E4M3_MAX = 448
 
 
@@ -48,6 +51,7 @@ def _layers(tensors):
         name.removesuffix(".weight")
         for name, tensor in tensors.items()
         if name.endswith(".weight") and ".layers." in name and tensor.ndim > 1
+        if not name.endswith(NO_PRODUCT)
         if not ROUTER.search(name) and not re.match(IGNORED, name.removesuffix(".weight"))
     ]
 
@@ -90,19 +94,20 @@ def fp8_blocks(scale_fmt="float"):
     return _layer_by_layer(config | {"weight_block_size": [128, 128]}, quantize)
 
 
-def fp8(per_channel=False):
+def fp8_matrix(weight, layer, per_channel=False):
+    peak = weight.abs().amax(-1, keepdim=True) if per_channel else weight.abs().max()
+    scales = peak / E4M3_MAX
+    values = (weight / scales).to(torch.float8_e4m3fn)
+    stored = {"weight": values, "weight_scale": scales, "input_scale": torch.tensor(0.1)}
+    if layer.endswith("v_proj"):
+        stored["output_scale"] = torch.tensor(0.2)
+    return stored, _transformers_fp8(values, scales)
+
+
+def fp8(per_channel=False, method="fp8"):
     """As AutoFP8 writes it, with static scales for activations and the KV cache."""
-
-    def quantize(weight, layer):
-        peak = weight.abs().amax(-1, keepdim=True) if per_channel else weight.abs().max()
-        scales = peak / E4M3_MAX
-        values = (weight / scales).to(torch.float8_e4m3fn)
-        stored = {"weight": values, "weight_scale": scales, "input_scale": torch.tensor(0.1)}
-        if layer.endswith("v_proj"):
-            stored["output_scale"] = torch.tensor(0.2)
-        return stored, _transformers_fp8(values, scales)
-
-    return _layer_by_layer({"quant_method": "fp8", "activation_scheme": "static"}, quantize)
+    config = {"quant_method": method, "activation_scheme": "static"}
+    return _layer_by_layer(config, partial(fp8_matrix, per_channel=per_channel))
 
 
 def eight_bits(kind, block=(1, None)):
@@ -130,7 +135,7 @@ def _round_in_groups(weight, bits, groups):
     members = [weight.T[groups == group] for group in range(groups.max() + 1)]
     low = torch.stack([each.amin(0) for each in members]).clamp(max=0)
     high = torch.stack([each.amax(0) for each in members]).clamp(min=0)
-    scales = ((high - low) / (2**bits - 1)).half()
+    scales = ((high - low) / (2**bits - 1)).clamp(min=2**-14).half()
     zeros = (-low / scales).round().clamp(0, 2**bits - 1)
     zeros[0, :2] = torch.tensor([0, 2**bits - 1])
     values = (weight.T / scales[groups] + zeros[groups]).round().clamp(0, 2**bits - 1)
@@ -228,6 +233,33 @@ def mxfp4(tensors, folder):
     return stored, plain
 
 
+def nvfp4(weight, layer):
+    """test_formats.py holds this packer against compressed-tensors."""
+    stored, plain = pack_nvfp4(weight.float())
+    return {suffix.removeprefix("."): each for suffix, each in stored.items()}, plain
+
+
+def modelopt(in_fp8=None):
+    """NVFP4. With a pattern of layers that have FP8 instead, a mixture that lists each layer."""
+
+    def write(tensors, folder):
+        schemes = {}
+
+        def quantize(weight, layer):
+            wide = in_fp8 and re.match(in_fp8, layer)
+            listed = re.sub(r"(\.experts)\..*", r"\1", layer)  # a layer's experts have one entry
+            schemes[listed] = {"quant_algo": "FP8" if wide else "W4A16_NVFP4"}
+            return (fp8_matrix if wide else nvfp4)(weight, layer)
+
+        written = _layer_by_layer({}, quantize)(tensors, folder)
+        mixed = {"quant_algo": "MIXED_PRECISION", "quantized_layers": schemes}
+        declared = mixed if in_fp8 else {"quant_algo": "NVFP4", "group_size": 16}
+        describe(folder, declared | {"quant_method": "modelopt"})
+        return written
+
+    return write
+
+
 def compressed(*groups, head=False):
     """compressed-tensors writes the tensors and the config, and then reads them back.
 
@@ -244,7 +276,11 @@ def compressed(*groups, head=False):
             scheme.weights = quantization.QuantizationArgs(**scheme.weights.model_dump() | changes)
             schemes[f"group_{len(schemes)}"] = scheme
         model = _module_tree(tensors)
-        ignore = [f"re:{IGNORED}", r"re:.*\.(gate|router|classifier)$", *["lm_head"][head:]]
+        ignore = [
+            f"re:{IGNORED}",
+            r"re:.*\.(gate|shared_expert_gate|router|classifier)$",
+            *["lm_head"][head:],
+        ]
         config = quantization.QuantizationConfig(config_groups=schemes, ignore=ignore)
         quantization.apply_quantization_config(model, config)
         for module in filter(is_module_quantized, model.modules()):
@@ -256,9 +292,23 @@ def compressed(*groups, head=False):
         stored = {name: each.clone() for name, each in model.state_dict().items()}
         compressor.decompress_model(model)
         plain = model.state_dict()
-        return stored, {name: plain[name] for name in tensors}
+        for layer in (name.rpartition(".")[0] for name in stored if "weight_global_scale" in name):
+            suffixes = ".weight_packed", ".weight_scale", ".weight_global_scale"
+            plain[f"{layer}.weight"] = library_nvfp4(*(stored[layer + each] for each in suffixes))
+        return stored, {name: plain[name].to(each.dtype) for name, each in tensors.items()}
 
     return write
+
+
+def library_nvfp4(packed, scales, divisor):
+    """compressed-tensors' own steps, but in float32: its decompressor rounds to 16 bits."""
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+
+    values = unpack_fp4_from_uint8(packed, len(packed), 2 * packed.shape[1], dtype=torch.float32)
+    args = preset_name_to_scheme("NVFP4A16", []).weights
+    return dequantize(values, scales.float(), args=args, global_scale=divisor, dtype=torch.float32)
 
 
 def _module_tree(tensors):
@@ -279,7 +329,7 @@ def _module_tree(tensors):
 
 def _calibrate(module):
     """Scales from each block's extremes, as llm-compressor's simplest observer finds them."""
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     args, weight = module.quantization_scheme.weights, module.weight.data
     rows, columns = weight.shape
@@ -291,7 +341,10 @@ def _calibrate(module):
         sign * functional.max_pool2d(sign * weight[None], block, ceil_mode=True)[0]
         for sign in (-1, 1)
     )
-    scales, zeros = calculate_qparams(low, high, args)
+    divisor = None
+    if args.strategy == "tensor_group":
+        divisor = module.weight_global_scale.data.copy_(generate_gparam(low.min(), high.max()))
+    scales, zeros = calculate_qparams(low, high, args, divisor)
     module.weight_scale.data.copy_(scales.view_as(module.weight_scale))
     module.weight_zero_point.data.copy_(zeros.view_as(module.weight_zero_point))
     if hasattr(module, "input_scale"):

@@ -3,17 +3,17 @@
 import json
 from functools import partial
 
-import msgspec
 import torch
 from torch.nn import functional
 
 from tests.harness import quantized
-from tests.harness.quantized import _layer_by_layer, gptq, mxfp4
-from workers.layers.stacking import Cut, Interleaved, OneByOne, Stacked
-from workers.layers.weights import open_weights
-from workers.parallel.shares import expert_share, feature_share
-from workers.quantization.formats import FORMATS
-from workers.quantization.source import Quantized
+from tests.harness.quantized import _layer_by_layer, gptq, modelopt, mxfp4
+from trunkline.shared.settings.model import ModelSettings
+from trunkline.workers.kernels.plain import PlainKernels
+from trunkline.workers.layers.stacking import Cut, Interleaved, OneByOne, Stacked
+from trunkline.workers.models.loader import open_source
+from trunkline.workers.parallel.shares import expert_share, feature_share
+from trunkline.workers.weights.allocator import Allocator
 
 FP8 = torch.float8_e4m3fn
 
@@ -90,6 +90,8 @@ WRITERS = {
     "act-order": gptq(desc_act=True),
     "w4afp8": w4afp8,
     "mxfp4": mxfp4,
+    "nvfp4": modelopt(),
+    "nvfp4 and fp8": modelopt(in_fp8=".*(self_attn|linear_attn|shared_expert)"),
 }
 LAYOUTS = {
     "deepseek_v3": OneByOne("model.layers.0.mlp"),
@@ -97,6 +99,7 @@ LAYOUTS = {
         "model.layers.0.block_sparse_moe.input_linear.weight",
         "model.layers.0.block_sparse_moe.output_linear.weight",
     ),
+    "nemotron_h": OneByOne("model.layers.0.mixer", gate=None),
     "gpt_oss": Interleaved("model.layers.0.mlp.experts", 1.702, 1.0, 1.5),
 }
 COUNT = 4
@@ -114,25 +117,30 @@ class Layer:
         if self.family == "deepseek_v3":
             config |= dict(first_k_dense_replace=0, moe_intermediate_size=size)
             config |= dict(n_routed_experts=COUNT, n_group=1, topk_group=1)
+        elif self.family == "nemotron_h":
+            config |= dict(hybrid_override_pattern="E", n_routed_experts=COUNT)
+            config |= dict(moe_intermediate_size=size, moe_latent_size=None)
         else:
             config |= dict(num_local_experts=COUNT)
         monkeypatch.setattr(quantized, "IGNORED", ignored)
         writer = (lambda tensors, _: (tensors, tensors)) if self.converted else WRITERS[scheme]
         quantized.quantized_checkpoint(self.folder, self.twin, self.family, writer, **config)
 
-    def read(self, dtype, device, rank=0, ranks=1, teams=1):
-        """A rank's share: packed as on a GPU, and in float32."""
-        own = expert_share(COUNT, rank, ranks, teams)
+    def read(self, dtype, device, rank=0, ranks=1, ep_groups=1):
+        """A rank's share: quantized as on a GPU, and in float32."""
+        own = expert_share(COUNT, rank, ranks, ep_groups)
         features = feature_share(self.size, own.member, own.members)
         shared = int(self.family == "deepseek_v3")
         cut = Cut(COUNT, self.size, self.hidden, shared, own.experts, features)
-        config = json.loads((self.folder / "config.json").read_text())
-        config = config.get("quantization_config", {"quant_method": "w4afp8"})
-        stored_as = msgspec.convert(config, FORMATS[config["quant_method"]], strict=False)
-        layout = LAYOUTS[self.family]
-        with open_weights(self.folder, dtype, device, show_progress=False) as weights:
-            source = Quantized(weights, None if self.converted else stored_as, packs=True)
-            packed = layout.read(source, cut)
-        with open_weights(self.twin, torch.float32, device, show_progress=False) as weights:
-            source = Quantized(weights, None, packs=False) if self.converted else weights
-            return packed, layout.read(source, cut)
+        converted = ModelSettings(quantization="fp8" if self.converted else None)
+
+        def experts(folder, dtype, quant):
+            kernels = PlainKernels()
+            kernels.quant = quant
+            with open_source(folder, converted, device) as source:
+                weights = Allocator(source, kernels, dtype, device, ignores=lambda _: True)
+                held = LAYOUTS[self.family].allocate(weights, cut)
+                weights.parameters.fill(source)
+            return held
+
+        return experts(self.folder, dtype, object()), experts(self.twin, torch.float32, None)

@@ -1,5 +1,6 @@
 """Real ranks for a test. They fork from one new process, so that torch is imported once."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -9,13 +10,16 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+if __name__ == "__main__":
+    gc.disable()  # collecting would only walk torch's modules, during the imports and at exit
+
 import torch
 
-from shared.launch import WorkerLaunch
-from shared.settings import Settings
-from shared.settings.model import ModelSettings
 from tests.harness.server import ROOT
-from workers.parallel.group import Group
+from trunkline.shared.launch import WorkerLaunch
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.model import ModelSettings
+from trunkline.workers.parallel.group import Group
 
 
 def run_ranks(module, size, folder, *numbers):
@@ -38,6 +42,8 @@ def _run_rank(module, folder, rank, size, *numbers):
 
 
 def _fork_ranks(module, folder, size, *numbers):
+    gc.freeze()
+    gc.enable()
     ranks = [
         multiprocessing.get_context("fork").Process(
             target=_run_rank, args=(module, folder, rank, size, *numbers)

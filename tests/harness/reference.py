@@ -1,33 +1,37 @@
 """Logits from transformers, and from our model under the real scheduler, for the same tokens."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
-from protocol.sampling import Sampling
-from protocol.wire import Job
-from shared.settings.model import ModelSettings
-from workers.attention.plain import PlainAttention
-from workers.kernels.plain import PlainKernels
-from workers.models.loader import load_model
-from workers.parallel.group import Group
-from workers.runner.plain import PlainRunner
-from workers.scheduler.request import Request
-from workers.scheduler.scheduler import Limits, Scheduler
+from tests.harness.cache import Attention, cache_for
+from trunkline.protocol.sampling import Sampling
+from trunkline.protocol.wire import Job
+from trunkline.shared.settings.model import ModelSettings
+from trunkline.workers.attention.recurrent.plain import PlainRecurrence
+from trunkline.workers.kernels.plain import PlainKernels
+from trunkline.workers.models.loader import load_model
+from trunkline.workers.parallel.group import Group
+from trunkline.workers.runner.plain import PlainRunner
+from trunkline.workers.scheduler.limits import Limits
+from trunkline.workers.scheduler.request import Request
+from trunkline.workers.scheduler.scheduler import Scheduler
 
 CPU = torch.device("cpu")
-PROMPT, LENGTH = 45, 90
+SHARED, PROMPT, LENGTH = 37, 45, 90
 BRIEF = 52  # for real ranks, whose steps take milliseconds; an answer still begins a new page
 
 
 def load(folder, group=None, **settings):
     group = group or Group.single()
-    return load_model(folder, ModelSettings(**settings), CPU, PlainKernels(), group)
+    return load_model(folder, ModelSettings(**settings), CPU, PlainKernels(), group).model
 
 
 def sequences(vocab_size, length=LENGTH):
     """[4, length] tokens. The first three share a prefix that ends inside a page."""
     tokens = np.random.default_rng(0).integers(vocab_size, size=(4, LENGTH), dtype=np.int32)
-    tokens[1:3, :37] = tokens[0, :37]
+    tokens[1:3, :SHARED] = tokens[0, :SHARED]
     tokens[3, :2] = 0, vocab_size - 1
     return tokens[:, :length]
 
@@ -59,19 +63,31 @@ def scheduled_logits(model, tokens):
         queued_requests=9,
         queued_tokens=999,
     )
-    attention = PlainAttention(model.attention_layers, limits.pages, model.dtype, CPU)
-    runner = PlainRunner(model, attention, limits, torch.zeros(limits.rows, dtype=torch.int32))
+    specs, recurrent = [each.cache for each in model.attention_layers], model.recurrent_layers
+    states = [each.state for each in recurrent]
+    group = model.vocabulary.group if states else None
+    cache, limits = cache_for(specs, model.dtype, limits, states=states, group=group)
+    if all(limits.windows):  # which leave more room
+        limits = replace(limits, pages=min(limits.pages, 9))
+    recurrence = PlainRecurrence(recurrent, cache.states_of(0))
+    attention = Attention(model.attention_layers, cache, recurrence=recurrence).network
+    runner = PlainRunner(model, attention, torch.zeros(limits.rows, dtype=torch.int32))
     scheduler = Scheduler(limits)
     requests = []
     for key, prompt in enumerate(tokens[:, :PROMPT]):
         job = Job(prompt.tobytes(), PROMPT, Sampling(max_tokens=length - PROMPT, seed=0))
+        job.boundaries = (SHARED,)
         requests.append(Request(key, "gateway", key, job, prompt))
         assert scheduler.add(requests[-1])
 
     keys, positions, logits = [], [], []
     while step := scheduler.schedule():
         plan = step.plan
+        if step.changes:
+            cache.apply(step.changes)
         runner.forward(plan)
+        if step.snapshots:
+            cache.apply(step.snapshots)
         logits.append(runner.logits(np.arange(len(plan.tokens), dtype=np.int32)))
         owners = np.repeat([scheduler.rows.requests[row].key for row in plan.rows], plan.counts)
         keys += owners.tolist()
@@ -81,7 +97,8 @@ def scheduled_logits(model, tokens):
         for row in plan.sample_rows[full]:
             scheduler.remove(scheduler.rows.requests[row])
 
-    assert scheduler.preemptions and any(request.cached_tokens for request in requests)
+    assert scheduler.preemptions or limits.state_pages or (length == BRIEF and all(limits.windows))
+    assert any(request.cached_tokens for request in requests)
     assert positions.count(length - 2) >= len(tokens)
     return keys, positions, torch.cat(logits)
 

@@ -1,9 +1,9 @@
-"""Draws to try, and their distribution by transformers' own logits processors."""
+"""SampleParams to try, and their distribution by transformers' own logits processors."""
 
 import numpy as np
 import torch
 
-from workers.sampling.draw import DRAW, NO_MASK, noise_keys
+from trunkline.workers.sampling.sample import NO_MASK, SAMPLE_PARAMS, noise_keys
 
 FILTERS = [
     dict(temperature=1.0),
@@ -14,13 +14,13 @@ FILTERS = [
 ]
 
 
-def make_draws(count, *, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, mask=NO_MASK, seed=1):
-    """One request's draws at successive positions."""
-    draws = np.zeros(count, DRAW)
-    draws[:] = 0, mask, top_k, top_p, min_p, temperature, 0
-    draws["row"] = np.arange(count)
-    draws["key"] = noise_keys(np.full(count, seed, np.uint64), np.arange(count, dtype=np.int32))
-    return draws
+def make_params(count, *, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, mask=NO_MASK, seed=1):
+    """One request's parameters at successive positions."""
+    params = np.zeros(count, SAMPLE_PARAMS)
+    params[:] = 0, mask, top_k, top_p, min_p, temperature, 0
+    params["row"] = np.arange(count)
+    params["key"] = noise_keys(np.full(count, seed, np.uint64), np.arange(count, dtype=np.int32))
+    return params
 
 
 def formula(logits, *, temperature, top_k=0, top_p=1.0, min_p=0.0):
@@ -33,9 +33,9 @@ def formula(logits, *, temperature, top_k=0, top_p=1.0, min_p=0.0):
     return scores.softmax(-1)[0].numpy()
 
 
-def assert_follows_formula(draw, logits, filters, count):
+def assert_follows_formula(sample, logits, filters, count):
     last = torch.zeros(count, dtype=torch.int32, device=logits.device)
-    tokens = draw(logits.expand(count, -1), make_draws(count, **filters), None, last)
+    tokens = sample(logits.expand(count, -1), make_params(count, **filters), None, last)
     seen = np.bincount(tokens.cpu().numpy(), minlength=len(logits))
     expected = count * formula(logits, **filters)
     assert not seen[expected == 0].any()

@@ -1,9 +1,22 @@
 """Seeded random JSON Schemas, and values to try them on."""
 
+from fractions import Fraction
+
+from jsonschema import Draft202012Validator, ValidationError, validators
+
+
+def _multiple_of(validator, step, value, _schema):
+    if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):
+        yield ValidationError(f"{value} is not a multiple of {step}")
+
+
+# The library divides in binary, where 19.99 is no multiple of 0.01.
+Validator = validators.extend(Draft202012Validator, {"multipleOf": _multiple_of})
+
 NAMES = ["a", "b", "ab", "name", "é", "x y"]
 PATTERNS = [
     *("^[a-c]{2,4}$", "^a", "b$", r"^\d{2}-\w+$", r'^["\\\n]+$', "^[^a-z]*$", r"^\S\s\D\W$"),
-    *("^(ab|c)*$", "^[é-ü日-本]{1,3}$", "^.{3}$", "^(?!a)", r"\bx", "(?i)^ab"),
+    *("^(ab|c)*$", "^[é-ü日-本]{1,3}$", "^.{3}$", "^(?!a)", r"\bx", "(?i:^ab)"),
 ]
 NUMBERS = [-100, -7, -1.5, -0.001, 0, 0.25, 1, 3, 9.99, 10, 250, 1e6, 2**53 + 1]
 LEAVES = [None, True, False, 0, 1, 1.0, -7, 2.5, 12, "", "a", "ab", "abc", 'q"\n', "12", "日本"]
@@ -92,3 +105,37 @@ def _schema(rng, depth, kind=None):
     if typed:
         schema["type"] = kind if rng.random() < 0.9 else sorted({kind, "null", "string"})
     return schema
+
+
+_TEXTS = [*(leaf for leaf in LEAVES if isinstance(leaf, str)), "12-a_b", '"\\', "AB", "é日", "a x"]
+
+
+def random_instance(rng, schema, root, depth=4):
+    """A value that has a fair chance to be valid, with its keys in any order."""
+    if not isinstance(schema, dict) or not depth:
+        return rng.choice(LEAVES)
+    if "$ref" in schema:
+        return random_instance(rng, root["$defs"][schema["$ref"].split("/")[-1]], root, depth - 1)
+    if "enum" in schema:
+        return rng.choice(schema["enum"])
+    kind = schema.get("type", "object" if "properties" in schema else None)
+    match rng.choice(kind) if isinstance(kind, list) else kind:
+        case "object":
+            declared = schema.get("properties", {})
+            names = [name for name in declared if rng.random() < 0.7] + schema.get("required", [])
+            names += _some(rng, NAMES) if "additionalProperties" in schema else []
+            rng.shuffle(names)
+            parts = {name: declared.get(name, schema.get("additionalProperties")) for name in names}
+            return {
+                name: random_instance(rng, part, root, depth - 1) for name, part in parts.items()
+            }
+        case "array":
+            parts = [*schema.get("prefixItems", []), *[schema.get("items")] * 3][: rng.randrange(5)]
+            return [random_instance(rng, part, root, depth - 1) for part in parts]
+        case "string":
+            return rng.choice(_TEXTS)
+        case "integer":
+            return int(rng.choice(NUMBERS))
+        case "number":
+            return rng.choice(NUMBERS[:-1]) * rng.choice([1, 2, 0.5])
+    return rng.choice(LEAVES)

@@ -1,19 +1,29 @@
 """Plans answers as a gateway does, and writes them at random under a worker's real masks."""
 
+import json
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from gateway.events import CallArguments, CallOpened, Text, Thought
-from gateway.output.vocabulary import Vocabulary
-from gateway.request import Caller, Conversation, Format, Message, Reasoning, Request, ToolChoice
-from gateway.structure.structure import Structure
-from protocol.sampling import Sampling
-from protocol.wire import Job
-from shared.settings.structure import StructureSettings
-from workers.grammar.grammars import Grammars
+from trunkline.gateway.events import CallArguments, CallOpened, Text, Thought
+from trunkline.gateway.output.token_decoder import TokenDecoder
+from trunkline.gateway.request import (
+    Caller,
+    Conversation,
+    Format,
+    Message,
+    Reasoning,
+    Request,
+    ToolChoice,
+)
+from trunkline.gateway.structure.structure import Structure
+from trunkline.protocol.sampling import Sampling
+from trunkline.protocol.wire import Job
+from trunkline.shared.settings.structure import StructureSettings
+from trunkline.workers.grammar.grammars import Grammars
 
 ROWS = 32
 # Minutes of compiling: the mask of each of its positions must follow all the others.
@@ -86,6 +96,20 @@ def constraint_for(kind, value):
     return plan(structure, Format(kind, value)).constraint
 
 
+def spell(notation, value):
+    """An object, as an answer or as the arguments of a call of `f`."""
+    dumps = partial(json.dumps, ensure_ascii=False)
+    if notation == "format":
+        return dumps(value)
+    if notation == "hermes":
+        return f'<tool_call>\n{{"name": "f", "arguments": {dumps(value)}}}\n</tool_call>'
+    if notation == "pythonic":
+        return f"[f({', '.join(f'{key}={dumps(item)}' for key, item in value.items())})]"
+    bare = ((key, item if isinstance(item, str) else dumps(item)) for key, item in value.items())
+    body = "".join(f"<parameter={key}>\n{item}\n</parameter>\n" for key, item in bare)
+    return f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>"
+
+
 @dataclass
 class Parsed:
     text: str = ""
@@ -123,7 +147,7 @@ class Writer:
         self.size = self.tokenizer.get_vocab_size() + 3  # models pad their vocabularies
         self.grammars = Grammars(str(folder), self.size, StructureSettings(**settings), ROWS, 2)
         self.eos = self.tokenizer.token_to_id(eos)
-        self._vocabulary = Vocabulary(self.tokenizer)
+        self._vocabulary = TokenDecoder(self.tokenizer)
         self._bytes = {self._vocabulary.data(k): k for k in range(self.size)}
         self._weights = np.ones(self.size)
         for data, id_ in self._bytes.items():  # lean towards whatever ends a value
@@ -178,7 +202,8 @@ class Writer:
         written, running, ended = [[] for _ in range(count)], np.arange(count), []
         for _ in range(steps):
             weights = self.allowed(running) * self._weights
-            assert weights.any(axis=1).all(), f"a dead end: {[self.text(w) for w in written]}"
+            for row in running[~weights.any(axis=1)].tolist():
+                raise AssertionError(f"{self.grammars.failure(row)} {self.text(written[row])!r}")
             tokens = (weights / generator.exponential(size=weights.shape)).argmax(axis=1)
             for row, token in zip(running, tokens.tolist(), strict=True):
                 assert token in (self.eos, *answer_plan.keep_special) or (

@@ -6,8 +6,8 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from gateway.prompt.files import read_model_files
-from shared.checkpoint import resolve
+from trunkline.gateway.prompt.files import read_model_files
+from trunkline.shared.checkpoint import resolve
 
 MODELS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -9,18 +9,28 @@ TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+# It opens the answer's reasoning, and keeps only that which came after the last question.
+FORGETFUL_TEMPLATE = (
+    "{% if tools %}<|start|>tools\n{{ tools | tojson }}<|end|>{% endif %}"
+    "{% for m in messages %}<|start|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' and 'user' not in messages[loop.index:] | map(attribute='role') %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content | trim }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|end|>{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n<think>"
+    "{% if enable_thinking is false %}</think>{% endif %}{% endif %}"
+)
 COMMONEST = 6000
 PUNCTUATION = frozenset(string.punctuation + "ĠĊ")  # with a space and a line feed
 
 
-def write_byte_tokenizer(folder):
+def write_byte_tokenizer(folder, template=TEMPLATE):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|start|>", "<|end|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    config = {"eos_token": "<|end|>", "chat_template": TEMPLATE}
+    config = {"eos_token": "<|end|>", "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
 

@@ -7,8 +7,8 @@ import time
 import msgspec
 import numpy as np
 
-from protocol.sampling import Logprob
-from protocol.wire import (
+from trunkline.protocol.sampling import Logprob
+from trunkline.protocol.wire import (
     Abort,
     Drain,
     Finish,
@@ -21,13 +21,13 @@ from protocol.wire import (
     Submit,
     WorkerInfo,
 )
-from shared.pages import PAGE_SIZE
-from shared.settings.pool import PoolSettings
-from workers.jobs import checked_tokens
-from workers.link import Gone, Link
-from workers.scheduler.offers import decline
-from workers.scheduler.request import Request
-from workers.scheduler.scheduler import Limits, Scheduler
+from trunkline.shared.pages import PAGE_SIZE
+from trunkline.shared.settings.pool import PoolSettings
+from trunkline.workers.engine.jobs import checked_tokens, decline
+from trunkline.workers.link import Gone, Link
+from trunkline.workers.scheduler.limits import Limits
+from trunkline.workers.scheduler.request import Request
+from trunkline.workers.scheduler.scheduler import Scheduler
 
 VOCAB = 50_000
 CRASH, HANG = VOCAB - 1, VOCAB - 2  # what computing these tokens does to the worker
@@ -45,6 +45,7 @@ class Toy(msgspec.Struct):
     queue: int = 4096
     role: str = "whole"
     pages_at: str = ""
+    recurrent: bool = False
     unable: bool = False  # it refuses every job, as if it could not read its adapter
     journal: str = ""  # a file that gets a line for each job that is accepted
 
@@ -60,7 +61,8 @@ class Loop:
         limits = Limits(toy.rows, toy.pages, toy.context_length, 8192, toy.queue, 1 << 30)
         self.scheduler = Scheduler(limits)
         shape = (VOCAB, toy.context_length, PAGE_SIZE, toy.pages, toy.rows)
-        info = WorkerInfo(toy.tokenizer, toy.weights, *shape, role=toy.role, pages_at=toy.pages_at)
+        traits = dict(role=toy.role, pages_at=toy.pages_at, lark=True, recurrent=toy.recurrent)
+        info = WorkerInfo(toy.tokenizer, toy.weights, *shape, **traits)
         self.link = Link(toy.endpoint, toy.settings, info)
         self.requests = {}
         self.outputs = {}
@@ -138,7 +140,7 @@ class Loop:
                 scores = [Logprob(-1.0, [], [])] * (request.job.prompt_length - 1)
                 output.prompt_logprobs[request.number] = scores
         requests = [running[row] for row in plan.sample_rows.tolist()]
-        seeds = np.array([request.job.sampling.seed for request in requests], np.int32)
+        seeds = np.array([request.job.sampling.seed % 2**20 for request in requests], np.int32)
         at = plan.sample_tokens
         tokens = next_token(seeds, plan.positions[at] + 1, plan.tokens[at])
         stopped, full = self.scheduler.confirm(plan.sample_rows, tokens)

@@ -4,9 +4,16 @@ import json
 
 import pytest
 
-from shared.adapters import CONFIG_FILE, WEIGHTS_FILE, AdapterError, identify, parse_config, preload
-from shared.child import StartupError
-from shared.settings import LoraSettings, Settings
+from trunkline.shared.adapters import (
+    CONFIG_FILE,
+    WEIGHTS_FILE,
+    AdapterError,
+    identify,
+    parse_config,
+    preload,
+)
+from trunkline.shared.child import StartupError
+from trunkline.shared.settings import LoraSettings, Settings
 
 
 @pytest.mark.parametrize(

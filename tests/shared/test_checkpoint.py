@@ -2,20 +2,24 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import threading
 from fnmatch import fnmatch
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 import tokenizers
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from shared.checkpoint import resolve, tokenizer_fingerprint, weights_fingerprint
-from shared.child import StartupError
 from tests.harness.checkpoints import TOKENIZERS, tiny_checkpoint
 from tests.harness.server import ROOT
+from trunkline.shared.checkpoint import resolve, tokenizer_fingerprint, weights_fingerprint
+from trunkline.shared.child import StartupError
 
 SMOL = TOKENIZERS["smollm2"]
 
@@ -38,7 +42,8 @@ def shard(folder):
 
 def resolve_apart(name, weights, **env):
     """The Hub client reads its environment once, on import."""
-    script = f"from shared.checkpoint import *; print(resolve({name!r}, None, weights={weights}))"
+    script = "from trunkline.shared.checkpoint import *;"
+    script += f"print(resolve({name!r}, None, weights={weights}))"
     return subprocess.run(
         [sys.executable, "-c", script],
         env=os.environ | env,
@@ -63,7 +68,37 @@ def test_a_gateway_downloads_no_weights_and_then_starts_offline(tmp_path):
     again = resolve_apart(SMOL, False, **offline)
     assert (again.stdout, again.stderr) == (online.stdout, "")
     assert "StartupError" in resolve_apart(SMOL, True, **offline).stderr
-    assert "could not be downloaded" in resolve_apart("no/such-model", False, **offline).stderr
+    assert "HF_HUB_OFFLINE is set" in resolve_apart("no/such-model", False, **offline).stderr
+
+
+@pytest.mark.parametrize(
+    ("status", "trouble"),
+    [
+        (403, "the Hub shows no such model (status 403; a private one needs HF_TOKEN)"),
+        (404, "the Hub shows no such model (status 404; a private one needs HF_TOKEN)"),
+        (500, "could not be downloaded (the Hub answered with status 500)"),
+    ],
+)
+def test_a_mistyped_name_gets_one_sentence(tmp_path, monkeypatch, status, trouble):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(status)
+
+    (tmp_path / "models--Qwen--Qwen3-8B/snapshots").mkdir(parents=True)
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        with pytest.raises(StartupError) as refused:
+            resolve("Qwen/Qwen-8B", None, weights=False, cache=str(tmp_path))
+        hub.shutdown()
+    expected = f"'Qwen/Qwen-8B' is not a folder, and {trouble}; did you mean 'Qwen/Qwen3-8B'?"
+    assert str(refused.value) == expected
+
+
+def test_a_mistyped_folder_gets_its_neighbour(folder):
+    with pytest.raises(StartupError, match=re.escape(f"did you mean '{folder}'?")):
+        resolve(f"{folder}x", None, weights=False)
 
 
 def test_what_is_no_model_is_refused(folder):
@@ -105,7 +140,7 @@ def test_the_one_file_of_autogptq_is_fetched_and_read(folder, tmp_path, monkeypa
                 shutil.copy(each, snapshot)
         return snapshot
 
-    monkeypatch.setattr("shared.checkpoint.fetch", fetch)
+    monkeypatch.setattr("trunkline.shared.checkpoint.fetch", fetch)
     assert weights_fingerprint(resolve("some/model", None, weights=True)) == expected
     shutil.copy(file, folder / "gptq_model-8bit-32g.safetensors")
     with pytest.raises(StartupError, match="but has gptq_model-4bit-32g"):

@@ -1,7 +1,7 @@
 import json
 import logging
 
-from shared.logs import JsonFormatter, TextFormatter
+from trunkline.shared.logs import JsonFormatter, TextFormatter
 
 AWKWARD = 'one\n12:00:00 gateway-0: forged\x1b[2J\u2028"\ud800'
 
@@ -25,3 +25,8 @@ def test_a_json_message_is_one_object():
     entry = json.loads(JsonFormatter("gateway-0").format(record()))
     assert entry["message"] == "Saw " + AWKWARD.replace("\ud800", "\\ud800")
     assert (entry["level"], entry["process"], entry["status"]) == ("warning", "gateway-0", 200)
+
+
+def test_a_fields_text_cannot_pose_as_another_field():
+    posing = logging.makeLogRecord({"levelno": 20, "fields": {"model": 'a" status=200'}})
+    assert TextFormatter("gateway-0").format(posing).endswith(r' model="a\" status=200"')

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from shared.settings import Settings
-from shared.settings.declare import declared
 from tests.harness.server import ROOT
 from trunkline import cli, commands
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.declare import declared
 
 
 @pytest.fixture

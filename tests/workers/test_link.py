@@ -7,27 +7,27 @@ import msgspec
 import pytest
 import zmq
 
-from protocol.wire import (
+from tests.harness.server import free_port
+from trunkline.protocol.wire import (
     WIRE_VERSION,
     Abort,
-    AskTrial,
-    EndTrial,
+    AskQuarantine,
+    EndQuarantine,
     FlushCache,
     Goodbye,
+    GoodbyeReason,
     Heartbeat,
     Hello,
     Load,
     Output,
-    Parting,
-    TrialGranted,
+    QuarantineGranted,
     Welcome,
     WorkerInfo,
 )
-from shared.child import StartupError
-from shared.settings.pool import PoolSettings
-from shared.transport import frames
-from tests.harness.server import free_port
-from workers.link import Gone, Link
+from trunkline.shared.child import StartupError
+from trunkline.shared.settings.pool import PoolSettings
+from trunkline.shared.transport import frames
+from trunkline.workers.link import COMMANDS_PER_TURN, Gone, Link
 
 INFO = WorkerInfo("words", "v1", 100, 64, 16, 8, 4)
 
@@ -82,7 +82,7 @@ def bench():
 
 def test_another_wire_version_is_refused_by_name(bench):
     goodbye = bench.hear(bench.connect({"type": "Hello", "version": 99, "novelty": 1}))
-    assert goodbye.reason == Parting.MISMATCH
+    assert goodbye.reason == GoodbyeReason.MISMATCH
     assert f"wire version 99 and the worker {WIRE_VERSION}" in goodbye.message
 
 
@@ -93,9 +93,18 @@ def test_a_later_release_may_add_fields_and_commands(bench):
     assert bench.commands == [("a", Abort([1]))]
 
 
+def test_a_flood_of_commands_comes_in_parts_between_which_the_loop_steps(bench):
+    socket, parts = bench.join("a"), []
+    for sequence in range(1, 41):
+        say(socket, sequence, *[Abort([sequence])] * 128)
+    while sum(parts) < 40 * 128:
+        parts.append(len(bench.link.receive(1)))
+    assert max(parts) <= COMMANDS_PER_TURN
+
+
 def test_commands_without_a_handshake_are_not_obeyed(bench):
     assert isinstance(bench.hear(bench.connect(FlushCache())), Goodbye)
-    assert bench.hear(bench.connect(FlushCache(), sequence=7)).reason == Parting.FORGOTTEN
+    assert bench.hear(bench.connect(FlushCache(), sequence=7)).reason == GoodbyeReason.FORGOTTEN
     assert bench.commands == []
 
 
@@ -103,7 +112,7 @@ def test_commands_without_a_handshake_are_not_obeyed(bench):
 def test_a_gap_or_garbage_ends_that_connection_alone(bench, data):
     faulty, sound = bench.join("faulty"), bench.join("sound")
     faulty.send(data)
-    assert bench.hear(faulty).reason == Parting.FORGOTTEN
+    assert bench.hear(faulty).reason == GoodbyeReason.FORGOTTEN
     say(sound, 1, FlushCache())
     bench.turn_until(lambda: len(bench.commands) == 2)
     assert bench.commands == [("faulty", Gone()), ("sound", FlushCache())]
@@ -119,24 +128,24 @@ def test_a_gateway_that_reads_nothing_is_dropped_and_never_sees_a_gap(bench):
     assert sequences == list(range(1, len(sequences) + 1))
 
 
-def test_one_gateway_at_a_time_holds_the_trial(bench):
+def test_one_gateway_at_a_time_holds_the_quarantine(bench):
     first, second, third = map(bench.join, "abc")
     for socket in (first, second, third):
-        say(socket, 1, AskTrial(), FlushCache())
+        say(socket, 1, AskQuarantine(), FlushCache())
         bench.turn_until(lambda: bench.commands)
         bench.commands.clear()
-    assert bench.hear(first) == TrialGranted()
+    assert bench.hear(first) == QuarantineGranted()
     for waiting in (second, third):
         while waiting.poll(50):
             assert isinstance(frames.decode_report(waiting.recv())[1], Heartbeat)
-    say(first, 2, EndTrial())
-    assert bench.hear(second) == TrialGranted()
+    say(first, 2, EndQuarantine())
+    assert bench.hear(second) == QuarantineGranted()
     second.close(0)
-    assert bench.hear(third) == TrialGranted()
+    assert bench.hear(third) == QuarantineGranted()
 
 
 def test_another_thread_can_end_one_idle_wait(bench, monkeypatch):
-    monkeypatch.setattr("workers.link.HEARTBEAT_INTERVAL", 1000)
+    monkeypatch.setattr("trunkline.workers.link.HEARTBEAT_INTERVAL", 1000)
     threading.Timer(0.01, bench.link.wake).start()
     assert bench.link.receive(1000) == []  # or the test times out
     began = time.monotonic()

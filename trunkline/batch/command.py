@@ -12,16 +12,17 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from trunkline.batch.entries import Entry, read_entries
 from trunkline.batch.results import Results
-from trunkline.batch.sender import Outcome, Sender
+from trunkline.batch.sender import Sender
 from trunkline.bench.endpoint import Endpoint, Unusable
 from trunkline.bench.numbers import count
 from trunkline.flags.given import UsageError
 from trunkline.flags.read import read_settings
 from trunkline.flags.sources import read_words
 from trunkline.flags.usage import offer_help
+from trunkline.protocol.batches import Entry
 from trunkline.server import Server, ServerError
+from trunkline.shared.batch_lines import BadFile, LineReader, Outcome
 
 _PER_WORKER = 1024  # twice what a GPU runs at once, so that its queue never empties
 _SHARED = 256  # for a server that others may be using
@@ -92,6 +93,15 @@ def run(parser: argparse.ArgumentParser, words: list[str]) -> int:
         line, message = results.first_failure
         _say(f"The first failure is on line {line}: {message.removeprefix(f'Line {line}: ')!r}")
     return 1 if results.failures else 0
+
+
+def read_entries(path: Path) -> list[Entry]:
+    try:
+        return LineReader().feed(path.read_bytes(), last=True)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}") from None
+    except BadFile as problem:
+        raise UsageError(f"{path} {problem}") from None
 
 
 def _answer(

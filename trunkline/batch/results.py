@@ -13,8 +13,9 @@ from typing import Any, BinaryIO, Self
 
 import orjson
 
-from trunkline.batch.entries import ID_PREFIX, Entry
 from trunkline.flags.given import UsageError
+from trunkline.protocol.batches import Entry
+from trunkline.shared.batch_lines import ID_PREFIX, Outcome, result_line
 
 _OPENING = b'{"id":"' + ID_PREFIX.encode()
 
@@ -51,13 +52,7 @@ class Results:
     def add(
         self, entry: Entry, response: dict[str, Any] | None, error: tuple[str, str] | None
     ) -> None:
-        fields = {
-            "id": entry.id,
-            "custom_id": entry.custom_id,
-            "response": response,
-            "error": error and {"code": error[0], "message": error[1], "line": entry.line},
-        }
-        line = orjson.dumps(fields, option=orjson.OPT_APPEND_NEWLINE)
+        line = result_line(entry, Outcome(response, error)) + b"\n"
         offset = self._file.seek(0, os.SEEK_END)
         self._file.write(line)
         self._file.flush()

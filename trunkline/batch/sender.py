@@ -4,24 +4,19 @@ import asyncio
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
 
-from trunkline.batch.entries import Entry
 from trunkline.bench.client import Client, Reply
 from trunkline.bench.endpoint import Endpoint, Unusable
+from trunkline.protocol.batches import Entry
+from trunkline.shared.batch_lines import ATTEMPTS, Outcome, read_reply
 
 PATIENCE = 120.0  # seconds for a server that has answered before to come back
 _ANSWER_SECONDS = 86400.0  # a request may wait behind all the others
 _PROBE_SECONDS = 30.0
-_ATTEMPTS = 3  # of a request that fails while the server is well
 _AWAY = (502, 503, 504)
-
-
-class Outcome(NamedTuple):
-    response: dict[str, Any] | None
-    error: tuple[str, str] | None  # a code and a message
 
 
 class Sender:
@@ -61,7 +56,8 @@ class Sender:
                 outcome = Outcome(None, ("connection_error", cause))
                 away, its_fault = not await self._is_up(), True
             else:
-                outcome, cause = _read(entry, reply), f"it answers {reply.status}"
+                outcome = read_reply(entry, reply.status, reply.body)
+                cause = f"it answers {reply.status}"
                 if reply.status < 500 and reply.status != 429:
                     return outcome
                 if outcome.error and outcome.error[0] == "insufficient_quota":
@@ -69,7 +65,7 @@ class Sender:
                 away, its_fault = reply.status in _AWAY, reply.status != 429
             if away:
                 self._wait_or_give_up(cause)
-            elif its_fault and (attempts := attempts + 1) == _ATTEMPTS:
+            elif its_fault and (attempts := attempts + 1) == ATTEMPTS:
                 return outcome
             await asyncio.sleep(pause * random.uniform(0.5, 1.5))
             pause = min(2 * pause, 5.0)
@@ -94,18 +90,3 @@ class Sender:
         self._away_since = self._away_since or time.monotonic()
         if not self._reached or time.monotonic() - self._away_since > self._patience:
             raise Unusable(f"cannot reach {self._endpoint.url}: {cause}")
-
-
-def _read(entry: Entry, reply: Reply) -> Outcome:
-    try:
-        body = orjson.loads(reply.body)
-    except orjson.JSONDecodeError:
-        body = reply.body[:1000].decode(errors="replace")  # such as a proxy's page
-    fields = body if isinstance(body, dict) else {}
-    response = {"status_code": reply.status, "request_id": fields.get("id", entry.id), "body": body}
-    if reply.status == 200 and fields:
-        return Outcome(response, None)
-    detail = fields["error"] if isinstance(fields.get("error"), dict) else fields
-    code = detail.get("code") or detail.get("type") or f"http_{reply.status}"
-    message = detail.get("message") or f"The server sent no answer (HTTP {reply.status})."
-    return Outcome(response, (str(code), str(message)))

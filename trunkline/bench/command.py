@@ -20,7 +20,7 @@ from trunkline.bench.numbers import count, positive
 from trunkline.bench.sweep import Point, Sweep, header
 from trunkline.bench.workloads import STANDARD, Workload
 
-_USUAL = Workload(1, 1, prompt_words=256, max_tokens=128)
+_USUAL = Workload(1, 1, prompt_tokens=256, max_tokens=128)
 _PLOT = Path("trunkline-bench.svg")
 _PLOT_KINDS = (".pdf", ".png", ".svg")
 _BUSY_CLIENT = 0.9  # of a core
@@ -98,7 +98,7 @@ def _sweep(arguments: argparse.Namespace) -> int:
     target = endpoint.target(model, load, arguments.extra_body, arguments.patience)
     settings = {
         "workload": arguments.workload,
-        "input_tokens": load.prompt_words,
+        "input_tokens": load.prompt_tokens,
         "output_tokens": load.max_tokens,
         "seconds": arguments.seconds,
         "extra_body": arguments.extra_body,
@@ -141,7 +141,7 @@ def _workload(arguments: argparse.Namespace) -> Workload:
     load = STANDARD.get(arguments.workload, _USUAL)
     return replace(
         load,
-        prompt_words=arguments.input_tokens or load.prompt_words,
+        prompt_tokens=arguments.input_tokens or load.prompt_tokens,
         max_tokens=arguments.output_tokens or load.max_tokens,
     )
 

@@ -140,7 +140,7 @@ class Sender:
             reply.start = min(reply.start, due)  # a late client must not hide a queue
             sample = take_sample(reply, self._clock.window())
             if check or self._load.turns > 1:
-                check_text(reply, sample.tokens, self._load)
+                check_text(reply, sample.tokens, self._load, body)
         except FAILURES as error:
             self.harvest.errors.append(repr(error)[:400])
             if self._going():

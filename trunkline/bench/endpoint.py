@@ -48,7 +48,7 @@ class Endpoint:
 
     def target(self, model: str, load: Workload, extra: Json, patience: float) -> Target:
         """Sends one short request, and a plainer one if the server refuses that."""
-        sample = Requests(replace(load, prompt_words=8, shared_words=0), model, "").next()
+        sample = Requests(replace(load, prompt_tokens=8, shared_tokens=0), model, "").next()
         sample["max_tokens"] = 4
         reword = partial(_merged, extra)
         reply = self._fetch("/chat/completions", reword(sample), patience)

@@ -5,9 +5,11 @@ Benchmark hosts are often offline and bare, so `jsonschema` is needed only by th
 
 import json
 import math
+import random
 import re
 
 from trunkline.bench.client import BadAnswer, Json
+from trunkline.bench.text import common_words
 
 LEAST_ITEMS = 40
 TYPES: dict[str, tuple[type, ...]] = {
@@ -42,6 +44,27 @@ TICKET = record(
     ),
     tags={"type": "array", "items": {"enum": ["bug", "docs", "speed"]}, "maxItems": 3},
 )
+
+
+def new_record(rng: random.Random) -> Json:
+    """Eight fields whose names, order and bounds no server has seen."""
+    words = common_words()
+    fields: list[Json] = [
+        {"type": "string"},
+        {"type": "string", "maxLength": rng.randint(20, 200)},
+        {
+            "type": "string",
+            "pattern": f"^[A-Z]{{3}}-[0-9]{{{rng.randint(2, 6)}}}$",
+        },
+        {"type": "integer"},
+        {"type": "integer", "minimum": 0, "maximum": rng.randint(10, 99999)},
+        {"type": "boolean"},
+        {"enum": rng.sample(words, 4)},
+        {"type": "array", "items": {"type": "string"}, "maxItems": rng.randint(2, 9)},
+    ]
+    rng.shuffle(fields)
+    names = (f"{word}_{rng.choice(words)}" for word in rng.sample(words, len(fields)))
+    return record(**dict(zip(names, fields, strict=True)))
 
 
 def endless(item: Json) -> Json:
@@ -89,7 +112,8 @@ def check_cut_off(text: str, item: Json) -> None:
         try:
             value, end = json.JSONDecoder().raw_decode(rest)
         except json.JSONDecodeError as error:
-            cut_short = len(rest) - error.pos <= len("false") and "}" not in rest[error.pos :]
+            longest = len(r"\ud83d\ude00")  # of what is an error until it is whole
+            cut_short = len(rest) - error.pos < longest and "}" not in rest[error.pos :]
             if cut_short or error.msg.startswith("Unterminated string"):
                 return
             break

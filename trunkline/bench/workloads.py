@@ -5,26 +5,21 @@ import random
 from dataclasses import dataclass, field
 
 from trunkline.bench.client import BadAnswer, Json, Reply
-from trunkline.bench.schemas import ORDER, TICKET, check_cut_off, endless
-
-WORDS = (  # noqa: SIM905
-    "time year people way day man thing woman life child world school state family student "
-    "group country problem hand part place case week company system program question work "
-    "night point home water room mother area money story fact month lot right study book eye "
-    "job word business issue side kind head house service friend father power hour game line"
-).split()
+from trunkline.bench.schemas import ORDER, TICKET, check_cut_off, endless, new_record
+from trunkline.bench.text import prose
 
 
 @dataclass(frozen=True)
 class Workload:
     clients: int
     requests: int  # in a counted run
-    prompt_words: int  # one word is about one token; each prompt draws 0.5x to 1.5x of this
+    prompt_tokens: int  # each prompt draws 0.5x to 1.5x of this
     max_tokens: int  # likewise
-    shared_words: int = 0  # in the system prompt
+    shared_tokens: int = 0  # in the system prompt
     system_prompts: int = 8
     turns: int = 1  # each turn sends the conversation so far and a new question
     item: Json | None = None  # answers are lists of this schema
+    new_schemas: bool = False  # in place of `item`, each request has a schema of its own
     sampling: Json = field(default_factory=dict)
     beside: "Workload | None" = None  # sent meanwhile, and reported apart
 
@@ -34,7 +29,7 @@ STANDARD = {
     "chat": Workload(64, 256, 1024, 256, sampling={"top_p": 0.9}),
     "batch": Workload(256, 1024, 256, 256),
     "qps": Workload(512, 8192, 48, 16),
-    "agent": Workload(128, 2048, 64, 32, shared_words=8000),
+    "agent": Workload(128, 2048, 64, 32, shared_tokens=8000),
     "free": Workload(256, 1024, 64, 128),
     "json": Workload(256, 1024, 64, 128, item=ORDER),
 }
@@ -45,22 +40,19 @@ WORKLOADS = STANDARD | {
     ),
     "batch-b": Workload(160, 1280, 400, 100, sampling={"temperature": 0.0}),
     "qps-b": Workload(300, 6000, 20, 28, sampling={"top_p": 0.95, "min_p": 0.02}),
-    "agent-b": Workload(80, 1280, 150, 50, shared_words=3500, system_prompts=5),
+    "agent-b": Workload(80, 1280, 150, 50, shared_tokens=3500, system_prompts=5),
     "json-b": Workload(100, 600, 200, 90, item=TICKET, sampling={"temperature": 1.0}),
-    "turns": Workload(64, 640, 200, 64, shared_words=500, turns=5),
+    "schemas": Workload(64, 2048, 64, 64, new_schemas=True),
+    "turns": Workload(64, 640, 200, 64, shared_tokens=500, turns=5),
     "long": Workload(8, 64, 8000, 64),
     "streams": Workload(16, 64, 64, 128),
     "pause": Workload(16, 64, 64, 128, beside=Workload(1, 8, 16000, 2)),
 }
 
 
-def prose(rng: random.Random, words: int) -> str:
-    return " ".join(rng.choices(WORDS, k=words))
-
-
 @functools.cache
-def system_prompts(words: int, count: int) -> tuple[str, ...]:
-    return tuple(prose(random.Random(k), words) or "Be brief." for k in range(count))
+def system_prompts(tokens: int, count: int) -> tuple[str, ...]:
+    return tuple(prose(random.Random(k), tokens) or "Be brief." for k in range(count))
 
 
 def chat_request(model: str, messages: list[Json], max_tokens: int) -> Json:
@@ -79,21 +71,21 @@ class Requests:
 
     def __init__(self, load: Workload, model: str, seed: str) -> None:
         self._load, self._model, self._rng = load, model, random.Random(seed)
-        self._systems = system_prompts(load.shared_words, load.system_prompts)
+        self._systems = system_prompts(load.shared_tokens, load.system_prompts)
         self._options: Json = {"temperature": 0.7, "top_p": 1.0} | load.sampling
-        if load.item is None:
+        if load.item is not None:
+            self._options |= _list_of(load.item)
+        elif not load.new_schemas:
             self._options["ignore_eos"] = True
-        else:
-            spec = {"name": "orders", "schema": endless(load.item)}
-            self._options["response_format"] = {"type": "json_schema", "json_schema": spec}
 
     def next(self, history: list[Json] | None = None) -> Json:
         load, rng = self._load, self._rng
-        question = prose(rng, round(load.prompt_words * rng.uniform(0.5, 1.5)))
+        question = prose(rng, round(load.prompt_tokens * rng.uniform(0.5, 1.5)))
         history = history or [{"role": "system", "content": rng.choice(self._systems)}]
         messages = [*history, {"role": "user", "content": question}]
         max_tokens = round(load.max_tokens * rng.uniform(0.5, 1.5)) or 1
-        return chat_request(self._model, messages, max_tokens) | self._options
+        own = _list_of(new_record(rng)) if load.new_schemas else {}
+        return chat_request(self._model, messages, max_tokens) | self._options | own
 
     def remainder(self) -> Json:
         """A request as short as what is left of one picked at a random moment of a long run."""
@@ -103,9 +95,14 @@ class Requests:
         return body | {"max_tokens": rng.randint(1, body["max_tokens"])}
 
 
-def check_text(reply: Reply, tokens: int, load: Workload) -> None:
+def _list_of(item: Json) -> Json:
+    spec = {"name": "orders", "schema": endless(item)}
+    return {"response_format": {"type": "json_schema", "json_schema": spec}}
+
+
+def check_text(reply: Reply, tokens: int, load: Workload, body: Json) -> None:
     text = reply.text()
     if len(text) < tokens / 2 and not reply.has_reasoning():
         raise BadAnswer(f"{tokens} tokens counted but {len(text)} characters sent")
-    if load.item is not None:
-        check_cut_off(text, load.item)
+    if load.item is not None or load.new_schemas:
+        check_cut_off(text, body["response_format"]["json_schema"]["schema"]["items"])

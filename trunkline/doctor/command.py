@@ -3,22 +3,24 @@
 import os
 import platform
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shared.child import StartupError
-from shared.settings import Settings
-from shared.version import release
 from trunkline.doctor import packages
-from trunkline.doctor.driver import EXTRA, Driver, check_build, check_driver, read_driver
+from trunkline.doctor.driver import EXTRA, check_build, check_driver
 from trunkline.doctor.finding import GIB, Finding, first_line
+from trunkline.doctor.launch import check_launch, check_port
 from trunkline.doctor.toolchain import check_toolchain
 from trunkline.flags.read import Reading
-from trunkline.supervision.machine import Machine, Seat
-from trunkline.supervision.port import Port
+from trunkline.shared.checkpoint import tokenizer_file
+from trunkline.shared.child import StartupError
+from trunkline.shared.settings import Settings
+from trunkline.shared.version import release
+from trunkline.supervision.machine import Driver, Machine, RankPlacement, read_driver
 from trunkline.supervision.roles import with_worker_count
 
 if TYPE_CHECKING:
-    from trunkline.doctor.fit import Memory
+    from trunkline.doctor.fit import Device
 
 _OLDEST_GPU = (8, 0)  # the kernels use bfloat16
 
@@ -35,17 +37,17 @@ def run(reading: Reading) -> int:
 
 def examine(reading: Reading) -> Iterator[Finding]:
     settings, driver = reading.settings, read_driver()
-    machine = Machine.survey("cpu" if settings.model.device == "cpu" else "auto")
+    machine = Machine.detect("cpu" if settings.model.device == "cpu" else "auto")
     python = f"Python {platform.python_version()}, {machine.cores} cores"
     yield Finding("ok", "trunkline", f"{release()}, {python}")
     yield from (Finding("warning", "flags", warning) for warning in reading.warnings)
     yield from packages.check_extras(settings)
-    yield _check_port(settings)
+    yield check_port(settings)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     yield check_driver(driver, machine.gpus, settings.model.device, visible)
     try:
         settings = with_worker_count(settings)
-        seats = [seat for worker in machine.seats(settings) for seat in worker]
+        placements = [placement for worker in machine.placements(settings) for placement in worker]
     except StartupError as error:
         yield Finding("FAILED", "flags", str(error))
         return
@@ -57,25 +59,20 @@ def examine(reading: Reading) -> Iterator[Finding]:
     yield torch_finding
     if torch_finding.level == "FAILED":
         return
+    yield packages.check_package("llguidance", "llguidance", advice)
     yield packages.check_package("xgrammar", "xgrammar", advice)
     try:
-        memory = _memory(seats, machine.gpus)  # before the trial of the kernels takes some
+        device = _tightest(placements, machine.gpus)  # before the trial of kernels takes memory
     except RuntimeError as error:
         advice = "Another program may hold the GPU, or all its memory; see `nvidia-smi`."
         yield Finding("FAILED", "GPU", first_line(error), advice)
         return
     if machine.gpus:
-        yield from _check_gpus(seats)
+        yield from _check_gpus(placements)
+    refusals = list(check_launch(settings, device.capability))
+    yield from refusals
     if settings.model.model_path:
-        yield from _check_model(settings, memory)
-
-
-def _check_port(settings: Settings) -> Finding:
-    try:
-        Port(settings.server.host, settings.server.port)
-    except StartupError as error:  # perhaps by the very server that is being examined
-        return Finding("warning", "port", str(error))
-    return Finding("ok", "port", f"{settings.server.port} is free on {settings.server.host}")
+        yield from _check_model(settings, None if refusals else device)
 
 
 def _check_torch(driver: Driver) -> Finding:
@@ -84,10 +81,10 @@ def _check_torch(driver: Driver) -> Finding:
     return check_build(torch.__version__, torch.version.cuda, driver, torch.cuda.is_available())
 
 
-def _check_gpus(seats: list[Seat]) -> Iterator[Finding]:
+def _check_gpus(placements: list[RankPlacement]) -> Iterator[Finding]:
     import torch
 
-    for device in dict.fromkeys(seat.device for seat in seats):
+    for device in dict.fromkeys(placement.device for placement in placements):
         gpu = torch.cuda.get_device_properties(device)
         fact = f"{gpu.name}, {gpu.total_memory / GIB:.0f} GiB, sm_{gpu.major}{gpu.minor}"
         if (gpu.major, gpu.minor) < _OLDEST_GPU:
@@ -98,36 +95,44 @@ def _check_gpus(seats: list[Seat]) -> Iterator[Finding]:
     for module, distribution in packages.KERNEL_PACKAGES.items():
         yield packages.check_package(module, distribution, EXTRA)
     yield from check_toolchain(str(torch.version.cuda), os.environ)
-    yield packages.try_kernels(seats[0].device)
+    yield packages.try_kernels(placements[0].device)
 
 
-def _memory(seats: list[Seat], gpus: int) -> "Memory":
+def _tightest(placements: list[RankPlacement], gpus: int) -> "Device":
     import torch
 
-    from trunkline.doctor.fit import Memory
-    from workers.sizing import host_memory
+    from trunkline.doctor.fit import Device
+    from trunkline.workers.device.memory import host_memory
 
     if not gpus:
-        return Memory(host_memory(), host_memory(), len(seats), 0)
+        return Device(host_memory(), host_memory(), len(placements))
     found = []
-    for device, sharers in {seat.device: seat.sharers for seat in seats}.items():
-        free, total = torch.cuda.mem_get_info(device)
-        found.append(Memory(total, free, sharers, gpus))
+    for name, sharers in {placement.device: placement.sharers for placement in placements}.items():
+        free, total = torch.cuda.mem_get_info(name)
+        found.append(Device(total, free, sharers, gpus, torch.cuda.get_device_capability(name)))
     return min(found, key=lambda one: one.free / one.sharers)
 
 
-def _check_model(settings: Settings, memory: "Memory") -> Iterator[Finding]:
+def _check_model(settings: Settings, device: "Device | None") -> Iterator[Finding]:
+    """Flags that are refused cannot be sized, and come without a device."""
+    from trunkline.doctor.architecture import check_architecture
     from trunkline.doctor.fit import check_fit
-    from trunkline.doctor.footprint import read_footprint
     from trunkline.doctor.text import check_text
 
-    try:
-        model = read_footprint(settings)
-    except StartupError as error:
-        yield Finding("FAILED", "model", str(error))
+    finding, model = check_architecture(settings)
+    yield finding
+    if model is None:
         return
-    stored = f"{sum(tensor.size for tensor in model.tensors) / GIB:,.1f} GiB"
-    quantized = f" in {model.bits} bits" if model.bits else ""
-    yield Finding("ok", "model", f"{model.architecture}, {stored}{quantized}")
-    yield check_text(settings)
-    yield check_fit(model, settings, memory)
+    size = sum(tensor.size for tensor in model.stored.tensors.values())
+    if model.bare:
+        advice = "The configs are taken at their word. To serve it, add the model's other files."
+        yield Finding("warning", "weights", "none in this folder", advice)
+    else:
+        yield Finding(
+            "ok", "weights", "random" if settings.model.dummy else f"{size / GIB:,.1f} GiB"
+        )
+    own = tokenizer_file(Path(settings.model.model_path).expanduser())
+    if not model.bare or own or settings.checkpoint.tokenizer_path:
+        yield check_text(settings)
+    if device:
+        yield check_fit(model, settings, device)

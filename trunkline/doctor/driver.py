@@ -1,34 +1,9 @@
-"""What NVIDIA's driver says of itself, and whether torch can work with it."""
-
-import ctypes
-from typing import NamedTuple
+"""Whether NVIDIA's driver works, and torch with it."""
 
 from trunkline.doctor.finding import Finding
+from trunkline.supervision.machine import Driver
 
 EXTRA = "Install the kernel packages: pip install 'trunkline[cuda]'"
-_MISMATCH = 18  # NVML_ERROR_LIB_RM_VERSION_MISMATCH
-
-
-class Driver(NamedTuple):
-    version: str = ""
-    cuda: tuple[int, int] = (0, 0)  # the newest that it runs
-    problem: str = ""  # why an installed driver does not work
-
-
-def read_driver() -> Driver | None:
-    try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        return None
-    if status := nvml.nvmlInit_v2():
-        nvml.nvmlErrorString.restype = ctypes.c_char_p
-        advice = "; reboot, to load the updated driver" if status == _MISMATCH else ""
-        return Driver(problem=nvml.nvmlErrorString(status).decode() + advice)
-    version, cuda = ctypes.create_string_buffer(96), ctypes.c_int(0)
-    nvml.nvmlSystemGetDriverVersion(version, len(version))
-    nvml.nvmlSystemGetCudaDriverVersion_v2(ctypes.byref(cuda))
-    nvml.nvmlShutdown()
-    return Driver(version.value.decode(), (cuda.value // 1000, cuda.value % 1000 // 10))
 
 
 def check_driver(driver: Driver | None, gpus: int, device: str, visible: str | None) -> Finding:

@@ -7,15 +7,15 @@ GIB = 2**30
 
 
 class Finding(NamedTuple):
-    level: Literal["ok", "warning", "FAILED"]  # a warning's server starts, but is slower or smaller
+    level: Literal["ok", "warning", "FAILED"]  # a warning's server can start
     topic: str
     fact: str
     advice: str = ""
 
     def __str__(self) -> str:
-        lines = [f"{self.level:<8}{self.topic:<12}{self.fact}"]
+        lines = [f"{self.level:<8}{self.topic:<14}{self.fact}"]
         if self.advice:
-            lines.append(textwrap.indent(self.advice, " " * 20))
+            lines.append(textwrap.indent(self.advice, " " * 22))
         return "\n".join(lines)
 
 

@@ -1,108 +1,167 @@
-"""Whether a model fits the devices, and which flags would make it."""
+"""Whether a model fits the devices, and which flags would make it, by the worker's own sizing."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
 
-from shared.settings import Settings
 from trunkline.doctor.finding import GIB, Finding
-from trunkline.doctor.footprint import Footprint
-from workers.sizing import CPU_CACHE_SHARE
+from trunkline.doctor.model import META, LastRank, ListedModel
+from trunkline.shared.adapters import AdapterError, preload, refusal
+from trunkline.shared.child import StartupError
+from trunkline.shared.pages import PAGE_SIZE
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.model import ModelSettings
+from trunkline.workers.checks import check_settings
+from trunkline.workers.features.kv_offload.build import host_slots, stored_pages
+from trunkline.workers.features.lora.backend import PlainLoRA
+from trunkline.workers.features.lora.pool import LoRAPool
+from trunkline.workers.features.lora.reader import read_factors
+from trunkline.workers.features.speculation.build import draft_settings, fit_draft
+from trunkline.workers.features.speculation.nextn import PredictionNetwork
+from trunkline.workers.models.interface import LanguageModel
+from trunkline.workers.runner.interface import Network
+from trunkline.workers.sizing import Memory, Sizes, size_worker
 
-_STEP_SHARE, _STEP_LEAST = 0.08, 3 * GIB  # of a GPU: graphs, activations, logits, its context
 _USEFUL_TOKENS = 8192
 
 
 @dataclass(frozen=True)
-class Memory:
-    """Of the device that has least for each rank."""
+class Device:
+    """The one that has least memory for each rank, before any has started."""
 
     total: int
     free: int
     sharers: int
-    gpus: int  # how many there are; none for the CPU
+    gpus: int = 0  # how many there are
+    capability: tuple[int, int] | None = None  # None: the CPU
 
 
-@dataclass(frozen=True)
-class _Plan:
-    ranks: int
-    width: int  # bytes of a value
-    cache_width: int
-    to_8_bits: bool
+class _Networks(NamedTuple):
+    model: LanguageModel
+    drafter: Network | None
+    nbytes: int
+    lora: LoRAPool | None
 
 
-def check_fit(model: Footprint, settings: Settings, memory: Memory) -> Finding:
-    wanted, rope = settings.model.context_length, model.family.rope
-    if wanted and wanted > rope.max_length():
-        fact = f"--context-length is {wanted:,}, but its positions end at {rope.max_length():,}"
-        advice = "Lower it, or give a `rope_scaling` with --json-model-override-args."
-        return Finding("FAILED", "memory", fact, advice)
-    if settings.model.tp_size > (heads := model.family.heads.query):
-        return Finding("FAILED", "memory", f"it has only {heads} heads", "Lower --tp-size.")
+class _Sizer:
+    """Sizes a worker under other settings. It builds the model again only if that would differ."""
 
-    plan, context = _plan(settings, memory), wanted or rope.default_length()
-    weights, tokens = _estimate(model, settings, memory, plan)
+    def __init__(self, listed: ListedModel, settings: Settings, device: Device) -> None:
+        self.networks = cache(self._allocate)
+        self._listed = listed
+        self._capability = device.capability
+        self._predicts = settings.speculation.speculative_algorithm == "NEXTN"
+        self._slots = settings.lora.max_loras_per_batch
+        self._adapters = preload(settings) if settings.lora.enabled else None
+        self._draft = None
+        if not self._predicts and (name := settings.speculation.speculative_draft_model_path):
+            own = replace(draft_settings(settings.model), model_path=name, revision=None)
+            self._draft = ListedModel.read(own, settings.checkpoint.download_dir, None)
+            if self._draft.bare and not listed.bare:
+                raise StartupError(f"--speculative-draft-model-path: {name} has no weights.")
+
+    def sizes(self, settings: Settings, device: Device) -> Sizes:
+        check_settings(settings, device.capability)
+        model, drafter, weights, _ = self.networks(settings.model)
+        free, gpu = max(device.free - device.sharers * weights, 0), device.capability is not None
+        memory = Memory(gpu, device.total, free, weights, device.sharers)
+        return size_worker(settings, model, drafter, memory, LastRank(settings.model.tp_size))
+
+    def _allocate(self, settings: ModelSettings) -> _Networks:
+        rank = LastRank(settings.tp_size), self._capability
+        slots, adapters = self._slots, self._adapters
+        lora = LoRAPool(slots, adapters, PlainLoRA(slots), META) if adapters else None
+        model, predictor, parameters = self._listed.allocate(
+            settings, *rank, lora.adapt if lora else None, predicts=self._predicts
+        )
+        nbytes = parameters.nbytes
+        if lora:
+            lora.reserve(model.dtype)
+            nbytes += lora.nbytes
+        if self._draft is None:
+            network = PredictionNetwork(predictor) if predictor else None
+            return _Networks(model, network, nbytes, lora)
+        draft = self._draft.allocate(draft_settings(settings), *rank)
+        nbytes += draft.parameters.nbytes
+        return _Networks(model, fit_draft(draft.model, model), nbytes, lora)
+
+
+def check_fit(listed: ListedModel, settings: Settings, device: Device) -> Finding:
+    try:
+        sizer = _Sizer(listed, settings, device)
+        sizes = sizer.sizes(settings, device)
+        model, _, weights, lora = sizer.networks(settings.model)
+        if lora:
+            _check_adapters(lora)
+        if settings.kv_offload.enabled and sizes.limits.context_length:
+            host_slots(settings, sizes.limits.pages - 1, sizes.layout.page_bytes)
+            if settings.kv_offload.hicache_storage_dir is not None:
+                stored_pages(settings, sizes.layout.page_bytes)
+    except StartupError as error:
+        return Finding("FAILED", "worker", str(error))
+    context, longest = model.context_length, sizes.limits.context_length
     fact = (
-        f"weights take {weights / GIB:,.1f} GiB of the {memory.free / memory.sharers / GIB:,.1f} "
-        f"GiB free for each rank, leaving a KV cache of about {tokens:,} tokens"
+        f"weights take {weights / GIB:,.1f} GiB of the {device.free / device.sharers / GIB:,.1f} "
+        f"GiB free for each rank, leaving a KV cache of about {sizes.tokens:,} tokens"
     )
-    if tokens >= context:
+    if pages := sizes.limits.state_pages:
+        fact += f", less {pages * PAGE_SIZE:,} for each request's state or snapshot"
+    if longest >= context:
         return Finding("ok", "memory", f"{fact}; the context is {context:,}")
-    needed = context if tokens or wanted else min(context, _USEFUL_TOKENS)
-    remedies = list(_remedies(model, settings, memory, plan, needed))
-    if tokens and wanted:
-        remedies.insert(0, f"--context-length {tokens // 1024 * 1024 or tokens}")
+    wanted = settings.model.context_length
+    needed = context if longest or wanted else min(context, _USEFUL_TOKENS)
+    remedies = list(_remedies(sizer, settings, device, needed))
+    if longest and wanted:
+        remedies.insert(0, f"--context-length {longest // 1024 * 1024 or longest}")
     advice = "It fits with " + ", or ".join(remedies) + "." if remedies else ""
-    if tokens and not wanted:
-        fact += f", to which the context of {context:,} is cut"
+    if longest and not wanted:
+        fact += f"; the context of {context:,} is cut to {longest:,}"
         return Finding("warning", "memory", fact, advice.replace("It fits", "It all fits"))
     advice = advice or "Free some memory, or choose a smaller model or larger devices."
     return Finding("FAILED", "memory", fact, advice)
 
 
-def _plan(settings: Settings, memory: Memory) -> _Plan:
-    dtype, cache = settings.model.dtype, settings.engine.cache_type
-    width = 4 if dtype == "float32" or (dtype == "auto" and not memory.gpus) else 2
-    cache_width = width if cache == "auto" else 1 if cache.startswith("fp8") else 2
-    return _Plan(settings.model.tp_size, width, cache_width, bool(settings.model.quantization))
+def _check_adapters(lora: LoRAPool) -> None:
+    for adapter in lora.preloaded.adapters:
+        try:
+            lora.stage(read_factors(adapter))
+        except AdapterError as error:
+            raise StartupError(refusal(adapter.name, error)) from None
 
 
-def _estimate(model: Footprint, settings: Settings, memory: Memory, plan: _Plan) -> tuple[int, int]:
-    """Each rank's bytes of weights, and tokens of cache, roughly as `workers/sizing.py` finds."""
-    engine = settings.engine
-    weights = model.weight_bytes(plan.width, packed=bool(memory.gpus), to_8_bits=plan.to_8_bits)
-    weights //= plan.ranks
-    room = memory.free / memory.sharers - weights
-    if memory.gpus:
-        room -= max(_STEP_SHARE * memory.total / memory.sharers, _STEP_LEAST)
-        if engine.mem_fraction_static:
-            room = min(room, engine.mem_fraction_static * memory.total - weights)
-    elif not engine.max_total_tokens:
-        room *= CPU_CACHE_SHARE
-    tokens = max(0, int(room / (model.cached_values(plan.ranks) * plan.cache_width)))
-    return weights, min(tokens, engine.max_total_tokens or tokens)
+def _remedies(sizer: _Sizer, settings: Settings, device: Device, needed: int) -> Iterator[str]:
+    model, engine = settings.model, settings.engine
 
+    def fits(changed: Settings, where: Device = device) -> bool:
+        try:
+            return sizer.sizes(changed, where).limits.context_length >= needed
+        except StartupError:  # such as more ranks than heads
+            return False
 
-def _remedies(
-    model: Footprint, settings: Settings, memory: Memory, plan: _Plan, needed: int
-) -> Iterator[str]:
-    def fits(changed: _Plan, where: Memory = memory, under: Settings = settings) -> bool:
-        return _estimate(model, under, where, changed)[1] >= needed
-
-    unbounded = replace(settings.engine, max_total_tokens=None, mem_fraction_static=None)
-    if fits(plan, under=replace(settings, engine=unbounded)):
+    unbounded = replace(engine, max_total_tokens=None, mem_fraction_static=None)
+    if fits(replace(settings, engine=unbounded)):
         yield "neither --max-total-tokens nor --mem-fraction-static"
-    if fits(plan, where=replace(memory, free=memory.total)) and memory.gpus:
-        yield "the GPU to itself"
-    if not memory.gpus:
-        if fits(replace(plan, width=2, cache_width=min(2, plan.cache_width))):
+    if engine.kv_cache_memory_bytes:
+        unbounded = replace(engine, kv_cache_memory_bytes=None)
+        if fits(replace(settings, engine=unbounded)):
+            yield "no --kv-cache-memory-bytes"
+    if not device.capability:
+        if fits(replace(settings, model=replace(model, dtype="bfloat16"))):
             yield "--dtype bfloat16"
         return
-    if fits(replace(plan, cache_width=1)):
+    if fits(settings, replace(device, free=device.total)):
+        yield "the GPU to itself"
+    if fits(replace(settings, engine=replace(engine, kv_cache_dtype="fp8_e4m3"))):
         yield "--kv-cache-dtype fp8"
-    if fits(replace(plan, to_8_bits=True)):
+    elif fits(replace(settings, engine=replace(engine, kv_cache_dtype="fp8_e5m2"))):
+        yield "--kv-cache-dtype fp8_e5m2"
+    if fits(replace(settings, model=replace(model, quantization="fp8"))):
         yield "--quantization fp8"
-    for ranks in (size for size in (2, 4, 8) if plan.ranks < size <= model.family.heads.query):
-        if fits(replace(plan, ranks=ranks), replace(memory, sharers=1)):
+    for ranks in (size for size in (2, 4, 8) if size > model.tp_size and size % model.ep_size == 0):
+        ep_size = 1 if model.enable_expert_parallel else model.ep_size
+        spread = replace(settings, model=replace(model, tp_size=ranks, ep_size=ep_size))
+        if fits(spread, replace(device, sharers=1)):
             gpus = ranks * settings.server.dp_size
-            yield f"--tp-size {ranks}" + (f" on {gpus} such GPUs" if gpus > memory.gpus else "")
+            yield f"--tp-size {ranks}" + (f" on {gpus} such GPUs" if gpus > device.gpus else "")
             return

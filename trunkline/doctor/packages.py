@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata
 
-from shared.settings import Settings
 from trunkline.doctor.finding import Finding, first_line
+from trunkline.shared.settings import Settings
 
 KERNEL_PACKAGES = {
     "triton": "triton",
@@ -51,8 +51,8 @@ def try_kernels(device: str) -> Finding:
     import torch
 
     try:
-        from workers.kernels.cuda import CudaKernels
-        from workers.kernels.interface import Routing
+        from trunkline.workers.kernels.cuda import CudaKernels
+        from trunkline.workers.kernels.interface import Routing
 
         torch.cuda.set_device(device)
         kernels = CudaKernels(torch.device(device))

@@ -10,7 +10,7 @@ IGNORED_SWITCHES = """
     --async-scheduling --collect-tokens-histogram --disable-cascade-attn
     --disable-chunked-prefix-cache --disable-cuda-graph-padding --disable-custom-all-reduce
     --disable-fastapi-docs --disable-frontend-multiprocessing --disable-hybrid-kv-cache-manager
-    --disable-hybrid-swa-memory --disable-log-requests --disable-log-stats
+    --disable-hybrid-swa-memory --disable-log-requests
     --disable-outlines-disk-cache --disable-overlap-schedule --disable-piecewise-cuda-graph
     --disable-shared-experts-fusion --disable-uvicorn-access-log --enable-auto-tool-choice
     --enable-cache-report --enable-chunked-prefill --enable-dbo --enable-dp-lm-head
@@ -36,9 +36,9 @@ IGNORED_OPTIONS = """
     --hicache-storage-backend-extra-config --hicache-storage-prefetch-policy --hicache-write-policy
     --kv-offloading-backend --limit-mm-per-prompt --log-level-http --log-requests-level
     --long-prefill-token-threshold --lora-backend --lora-dtype --lora-eviction-policy
-    --max-cudagraph-capture-size --max-log-len --max-logprobs --max-lora-chunk-size
+    --max-cudagraph-capture-size --max-log-len --max-lora-chunk-size
     --max-num-partial-prefills --max-parallel-loading-workers --max-prefill-tokens
-    --max-seq-len-to-capture --model-impl --model-loader-extra-config --moe-a2a-backend
+    --max-seq-len-to-capture --model-loader-extra-config --moe-a2a-backend
     --moe-backend --moe-dense-tp-size --moe-runner-backend --nccl-port --ngram-prompt-lookup-max
     --ngram-prompt-lookup-min --num-continuous-decode-steps --num-scheduler-steps
     --optimization-level --page-size --performance-mode --piecewise-cuda-graph-max-tokens
@@ -75,9 +75,6 @@ LIMITED = {
     "--convert": Limited(("auto", "none"), _GENERATES),
     "--cpu-offload-gb": Limited(("0",), "use --tp-size or --quantization to make weights fit"),
     "--gpu-id-step": Limited(("1",), "choose GPUs with CUDA_VISIBLE_DEVICES"),
-    "--load-format": Limited(
-        ("auto", "safetensors", "hf", "mistral", "fastsafetensors", "runai_streamer"), _SAFETENSORS
-    ),
     "--nnodes": Limited(("1",), _ONE_MACHINE),
     "--node-rank": Limited(("0",), _ONE_MACHINE),
     "--pipeline-parallel-size": Limited(("1",), "divide a model with --tp-size"),
@@ -90,7 +87,7 @@ LIMITED = {
 # Switches that are refused with a way out.
 UNSUPPORTED_SWITCHES = {
     "--allow-auto-truncate": "a prompt that is too long gets a 400",
-    "--enable-deterministic-inference": "a request's `seed` fixes its draws, but not rounding",
+    "--enable-deterministic-inference": "a request's `seed` fixes its sampling, but not rounding",
     "--enable-multimodal": "Trunkline reads only text",
     "--is-embedding": _GENERATES,
     "--skip-tokenizer-init": "leave it out; prompts may still be token ids",
@@ -132,8 +129,16 @@ SYNONYMS = {
     ("dtype", "fp16"): "float16",
     ("dtype", "bf16"): "bfloat16",
     ("dtype", "float"): "float32",
+    ("load_format", "fastsafetensors"): "auto",
+    ("load_format", "hf"): "auto",
+    ("load_format", "mistral"): "auto",
+    ("load_format", "runai_streamer"): "auto",
     ("log_level", "warn"): "warning",
     ("log_level", "critical"): "error",
+    ("model_impl", "mindspore"): "auto",
+    ("model_impl", "sglang"): "native",
+    ("model_impl", "terratorch"): "auto",
+    ("model_impl", "vllm"): "native",
 }
 UNSET = frozenset({("context_length", "auto"), ("context_length", "-1"), ("quantization", "none")})
 CASELESS = ("quantization", "reasoning_parser", "tool_call_parser")  # choices checked later

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from shared.settings import Settings
-from shared.settings.declare import declared
 from trunkline.flags import foreign
 from trunkline.flags.given import Given, Shape, UsageError
 from trunkline.flags.translate import TRANSLATIONS
 from trunkline.flags.values import shape
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.declare import declared
 
 CONFIG = "--config"
 MAX_NESTING = 32

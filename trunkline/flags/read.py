@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, get_type_hints
 
-from shared.settings import Settings
-from shared.settings.declare import declared
 from trunkline.flags.foreign import LIMITED, UNSUPPORTED_SWITCHES
 from trunkline.flags.given import Given, Ignored, UsageError
 from trunkline.flags.names import CONFIG
-from trunkline.flags.sources import read_variables
+from trunkline.flags.sources import read_common_variables, read_variables
 from trunkline.flags.translate import TRANSLATIONS, reconcile
 from trunkline.flags.values import parse
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.declare import declared
 
 
 class Reading(NamedTuple):
@@ -26,13 +26,10 @@ def read_settings(
     warnings: list[str] = []
     variables = read_variables(environment, flags, warnings)
     merged: dict[str, Given] = {}
-    for layer in (defaults, *_configs(flags, variables), variables, flags):
+    common = read_common_variables(environment, warnings)
+    for layer in (defaults, common, *_configs(flags, variables), variables, flags):
         for given in _gathered(layer).values():
             _put(merged, given, extend=False)
-    if "--api-key" not in merged and environment.get("VLLM_API_KEY", "").strip():
-        warnings.append(
-            "VLLM_API_KEY is not read, so clients need no key; set TRUNKLINE_API_KEY instead"
-        )
 
     ours = {item.flag: item for item in declared(Settings)}
     chosen: dict[str, Given] = {}

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from shared.settings import Settings
-from shared.settings.declare import declared
 from trunkline.flags.given import TRUTHS, Given, Shape, UsageError
 from trunkline.flags.names import Flag, find, suggestion
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.declare import declared
 
 _PREFIX = "TRUNKLINE_"
 # Documents turn `--` into a long dash. A negative number, or text with spaces, is a value.
@@ -74,6 +74,20 @@ def read_variables(
         elif flag.name not in replaced and (text or flag.secret):  # an empty key is refused
             found[flag.name] = flag.given(flag.split(text), name)
     return list(found.values())
+
+
+def read_common_variables(environment: Mapping[str, str], warnings: list[str]) -> list[Given]:
+    """Those that other programs read too, and that any setting of ours therefore beats."""
+    found = []
+    if key := environment.get("VLLM_API_KEY", "").strip():  # one key, even with commas
+        found.append(Given("--api-key", [key], "VLLM_API_KEY"))
+    # OpenMP takes a count for each level of nesting.
+    threads = environment.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if re.fullmatch("0*[1-9][0-9]{0,3}", threads):
+        found.append(Given("--cpu-threads", threads, "OMP_NUM_THREADS"))
+    elif threads:
+        warnings.append(f"Ignoring OMP_NUM_THREADS: {threads[:20]!r} is not a number of threads")
+    return found
 
 
 def _values(flag: Flag, queue: deque[str], has_model: bool) -> list[str]:

@@ -170,6 +170,10 @@ def reconcile(flags: dict[str, Given]) -> Iterator[Ignored]:
         hint = "" if stored else "to keep pages on disk, name a folder with --hicache-storage-dir"
         yield Ignored(backend.source, hint)
 
+    credentials = flags.get("--allow-credentials")
+    if credentials and credentials.on and "--allowed-origins" not in flags:  # vLLM's default is all
+        yield Ignored(credentials.source, "no page may call the API without --allowed-origins")
+
     low_first = flags.pop("--schedule-low-priority-values-first", None)
     priority = flags.pop("--enable-priority-scheduling", None)
     if priority and priority.on and not (low_first and low_first.on):

@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, get_type_hints
 
-from shared.settings import Settings
-from shared.settings.declare import declared
 from trunkline.flags.given import Shape
 from trunkline.flags.names import CONFIG
 from trunkline.flags.values import shape, shown_default, value_name
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.declare import declared
 
 
 def offer_help(parser: argparse.ArgumentParser, arguments: str, words: Sequence[str]) -> None:

@@ -5,9 +5,9 @@ import re
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from shared.settings.declare import Setting
 from trunkline.flags.foreign import CASELESS, SYNONYMS, UNSET
 from trunkline.flags.given import Given, Shape, UsageError
+from trunkline.shared.settings.declare import Setting
 
 _WHOLE = re.compile(r"(-?\d{1,20})(?:\.(\d{1,9}))?([kKmMgG]?)")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}

@@ -1,6 +1,5 @@
 """What this machine has, and how the processes divide it. Found without importing torch."""
 
-import ctypes
 import math
 import os
 from collections import Counter
@@ -8,15 +7,25 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-from shared.child import StartupError
-from shared.settings import Settings
+from trunkline.shared.child import StartupError
+from trunkline.shared.settings import Settings
+
+
+class Driver(NamedTuple):
+    """What NVIDIA's driver says of itself."""
+
+    version: str = ""
+    cuda: tuple[int, int] = (0, 0)  # the newest that it runs
+    gpus: int = 0
+    problem: str = ""  # why an installed driver does not work
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankPlacement:
     """Where one rank runs."""
 
     device: str
@@ -30,9 +39,10 @@ class Machine:
     gpus: int  # those that the workers will use
 
     @classmethod
-    def survey(cls, device: str) -> "Machine":
+    def detect(cls, device: str) -> "Machine":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        gpus = 0 if device == "cpu" else visible_gpus(_installed_gpus(), visible)
+        driver = None if device == "cpu" else read_driver()
+        gpus = visible_gpus(driver.gpus, visible) if driver else 0
         if device == "cuda" and not gpus:
             hint = "nvidia-smi" if visible is None else f"CUDA_VISIBLE_DEVICES={visible!r}"
             raise StartupError(f"--device is cuda but no GPU is visible; check {hint}")
@@ -51,8 +61,8 @@ class Machine:
             raise StartupError(f"--base-gpu-id is {first}, but only {self.gpus} GPU(s) are visible")
         return range(first, self.gpus)
 
-    def seats(self, settings: Settings) -> list[list[Seat]]:
-        """For each worker, its ranks' seats. Ranks take the GPUs in turn."""
+    def placements(self, settings: Settings) -> list[list[RankPlacement]]:
+        """For each worker, its ranks' placements. Ranks take the GPUs in turn."""
         size = settings.model.tp_size
         ranks = range(settings.server.dp_size * size)
         gpus = self.usable_gpus(settings)
@@ -63,8 +73,8 @@ class Machine:
             threads = min(self.cores, psutil.cpu_count(logical=False) or self.cores) // len(ranks)
         threads = settings.server.cpu_threads or max(1, threads)
         sharers = Counter(devices)
-        seats = [Seat(device, sharers[device], threads) for device in devices]
-        return [seats[start : start + size] for start in ranks[::size]]
+        placements = [RankPlacement(device, sharers[device], threads) for device in devices]
+        return [placements[start : start + size] for start in ranks[::size]]
 
 
 def visible_gpus(installed: int, visible: str | None) -> int:
@@ -78,16 +88,24 @@ def visible_gpus(installed: int, visible: str | None) -> int:
     return len(set(takewhile(names_gpu, map(str.strip, visible.split(",")))))
 
 
-def _installed_gpus() -> int:
+def read_driver() -> Driver | None:
+    """None where no driver is installed."""
+    import pynvml  # slow to import, and most commands never ask
+
     try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")  # part of the driver
-    except OSError:
-        return 0
-    count = ctypes.c_uint(0)
-    if nvml.nvmlInit_v2() == 0:
-        nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
-        nvml.nvmlShutdown()
-    return count.value
+        pynvml.nvmlInit()
+        try:
+            version = pynvml.nvmlSystemGetDriverVersion()
+            cuda = pynvml.nvmlSystemGetCudaDriverVersion_v2()
+            return Driver(version, (cuda // 1000, cuda % 1000 // 10), pynvml.nvmlDeviceGetCount())
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError_LibraryNotFound:
+        return None
+    except pynvml.NVMLError_LibRmVersionMismatch as error:
+        return Driver(problem=f"{error}; reboot, to load the updated driver")
+    except pynvml.NVMLError as error:
+        return Driver(problem=str(error))
 
 
 def _usable_cores() -> int:

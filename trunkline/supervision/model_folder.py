@@ -1,14 +1,21 @@
 """The folder that gateways and workers read: the checkpoint, or links to it with changes."""
 
 import json
+import logging
+import subprocess
+import sys
 import tempfile
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shared.checkpoint import locate, resolve, with_tokenizer_json
-from shared.child import StartupError
-from shared.settings import Settings
-from shared.tensor_index import index_tensors
+import msgspec
+
+from trunkline.shared.checkpoint import locate, resolve, with_tokenizer_json
+from trunkline.shared.child import StartupError
+from trunkline.shared.settings import Settings
+from trunkline.shared.tensor_index import index_tensors
 
 _TEXT_FILES = (
     "tokenizer.json",
@@ -19,21 +26,25 @@ _TEXT_FILES = (
     "additional_chat_templates",
 )
 _ROPE_FIELDS = ("rope_scaling", "rope_parameters")
+REFUSED = 3  # the exit status of `doctor.architecture`, after it has printed why
+
+log = logging.getLogger(__name__)
 
 
 def model_folder(settings: Settings, scratch: Path, *, weights: bool) -> str:
     """A changed folder lies in `scratch`. Its fingerprints follow its files, like any other's."""
     model, changes = settings.model, settings.checkpoint
-    cache = changes.download_dir
+    cache, weights = changes.download_dir, weights and not model.dummy
+    judge = partial(_judge, settings)
     if changes.tokenizer_path in (None, "", model.model_path):
         source = text = Path(
-            resolve(model.model_path, model.revision, weights=weights, cache=cache)
+            resolve(model.model_path, model.revision, weights=weights, cache=cache, judge=judge)
         )
         if not changes.json_model_override_args:
             return str(source)
     else:
         text = _tokenizer_folder(str(changes.tokenizer_path), cache)
-        source = locate(model.model_path, model.revision, weights=weights, cache=cache)
+        source = locate(model.model_path, model.revision, weights=weights, cache=cache, judge=judge)
         if weights:
             index_tensors(source)
 
@@ -57,6 +68,14 @@ def read_config(folder: Path, overrides: dict[str, Any] | None) -> dict[str, Any
         raise StartupError(f"{path} cannot be read as a JSON object: {error}") from None
     if not overrides:
         return config
+    text, nested = config.get("text_config"), overrides.get("text_config", {})
+    if isinstance(text, dict) and isinstance(nested, dict):  # a vision-language model's decoder
+        rope = {key: overrides[key] for key in (*_ROPE_FIELDS, "rope_theta") if key in overrides}
+        overrides = overrides | {"text_config": _overridden(text, rope | nested)}
+    return _overridden(config, overrides)
+
+
+def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     # transformers 5 keeps the base beside the scaling. A new scaling must not lose it, and a new
     # base must not be hidden by it.
     for field in _ROPE_FIELDS:
@@ -65,6 +84,18 @@ def read_config(folder: Path, overrides: dict[str, Any] | None) -> dict[str, Any
         if not overrides.keys().isdisjoint(_ROPE_FIELDS):
             config.pop(field, None)
     return config | overrides
+
+
+def _judge(settings: Settings, commit: str) -> None:
+    """Builds the model without numbers, in a process of its own because that needs torch."""
+    pinned = replace(settings, model=replace(settings.model, revision=commit))
+    command = [sys.executable, "-P", "-m", "trunkline.doctor.architecture"]
+    result = subprocess.run(command, input=msgspec.msgpack.encode(pinned), capture_output=True)
+    if result.returncode == REFUSED:
+        raise StartupError(result.stdout.decode(errors="replace").strip())
+    if result.returncode:  # a worker will meet the same trouble, and say more
+        cause = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        log.warning("The model could not be checked before its download: %s", cause)
 
 
 def _tokenizer_folder(name: str, cache: str | None) -> Path:

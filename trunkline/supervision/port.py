@@ -4,8 +4,12 @@ import errno
 import socket
 from typing import Any
 
-from shared.child import StartupError
-from shared.launch import LISTEN_BACKLOG
+from trunkline.shared.child import StartupError
+from trunkline.shared.launch import LISTEN_BACKLOG
+
+
+class PortTakenError(StartupError):
+    """Another program listens there."""
 
 
 class Port:
@@ -25,7 +29,7 @@ class Port:
                 self._address: tuple[Any, ...] = probe.getsockname()
         except (OSError, UnicodeError) as error:
             if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-                raise StartupError(
+                raise PortTakenError(
                     f"Port {number} on {host} is in use; free it or choose another --port"
                 ) from None
             raise StartupError(

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import msgspec
 
-from shared.child import CHANNEL_VARIABLE, Report
-from shared.launch import GatewayLaunch, WorkerLaunch
-from shared.settings import Settings
-from shared.settings.declare import declared
+from trunkline.shared.child import CHANNEL_VARIABLE, Report
+from trunkline.shared.launch import GatewayLaunch, WorkerLaunch
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.declare import declared
 
 ROOT = Path(__file__).resolve().parents[2]
 _STOPPED_LIMIT = 10.0  # seconds; a stopped process is surely not just busy
@@ -129,6 +129,7 @@ def _kill_group_on_close(read_end: int, group: int) -> None:
 def _environment(threads: int) -> dict[str, str]:
     ours = {item.variable for item in declared(Settings)}  # the launch has them, secrets included
     environment = {name: value for name, value in os.environ.items() if name.upper() not in ours}
+    environment.pop("VLLM_API_KEY", None)
     environment["OMP_NUM_THREADS"] = str(threads)
     if "OMP_WAIT_POLICY" not in environment:
         # By default OpenMP's threads spin for milliseconds, and crawl once anything shares a core.

@@ -1,9 +1,10 @@
-"""Which of a command's workers prefill, and which decode."""
+"""Which of a command's workers prefill, which decode, and where they listen."""
 
 from dataclasses import replace
 
-from shared.child import StartupError
-from shared.settings import Settings
+from trunkline.shared.child import StartupError
+from trunkline.shared.settings import Settings
+from trunkline.supervision.port import Port
 
 
 def with_worker_count(settings: Settings) -> Settings:
@@ -36,3 +37,16 @@ def with_role(settings: Settings, index: int) -> Settings:
         disaggregation_mode="prefill" if index < split.prefill_workers else "decode",
     )
     return replace(settings, disaggregation=own)
+
+
+def worker_endpoints(settings: Settings) -> list[str]:
+    """Of workers that run without gateways. Raises StartupError now, not after a model's load."""
+    # `serve` starts sooner without ZMQ.
+    from trunkline.shared.transport.addresses import parse_address
+    from trunkline.shared.transport.keys import WorkerKeys
+
+    host, first = settings.server.host, settings.server.port
+    ports = [Port(host, first and first + index) for index in range(settings.server.dp_size)]
+    endpoints = [f"tcp://{port.authority}" for port in ports]
+    WorkerKeys(settings.pool, parse_address(endpoints[0]))
+    return endpoints

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from shared.child import Report, StartupError
-from shared.launch import GatewayLaunch, WorkerLaunch
-from shared.settings.server import ServerSettings
+from trunkline.shared.child import Report, StartupError
+from trunkline.shared.launch import GatewayLaunch, WorkerLaunch
+from trunkline.shared.settings.server import ServerSettings
 from trunkline.supervision.port import Port
 from trunkline.supervision.process import Process
 
@@ -125,7 +125,7 @@ class WorkerService(Service):
     """A worker's ranks."""
 
     kind = "worker"
-    module = "workers"
+    module = "trunkline.workers"
 
     def __init__(self, ranks: Sequence[WorkerLaunch]) -> None:
         super().__init__(ranks[0].name, ranks[0].settings.server)
@@ -142,7 +142,7 @@ class GatewayService(Service):
     """A gateway and its socket, which outlives it so that connections wait for its replacement."""
 
     kind = "gateway"
-    module = "gateway"
+    module = "trunkline.gateway"
 
     def __init__(self, launch: GatewayLaunch, port: Port) -> None:
         super().__init__(launch.name, launch.settings.server)

@@ -11,14 +11,13 @@ import torch
 from flashinfer.mla import BatchMLAPagedAttentionWrapper
 from torch import Tensor
 
-from shared.pages import PAGE_SIZE
-from workers.attention.interface import AttentionLayer
-from workers.attention.latent import store_latent
-from workers.attention.storage import Storage
-from workers.attention.work import HEADER_SIZE, TOKEN_SIZE, Header
-from workers.runner.transfer import upload_into
-from workers.scheduler.plan import Ints, Plan
-from workers.scheduler.scheduler import Limits
+from trunkline.shared.pages import PAGE_SIZE
+from trunkline.workers.attention.forward_batch import ForwardBatch
+from trunkline.workers.attention.interface import Caches
+from trunkline.workers.attention.latent import store_latent
+from trunkline.workers.attention.layer import AttentionLayer
+from trunkline.workers.scheduler.limits import Limits
+from trunkline.workers.scheduler.plan import Ints, Plan
 
 WORKSPACE_BYTES = 64 << 20
 TILE_ROWS = 64  # queries times heads; doubled, with another grid, if the batch's mean exceeds it
@@ -29,7 +28,7 @@ def suits(layer: AttentionLayer, limits: Limits) -> bool:
     # The kernel drops a query's own key if a tile ends among that query's heads.
     whole_tiles = 2 * TILE_ROWS % layer.heads == 0
     listable = _tiles(layer, limits) + limits.rows <= MOST_TILES
-    return (layer.latent, layer.head_dim) == (512, 576) and whole_tiles and listable
+    return (layer.cache.latent, layer.cache.head_dim) == (512, 576) and whole_tiles and listable
 
 
 def _tiles(layer: AttentionLayer, limits: Limits) -> int:
@@ -39,17 +38,11 @@ def _tiles(layer: AttentionLayer, limits: Limits) -> int:
 class FlashInferLatent:
     graphable = True
 
-    def __init__(
-        self,
-        layers: Sequence[AttentionLayer],
-        limits: Limits,
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> None:
+    def __init__(self, layers: Sequence[AttentionLayer], caches: Caches, limits: Limits) -> None:
+        """The layers must have one page table."""
         layer = self._layer = layers[0]
-        self._storage = Storage(len(layers), (PAGE_SIZE, layer.head_dim), limits, dtype, device)
-        self.pages = self._storage.pages
-        self._step = self._storage.table.new_zeros(HEADER_SIZE + TOKEN_SIZE * limits.step_tokens)
+        self._caches = caches
+        self._table, device = caches[layer.index].table, caches[layer.index].pages.device
         # With many heads the mean is always over a tile. With few, empty spans keep it under.
         self._least_spans = _tiles(layer, limits) if layer.heads <= TILE_ROWS else 0
         workspace = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
@@ -58,41 +51,36 @@ class FlashInferLatent:
         zero = np.zeros(1, np.int32)
         self._plan(zero, zero, zero + 1)  # for the runs that compile and capture
 
-    def prepare(self, plan: Plan, page_table: Ints) -> None:
-        self._storage.apply(plan)
-        step = np.zeros(HEADER_SIZE + TOKEN_SIZE * len(plan.tokens), np.int32)  # a list of no items
-        step[Header.TOKENS], per_token = len(plan.tokens), step[HEADER_SIZE:]
-        per_token[::TOKEN_SIZE], per_token[1::TOKEN_SIZE] = plan.positions, plan.slots
-        upload_into(self._step[: len(step)], step)
+    def prepare(self, plan: Plan) -> None:
         self._plan(plan.rows, plan.starts, plan.counts)
 
-    def __call__(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        tokens, cache = len(qkv), self._storage.layers[layer.index]
-        store_latent(layer, qkv, cache, self._step)
-        sizes = layer.latent, layer.head_dim - layer.latent
-        q = qkv.view(tokens, -1, layer.head_dim)[:, : layer.heads]
-        out = qkv.new_empty((tokens, layer.heads, layer.latent))
-        self._wrapper.run(*q.split(sizes, dim=-1), *cache.split(sizes, dim=-1), out=out)
+    def __call__(self, layer: AttentionLayer, qkv: Tensor, batch: ForwardBatch) -> Tensor:
+        tokens, spec, cache = len(qkv), layer.cache, self._caches[layer.index]
+        store_latent(layer, qkv, cache, batch)
+        sizes = spec.latent, spec.head_dim - spec.latent
+        q = qkv.view(tokens, -1, spec.head_dim)[:, : layer.heads]
+        out = qkv.new_empty((tokens, layer.heads, spec.latent))
+        self._wrapper.run(*q.split(sizes, dim=-1), *cache.pages.split(sizes, dim=-1), out=out)
         return out.view(tokens, -1)
 
     def _plan(self, rows: Ints, starts: Ints, counts: Ints) -> None:
         lists = np.zeros((3, max(len(rows), self._least_spans) + 1), np.int32)
         lists[0, 1 : len(rows) + 1] = counts
         lists[0] = lists[0].cumsum()
-        lists[1, : len(rows)] = rows * self._storage.table.shape[1]
+        lists[1, : len(rows)] = rows * self._table.shape[1]
         lists[2, : len(rows)] = starts + counts
         query_offsets, page_offsets, lengths = torch.from_numpy(lists).pin_memory()
-        layer, dtype = self._layer, self._storage.pages.dtype
+        layer, dtype = self._layer, self._caches[self._layer.index].pages.dtype
         # `plan` copies from one pinned buffer, which the step before may not have read yet.
         self._planned.synchronize()
         self._wrapper.plan(
             query_offsets,
             page_offsets,
-            self._storage.table.view(-1),  # a span's pages are read where they lie, from its row
+            self._table.view(-1),  # a span's pages are read where they lie, from its row
             lengths[:-1],
             layer.heads,
-            layer.latent,
-            layer.head_dim - layer.latent,
+            layer.cache.latent,
+            layer.cache.head_dim - layer.cache.latent,
             PAGE_SIZE,
             causal=True,
             sm_scale=layer.scale,

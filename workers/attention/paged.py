@@ -9,20 +9,36 @@ import torch
 import triton
 from torch import Tensor
 
-from shared.pages import PAGE_SIZE
-from workers.attention.interface import AttentionLayer, check_scales
-from workers.attention.storage import Storage
-from workers.attention.worklist import Launch, Tiling, WorkList, has_shared_memory
-from workers.kernels.attention import attend
-from workers.kernels.cache import rotate_and_store
-from workers.kernels.chain import can_chain
-from workers.scheduler.plan import Ints, Plan
-from workers.scheduler.scheduler import Limits
+from trunkline.shared.child import StartupError
+from trunkline.workers.attention.forward_batch import ForwardBatch
+from trunkline.workers.attention.interface import Caches
+from trunkline.workers.attention.kernels.paged import attend
+from trunkline.workers.attention.kernels.store import rotate_and_store
+from trunkline.workers.attention.layer import AttentionLayer
+from trunkline.workers.attention.worklist import Launch, Tiling, WorkList
+from trunkline.workers.device.traits import traits_of
+from trunkline.workers.scheduler.limits import Limits
+from trunkline.workers.scheduler.plan import Plan
 
 # Chosen on an H100, for heads of 128.
 NARROW = Tiling(rows=16, block=64, warps=4, stages=3, shortest=64, programs_per_sm=3)
 WIDE = Tiling(rows=64, block=64, warps=4, stages=3, shortest=512, programs_per_sm=2)
 NARROW_FP8 = Tiling(rows=16, block=32, warps=2, stages=3, shortest=64, programs_per_sm=6)
+# For heads of 256, which halve its block. Only Hopper has the shared memory.
+WIDE_256 = Tiling(rows=128, block=128, warps=8, stages=2, shortest=512, programs_per_sm=1)
+# For heads of 512, which halve theirs too. These fit the registers, and were not timed.
+NARROW_512 = Tiling(rows=16, block=32, warps=4, stages=3, shortest=64, programs_per_sm=2)
+WIDE_512 = Tiling(rows=64, block=64, warps=8, stages=2, shortest=512, programs_per_sm=1)
+LARGE_TOKEN = 12_288  # values of Q, K and V, beyond which four warps have too few registers
+
+
+def _tilings(head_dim: int, cached: torch.dtype, hopper: bool) -> tuple[Tiling, Tiling]:
+    if head_dim > 512:
+        raise StartupError(f"On a GPU, a head may have up to 512 values, and not {head_dim}.")
+    if head_dim > 256:
+        return NARROW_512, WIDE_512 if hopper else NARROW_512
+    narrow = NARROW_FP8 if cached.itemsize == 1 else NARROW
+    return narrow, WIDE_256 if head_dim == 256 and hopper else WIDE
 
 
 def _fitted(tiling: Tiling, group: int, head_dim: int, device: torch.device) -> Tiling:
@@ -31,14 +47,14 @@ def _fitted(tiling: Tiling, group: int, head_dim: int, device: torch.device) -> 
         tiling,
         rows=max(tiling.rows, triton.next_power_of_2(group)),
         block=tiling.block if head_dim <= 128 else tiling.block // 2,
-        stages=tiling.stages if has_shared_memory(device, 2**17) else 2,
+        stages=tiling.stages if traits_of(device).shared_memory >= 2**17 else 2,
     )
 
 
 class LongPrefill(Protocol):
     """Another kernel for the spans that it computes faster. It cannot run in a graph."""
 
-    def prepare(self, plan: Plan, page_table: Ints) -> slice | None:
+    def prepare(self, plan: Plan) -> slice | None:
         """Choose the spans of this step to take, if any."""
 
     def __call__(self, q: Tensor, cache: Tensor, out: Tensor) -> None: ...
@@ -48,88 +64,103 @@ class PagedAttention:
     def __init__(
         self,
         layers: Sequence[AttentionLayer],
+        caches: Caches,
         limits: Limits,
         dtype: torch.dtype,
-        device: torch.device,
         long_prefill: LongPrefill | None = None,
-        cache_dtype: torch.dtype | None = None,
     ) -> None:
-        heads, kv_heads, dim = layers[0].heads, layers[0].kv_heads, layers[0].head_dim
-        group, cached = heads // kv_heads, cache_dtype or dtype
-        self._chain = can_chain(device)
+        heads, spec, cache = layers[0].heads, layers[0].cache, caches[layers[0].index]
+        group, dim, device = heads // spec.kv_heads, spec.head_dim, cache.pages.device
+        self._caches = caches
+        self._pdl = traits_of(device).pdl
         self._long_prefill = long_prefill
         self._long_spans: slice | None = None
-        check_scales(layers, cached)
-        self.storage = Storage(len(layers), (2, kv_heads, PAGE_SIZE, dim), limits, cached, device)
-        self.pages = self.storage.pages
-        narrow = _fitted(NARROW_FP8 if cached.itemsize == 1 else NARROW, group, dim, device)
-        tilings = narrow, _fitted(WIDE, group, dim, device)
-        self._list = WorkList(tilings, group, (heads, dim), limits, dtype, device)
+        narrow, wide = _tilings(dim, cache.pages.dtype, traits_of(device).hopper)
+        tilings = _fitted(narrow, group, dim, device), _fitted(wide, group, dim, device)
+        self._list = WorkList(tilings, group, (heads, dim), limits, dtype, cache, spec.window)
 
     @property
     def graphable(self) -> bool:
         return self._long_spans is None
 
-    def prepare(self, plan: Plan, page_table: Ints) -> None:
-        self.storage.apply(plan)
+    def prepare(self, plan: Plan) -> None:
         if self._long_prefill:
-            self._long_spans = self._long_prefill.prepare(plan, page_table)
-        self._list.prepare(plan, page_table, self._long_spans)
+            self._long_spans = self._long_prefill.prepare(plan)
+        self._list.prepare(plan, self._long_spans)
 
-    def __call__(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        tokens, cache = len(qkv), self.storage.layers[layer.index]
-        heads, dim = layer.heads, layer.head_dim
+    def __call__(self, layer: AttentionLayer, qkv: Tensor, batch: ForwardBatch) -> Tensor:
+        tokens, cache = len(qkv), self._caches[layer.index]
+        heads, kv_heads, dim = layer.heads, layer.cache.kv_heads, layer.cache.head_dim
         out = qkv.new_empty((tokens, heads * dim))
         rotate_and_store[(tokens,)](
             qkv,
-            cache,
-            self._list.work,
+            cache.pages,
+            cache.table,
+            batch.rows,
+            batch.cache_positions,
+            batch.positions,
             layer.rope,
             layer.q_norm,
             layer.k_norm,
-            layer.scales_in(cache.dtype),
+            layer.scales_in(cache.pages.dtype),
+            layer.q_scales,
+            cache.table.shape[1],
             layer.norm_eps,
+            QKV_STRIDE=qkv.stride(0),
+            PAGE_STRIDE=cache.pages.stride(0),
             HEADS=heads,
-            KV_HEADS=layer.kv_heads,
+            KV_HEADS=kv_heads,
             DIM=dim,
+            ROTATED=dim if layer.rope is None else layer.rope.shape[1],
+            V_NORM=layer.v_norm,
+            STORES=layer.stores,
             BLOCK_Q=triton.next_power_of_2(heads),
-            BLOCK_KV=triton.next_power_of_2(layer.kv_heads),
+            BLOCK_KV=triton.next_power_of_2(kv_heads),
             BLOCK_HALF=triton.next_power_of_2(dim // 2),
-            CHAIN=self._chain,
-            launch_pdl=self._chain,
+            PDL=self._pdl,
+            num_warps=16 if dim > 128 and qkv.shape[1] > LARGE_TOKEN else 4,
+            launch_pdl=self._pdl,
         )
         for launch in self._list.launches(tokens):
-            self._attend(launch, layer, qkv, out)
+            self._attend(launch, layer, qkv, batch, out)
         self._list.merge(out)
         if self._long_prefill and self._long_spans:
             q = qkv.view(tokens, -1, dim)[:, :heads]
-            self._long_prefill(q, cache, out.view(tokens, heads, dim))
+            self._long_prefill(q, cache.pages, out.view(tokens, heads, dim))
         return out
 
-    def _attend(self, launch: Launch, layer: AttentionLayer, qkv: Tensor, out: Tensor) -> None:
+    def _attend(
+        self, launch: Launch, layer: AttentionLayer, qkv: Tensor, batch: ForwardBatch, out: Tensor
+    ) -> None:
+        spec, cache = layer.cache, self._caches[layer.index]
         attend[(launch.programs,)](
             qkv,
             out,
-            self.storage.layers[layer.index],
-            self.storage.table,
+            cache.pages,
+            cache.table,
+            batch.cache_positions,
             self._list.work,
             self._list.partials,
             self._list.log_totals,
             layer.sinks,
-            layer.scales_in(self.pages.dtype),
-            self.storage.table.shape[1],
+            layer.scales_in(cache.pages.dtype),
+            cache.table.shape[1],
             layer.scale * math.log2(math.e),
             LIST=int(launch.which),
+            QKV_STRIDE=qkv.stride(0),
+            PAGE_STRIDE=cache.pages.stride(0),
             HEADS=layer.heads,
-            KV_HEADS=layer.kv_heads,
-            DIM=layer.head_dim,
-            WINDOW=layer.window or 0,
+            KV_HEADS=spec.kv_heads,
+            DIM=spec.head_dim,
+            WINDOW=spec.window or 0,
+            CHUNKED=spec.chunked,
+            CAP=(layer.soft_cap or 0) * math.log2(math.e),
             BLOCK_M=launch.tiling.rows,
             BLOCK_N=launch.tiling.block,
-            BLOCK_D=max(triton.next_power_of_2(layer.head_dim), 16),
-            CHAIN=self._chain,
+            BLOCK_D=max(triton.next_power_of_2(spec.head_dim), 16),
+            PDL=self._pdl,
             ALONGSIDE=launch.alongside,
             num_warps=launch.tiling.warps,
             num_stages=launch.tiling.stages,
-            launch_pdl=self._chain,
+            launch_pdl=self._pdl,
         )

@@ -6,8 +6,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from shared.pages import PAGE_SIZE
-from workers.scheduler.plan import Ints
+from trunkline.shared.pages import PAGE_SIZE
+from trunkline.workers.scheduler.plan import Ints
 
 Indices: TypeAlias = NDArray[np.signedinteger]
 

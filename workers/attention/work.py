@@ -9,7 +9,7 @@ graph depends on nothing but the number of tokens.
 The work is one int32 array:
 
     header   see `Header`
-    tokens   [tokens, 3] position, slot, first partial result or DIRECT
+    tokens   each one's first partial result, or DIRECT
     queries  token indices; an item's queries are a run of these
     narrow   [items, 6] first query, queries, row, KV start, KV end, which partial result
     wide     the same, for the kernel with the larger tile
@@ -23,24 +23,23 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shared.pages import PAGE_SIZE
-from workers.attention.sharing import MAX_LEVELS, Indices, Level, find_shared
-from workers.scheduler.plan import Ints, Plan
+from trunkline.shared.pages import PAGE_SIZE
+from trunkline.workers.attention.sharing import MAX_LEVELS, Indices, Level, find_shared
+from trunkline.workers.scheduler.plan import Ints, Plan
 
 DIRECT = -1  # the token's only item writes its output
 OPEN = 2**30  # the end of a span's last piece, which the kernel cuts at its queries' positions
 DRIFT = 32  # tokens that a span may move before its pieces are evened out again
-HEADER_SIZE, TOKEN_SIZE, ITEM_SIZE, MERGE_SIZE = 8, 3, 6, 3
+HEADER_SIZE, ITEM_SIZE, MERGE_SIZE = 7, 6, 3
 
 
 class Header(IntEnum):
     """A list's length is followed by its offset."""
 
-    TOKENS = 0
-    QUERIES_AT = 1
-    NARROW = 2
-    WIDE = 4
-    MERGES = 6
+    QUERIES_AT = 0
+    NARROW = 1
+    WIDE = 3
+    MERGES = 5
 
 
 @dataclass(frozen=True)
@@ -75,13 +74,13 @@ class _Cuts(NamedTuple):
 class _LaidOut(NamedTuple):
     spans: bytes  # their rows and counts
     starts: Ints
-    work: Ints
 
 
 class WorkPlanner:
-    def __init__(self, narrow: Tile, wide: Tile) -> None:
+    def __init__(self, narrow: Tile, wide: Tile, window: int | None) -> None:
         self.narrow = narrow
         self.wide = wide
+        self._window = window
         self._last: _LaidOut | None = None
 
     def most_partials(self, tokens: int) -> int:
@@ -90,33 +89,30 @@ class WorkPlanner:
         return tokens * (MAX_LEVELS + 1) + splits
 
     def most_words(self, tokens: int) -> int:
-        per_token = TOKEN_SIZE + MERGE_SIZE + (MAX_LEVELS + 1) * (1 + ITEM_SIZE)
+        per_token = 1 + MERGE_SIZE + (MAX_LEVELS + 1) * (1 + ITEM_SIZE)
         return HEADER_SIZE + tokens * per_token + (self.narrow.items + self.wide.items) * ITEM_SIZE
 
-    def plan(self, plan: Plan, page_table: Ints, *, use_wide: bool, skip: slice | None) -> Ints:
-        """The spans in `skip` get no items: another kernel attends for them."""
+    def plan(
+        self, plan: Plan, page_table: Ints, *, use_wide: bool, skip: slice | None
+    ) -> Ints | None:
+        """None if the last work still serves. Another kernel attends for the spans in `skip`."""
         last, spans = self._last, plan.rows.tobytes() + plan.counts.tobytes()
-        if (
-            last
-            and last.spans == spans
-            and not skip
-            and plan.page_edits[1].all()  # a row's first page is edited when it changes hands
-            and abs(plan.starts - last.starts).max() < DRIFT
-        ):
-            end = HEADER_SIZE + len(plan.tokens) * TOKEN_SIZE
-            last.work[HEADER_SIZE:end:TOKEN_SIZE] = plan.positions
-            last.work[HEADER_SIZE + 1 : end : TOKEN_SIZE] = plan.slots
-            return last.work
-        work = self._lay_out(plan, page_table, use_wide, skip)
-        self._last = None if skip else _LaidOut(spans, plan.starts, work)
-        return work
+        same = last and last.spans == spans and not (skip or plan.admits)
+        if last and same and abs(plan.starts - last.starts).max() < DRIFT:
+            return None
+        self._last = None if skip else _LaidOut(spans, plan.starts)
+        return self._lay_out(plan, page_table, use_wide, skip)
 
     def _lay_out(self, plan: Plan, page_table: Ints, use_wide: bool, skip: slice | None) -> Ints:
         tokens = len(plan.tokens)
         ours = np.ones(len(plan.rows), np.bool_)
         if skip:
             ours[skip] = False
-        levels, own_start = find_shared(plan.rows, plan.starts * ours, page_table)
+        # A row that nears its window's length lets go of its first pages, so it can share none.
+        whole = plan.starts + plan.counts + DRIFT <= (self._window or OPEN)
+        levels, own_start = find_shared(plan.rows, plan.starts * (ours & whole), page_table)
+        if self._window:
+            own_start = np.maximum(own_start, (plan.starts - DRIFT - self._window) & -PAGE_SIZE)
         segments, queries = _segments(plan, ours, levels, own_start)
         cuts = self._cut(segments, self.narrow.queries if use_wide else tokens)
         first_part, parts = _number_parts(levels, cuts.pieces, len(plan.rows))
@@ -126,16 +122,15 @@ class WorkPlanner:
         merged = np.flatnonzero(parts > 1)
         parts = parts[merged]
         first_partial = parts.cumsum() - parts
-        per_token = np.empty((tokens, TOKEN_SIZE), np.int32)
-        per_token[:, 0], per_token[:, 1], per_token[:, 2] = plan.positions, plan.slots, DIRECT
-        per_token[merged, 2] = first_partial
+        per_token = np.full(tokens, DIRECT)
+        per_token[merged] = first_partial
         merges = np.array((merged, first_partial, parts)).T
 
         queries_at = HEADER_SIZE + per_token.size
         narrow_at = queries_at + len(queries)
         wide_at, merges_at = narrow_at + narrow * ITEM_SIZE, narrow_at + items.size
         lists = narrow, narrow_at, len(items) - narrow, wide_at, len(merges), merges_at
-        header = np.array((tokens, queries_at, *lists))
+        header = np.array((queries_at, *lists))
         return np.concatenate((header, per_token, queries, items, merges), None, dtype=np.int32)
 
     def _cut(self, segments: _Segments, most_narrow: int) -> _Cuts:

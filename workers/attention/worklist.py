@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from workers.attention.work import Header, Tile, WorkPlanner
-from workers.kernels.attention import merge
-from workers.kernels.chain import can_chain
-from workers.runner.transfer import upload_into
-from workers.scheduler.plan import Ints, Plan
-from workers.scheduler.scheduler import Limits
+from trunkline.workers.attention.kernels.paged import merge
+from trunkline.workers.attention.work import Header, Tile, WorkPlanner
+from trunkline.workers.device.traits import traits_of
+from trunkline.workers.device.transfer import upload_into
+from trunkline.workers.kv_cache.cache import LayerCache
+from trunkline.workers.scheduler.limits import Limits
+from trunkline.workers.scheduler.plan import Plan
 
 NARROW_ONLY = 8  # steps of up to this many tokens skip the wide kernel's launch
 MERGE_TOKENS, MERGE_BLOCK = 128, 512
@@ -44,25 +45,29 @@ class WorkList:
         result: tuple[int, int],  # a token's heads, and each one's values
         limits: Limits,
         dtype: torch.dtype,
-        device: torch.device,
+        cache: LayerCache,  # of any of the layers: rows that share pages in one do in all
+        window: int | None,
     ) -> None:
-        cuda = device.type == "cuda"  # else Triton's interpreter, in tests
-        sms = torch.cuda.get_device_properties(device).multi_processor_count if cuda else 4
+        device = cache.pages.device
+        sms = traits_of(device).multiprocessors
+        self._table = cache.host_table
         self._tilings = tilings
         self._groups = triton.cdiv(result[0], group)
         self._rows = limits.rows
-        self._chain = can_chain(device)
-        self._planner = WorkPlanner(*(self._tile(tiling, group, sms) for tiling in tilings))
+        self._pdl = traits_of(device).pdl
+        narrow, wide = (self._tile(tiling, group, sms) for tiling in tilings)
+        self._planner = WorkPlanner(narrow, wide, window)
         words = self._planner.most_words(limits.step_tokens)
         partials = self._planner.most_partials(limits.step_tokens)
         self.work = torch.zeros(words, dtype=torch.int32, device=device)
         self.partials = torch.empty((partials, *result), dtype=dtype, device=device)
         self.log_totals = torch.empty((partials, result[0]), dtype=torch.float32, device=device)
 
-    def prepare(self, plan: Plan, page_table: Ints, skip: slice | None = None) -> None:
+    def prepare(self, plan: Plan, skip: slice | None = None) -> None:
         use_wide = len(plan.tokens) > NARROW_ONLY
-        work = self._planner.plan(plan, page_table, use_wide=use_wide, skip=skip)
-        upload_into(self.work[: len(work)], work)
+        work = self._planner.plan(plan, self._table, use_wide=use_wide, skip=skip)
+        if work is not None:
+            upload_into(self.work[: len(work)], work)
 
     def launches(self, tokens: int) -> Iterator[Launch]:
         """The wide kernel is bound by arithmetic and the narrow one by memory, so they overlap."""
@@ -83,16 +88,10 @@ class WorkList:
             HEADS=heads,
             DIM=dim,
             BLOCK=MERGE_BLOCK,
-            CHAIN=self._chain,
-            launch_pdl=self._chain,
+            PDL=self._pdl,
+            launch_pdl=self._pdl,
         )
 
     def _tile(self, tiling: Tiling, group: int, sms: int) -> Tile:
         items = triton.cdiv(sms * tiling.programs_per_sm, self._groups)
         return Tile(tiling.rows // group, tiling.block, tiling.shortest, items)
-
-
-def has_shared_memory(device: torch.device, size: int) -> bool:
-    """For one program."""
-    properties: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    return properties is None or properties.shared_memory_per_block_optin >= size

@@ -1,44 +1,35 @@
 """The step loop's view of grammars. No call blocks, and nothing is loaded until it is needed."""
 
 import logging
-import re
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import cached_property
 from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from protocol.constraints import Constraint
-from protocol.wire import Job
-from shared.settings.structure import StructureSettings
-from workers.grammar.batch import Batch
-from workers.grammar.library import Library
-from workers.grammar.native import Matcher
-from workers.grammar.trials import CompileError
-from workers.scheduler.plan import Ints
+from trunkline.protocol.wire import Job
+from trunkline.shared.settings.structure import StructureSettings
+from trunkline.workers.grammar.backend import CompileError
+from trunkline.workers.grammar.batch import Batch
+from trunkline.workers.grammar.cursor import Cursor
+from trunkline.workers.grammar.library import Entry, Library
+from trunkline.workers.grammar.vocabulary import Mask
+from trunkline.workers.scheduler.plan import Ints
 
-_BUDGET = re.compile(r'"max_tokens": ?\d')
+MAX_THREADS = 8
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class _State:
-    constraint: Constraint
-    stop_ids: tuple[int, ...]
-    generated: list[int]  # before a resume
-    awaited: Future[Any] | None  # the compiled grammar, and then the replay
-    matcher: Matcher = None
-    last: int = 0
+    job: Job
+    entry: Entry
+    awaited: Future[Any] | None = None  # the compiled grammars, and then the replay
+    cursor: Cursor | None = None  # made when it is first needed, since it copies the grammar's text
     row: int | None = None
-
-    @cached_property
-    def budgeted(self) -> bool:
-        """Thinking may have a budget, and so may any text in a client's structural tag."""
-        return _BUDGET.search(self.constraint.grammar) is not None
 
 
 class Grammars:
@@ -50,12 +41,13 @@ class Grammars:
         rows: int,
         threads: int,
     ) -> None:
-        self._library = Library(model_folder, vocab_size, settings, threads)
-        self._rows, self._threads = rows, threads
+        self._rows, self._threads = rows, max(1, min(threads, MAX_THREADS))
+        self._library = Library(model_folder, vocab_size, settings, self._threads)
         self._states: dict[int, _State] = {}
         self._arrived: SimpleQueue[int] = SimpleQueue()
         self._holders: dict[int, _State] = {}  # by row
         self._batch: Batch | None = None
+        self.on_arrival: Callable[[], None] = lambda: None  # `poll` has news; called on any thread
 
     @property
     def pending(self) -> bool:
@@ -68,17 +60,16 @@ class Grammars:
 
     def request(self, key: int, job: Job) -> None:
         assert job.constraint is not None
-        generated = np.frombuffer(job.tokens, np.int32)[job.prompt_length :].tolist()
-        state = _State(job.constraint, job.sampling.stop_token_ids, generated, None)
-        self._states[key] = state
-        self._await(key, self._library.acquire(job.constraint.grammar))
+        self._states[key] = state = _State(job, self._library.acquire(job.tenant, job.constraint))
+        self._await(key, state.entry.future)
 
     def poll(self) -> list[tuple[int, str | None]]:
         """The keys that have become ready (None), or are refused (the reason)."""
         settled: list[tuple[int, str | None]] = []
         while not self._arrived.empty():
             key = self._arrived.get()
-            if key not in self._states:
+            state = self._states.get(key)
+            if state is None or state.awaited is None or not state.awaited.done():
                 continue
             try:
                 if self._proceed(key):
@@ -91,42 +82,49 @@ class Grammars:
         return settled
 
     def drop(self, key: int) -> None:
-        state = self._states.pop(key, None)
-        if state is None:
-            return
-        if state.awaited is not None and state.matcher is None:
-            self._library.release(state.constraint.grammar)
-        self._unbind(state, keep=False)
+        if state := self._states.pop(key, None):
+            self._unbind(state, keep=False)
+            if state.cursor is not None and state.awaited is not None:
+                state.awaited.cancel()
+            self._library.release(state.entry, len(state.cursor.tokens) if state.cursor else 0)
 
     def bind(self, key: int, row: int) -> None:
-        state, matchers = self._states[key], self._library.matchers
+        state = self._states[key]
         if self._batch is None:
-            self._batch = Batch(matchers, self._rows, self._threads)
+            self._batch = Batch(self._library.vocabulary, self._rows, self._threads)
         self._unbind(state, keep=True)
         if preempted := self._holders.get(row):
             self._unbind(preempted, keep=True)
         state.row, self._holders[row] = row, state
-        spared = matchers.sparing(state.constraint.special_ids + state.stop_ids)
-        self._batch.place(row, state.matcher, spared, state.last)
+        self._batch.place(row, self._cursor(state))
 
     def advance(self, rows: Ints, tokens: Ints) -> None:
         """At most once between a row's masks. A token that does not fit empties the next mask."""
         assert self._batch is not None
-        self._batch.unread[rows] = tokens
+        self._batch.advance(rows, tokens)
 
     def retract(self, rows: Ints, counts: Ints) -> None:
         """Take back each row's latest tokens, which its last mask followed."""
         assert self._batch is not None
-        rows, counts = rows[counts > 0], counts[counts > 0]
-        self._batch.retract(rows, counts)
-        states = [self._holders[row] for row in rows.tolist()]
-        if budgeted := [state.matcher for state in states if state.budgeted]:
-            self._library.matchers.notice_budgets(budgeted)
+        self._batch.retract(rows[counts > 0], counts[counts > 0])
 
-    def fill(self, rows: Ints, out: NDArray[np.int32]) -> None:
-        """`out` is [len(rows), ceil(vocab / 32)]; a set bit allows its token."""
+    def fill(self, rows: Ints, out: Mask) -> None:
+        """`out` has a mask for each of `rows`. Those of `fill_ahead` are then ready too."""
         assert self._batch is not None
         self._batch.fill(rows, out)
+
+    def fill_ahead(self, rows: Ints, sampled: Callable[[], Ints], out: Mask) -> None:
+        """On a thread, wait for the rows' next tokens and fill the masks that follow those.
+
+        Call `advance` as usual for the tokens that stand; the others are taken back.
+        """
+        assert self._batch is not None
+        self._batch.fill_ahead(rows, sampled, out)
+
+    def failure(self, key: int) -> str:
+        """For the client, if a request's grammar is why its mask was empty."""
+        state = self._states.get(key)
+        return state.cursor.failure if state and state.cursor else ""
 
     def close(self) -> None:
         self._library.close()
@@ -134,27 +132,34 @@ class Grammars:
             self._batch.close()
 
     def _await(self, key: int, future: Future[Any]) -> None:
-        self._states[key].awaited = future
-        future.add_done_callback(lambda _: self._arrived.put(key))
+        def arrive(_future: Future[Any]) -> None:
+            self._arrived.put(key)
+            if waiting:
+                self.on_arrival()
+
+        self._states[key].awaited, waiting = future, not future.done()
+        future.add_done_callback(arrive)
 
     def _proceed(self, key: int) -> bool:
         """Take what the request was waiting for. Returns whether it is now ready."""
         state = self._states[key]
         assert state.awaited is not None
-        result = state.awaited.result()
-        if state.matcher is None:
-            state.matcher = self._library.matchers.new(result, state.stop_ids)
-            self._library.release(state.constraint.grammar)
-            if state.generated:
-                state.last = state.generated[-1]
-                budget = state.constraint.thinking_budget
-                self._await(key, self._library.replay(state.matcher, state.generated, budget))
-                return False
+        state.awaited.result()
+        generated = np.frombuffer(state.job.tokens, np.int32)[state.job.prompt_length :]
+        if len(generated) and state.cursor is None:
+            replay = self._library.replay(state.job.tenant, self._cursor(state), generated.tolist())
+            self._await(key, replay)
+            return False
         state.awaited = None
         return True
 
+    def _cursor(self, state: _State) -> Cursor:
+        if state.cursor is None:
+            state.cursor = Cursor(state.entry.future.result(), state.job)
+        return state.cursor
+
     def _unbind(self, state: _State, *, keep: bool) -> None:
         if state.row is not None and self._batch is not None:
-            state.last = self._batch.vacate(state.row, keep=keep)
+            self._batch.vacate(state.row, keep=keep)
             del self._holders[state.row]
             state.row = None

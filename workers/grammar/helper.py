@@ -1,4 +1,4 @@
-"""The process that tries new grammars, away from the worker that a bad one could stall or crash.
+"""The process that tries clients' own grammars, and large ones, where they cannot harm the worker.
 
 It loads the vocabulary once, and forks for each grammar. A child takes a socket from the worker,
 reads a grammar from it, answers, and exits; the kernel ends it at its deadline.
@@ -24,23 +24,27 @@ from typing import Any, NoReturn
 import msgspec
 import numpy as np
 import psutil
+from llguidance import LLTokenizer
 from setproctitle import setproctitle
 from tokenizers import Tokenizer, decoders
 
-from workers.grammar.native import (
+from trunkline.workers.grammar import lark
+from trunkline.workers.grammar.backend import CompileError
+from trunkline.workers.grammar.native import (
     BYTE_FALLBACK,
     BYTE_LEVEL,
     load_xgrammar,
     new_compiler,
     new_matcher,
 )
-from workers.grammar.trials import (
+from trunkline.workers.grammar.sandbox import (
+    LARK,
     PASSED,
     REFUSED,
     WANT_VOCABULARY,
-    Vocabulary,
     kill_children,
 )
+from trunkline.workers.grammar.vocabulary import GrammarVocabulary
 
 _MEMORY_BYTES = 2 * 2**30  # for one grammar
 _MAX_COMPILED_BYTES = 128 * 2**20
@@ -70,10 +74,10 @@ def main() -> None:
                     channel.sendall(msgspec.msgpack.encode(described))
             elif os.fork() == 0:
                 control.close()
-                _serve(channel, vocabulary, int(threads), float(deadline))
+                _serve(channel, kind, vocabulary, int(threads), float(deadline))
 
 
-def _read_vocabulary(folder: Path, size: int) -> tuple[Any, Vocabulary]:
+def _read_vocabulary(folder: Path, size: int) -> tuple[Any, GrammarVocabulary]:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokens = [tokenizer.id_to_token(id_) or "" for id_ in range(size)]
     byte_level = isinstance(tokenizer.decoder, decoders.ByteLevel)
@@ -81,15 +85,21 @@ def _read_vocabulary(folder: Path, size: int) -> tuple[Any, Vocabulary]:
     stop_ids: list[int] = []  # each request brings its own
     info = load_xgrammar().TokenizerInfo(tokens, kind, size, stop_ids, False)
     added, spelled = tokenizer.get_added_tokens_decoder(), list(map(bytes, info.decoded_vocab()))
-    return info, Vocabulary(
-        str(info.serialize_json()),
-        special=[id_ for id_, token in added.items() if token.special and id_ < size],
+    special = [id_ for id_, token in added.items() if token.special and id_ < size]
+    unused = [id_ for id_, data in enumerate(spelled) if data in (b"\xff", b"")]
+    return info, GrammarVocabulary(
+        spelled,
+        special,
+        end=(unused or special[::-1] or [size - 1])[0],
+        xgrammar=str(info.serialize_json()),
         surrogate_leads=[id_ for id_, data in enumerate(spelled) if data.endswith(b"\xed")],
         surrogate_rests=[id_ for id_, data in enumerate(spelled) if b"\xa0" <= data < b"\xc0"],
     )
 
 
-def _serve(channel: socket.socket, vocabulary: Any, threads: int, deadline: float) -> NoReturn:
+def _serve(
+    channel: socket.socket, kind: bytes, vocabulary: Any, threads: int, deadline: float
+) -> NoReturn:
     try:
         signal.setitimer(signal.ITIMER_REAL, deadline)
         os.nice(5)
@@ -100,11 +110,17 @@ def _serve(channel: socket.socket, vocabulary: Any, threads: int, deadline: floa
         with channel.makefile("rb") as stream:
             source = stream.read().decode()
         try:
-            _try(source, vocabulary, threads)
+            if kind == LARK:
+                lark.new_matcher(LLTokenizer("byte", slices=[]), source, lark.STACK_BYTES // 2)
+            else:
+                _try(source, vocabulary, threads)
             answer = PASSED
+        except CompileError as error:
+            answer = REFUSED + str(error).encode()
         except Exception as error:  # xgrammar raises many kinds
             reason = " ".join(_LOG_PREFIX.sub("", str(error)).split())[:400]
-            answer = REFUSED + (reason or type(error).__name__).encode(errors="replace")
+            message = f"The grammar does not compile: {reason or type(error).__name__}"
+            answer = REFUSED + message.encode(errors="replace")
         signal.setitimer(signal.ITIMER_REAL, 0)
         channel.sendall(answer)
     finally:

@@ -13,9 +13,6 @@ from typing import Any
 BYTE_FALLBACK, BYTE_LEVEL = 1, 2  # kinds of vocabulary
 _RULE_CACHE_BYTES = 96 * 2**20  # xgrammar's own, by which grammars share their rules' masks
 
-Compiled = Any
-Matcher = Any
-
 
 def load_xgrammar() -> Any:
     spec = importlib.util.find_spec("xgrammar")
@@ -36,5 +33,5 @@ def new_compiler(native: Any, vocabulary: Any, threads: int) -> Any:
     return native.GrammarCompiler(vocabulary, threads, True, _RULE_CACHE_BYTES, False)
 
 
-def new_matcher(native: Any, compiled: Compiled, stop_ids: tuple[int, ...]) -> Matcher:
+def new_matcher(native: Any, compiled: Any, stop_ids: tuple[int, ...]) -> Any:
     return native.GrammarMatcher(compiled, list(stop_ids) or None, False, -1, None)

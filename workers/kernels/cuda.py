@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from workers.kernels import skinny
-from workers.kernels.chain import can_chain
-from workers.kernels.experts import Pairs
-from workers.kernels.interface import Experts, PackedKernels, Routing
-from workers.kernels.packed import Rounded
-from workers.kernels.quantized import block_experts
-from workers.kernels.quantized.linear import PackedCuda
-from workers.kernels.routing import route
-from workers.kernels.tiles import UNTUNED, Tuning, nearest, read_tuning
+from trunkline.workers.device.traits import traits_of
+from trunkline.workers.kernels import activations, gating, sandwich, skinny
+from trunkline.workers.kernels.experts import Pairs
+from trunkline.workers.kernels.interface import Activation, Experts, QuantKernels, Routing
+from trunkline.workers.kernels.quant_weight import QuantActivation
+from trunkline.workers.kernels.quantized import block_experts
+from trunkline.workers.kernels.quantized.linear import CudaQuantKernels
+from trunkline.workers.kernels.routing import route
+from trunkline.workers.kernels.tiles import UNTUNED, Tuning, nearest, read_tuning
 
 log = logging.getLogger(__name__)
 
@@ -25,34 +25,41 @@ class CudaKernels:
     """Calls sgl-kernel's compiled operators directly: its wrappers may compile at run time."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._chain = can_chain(device)
-        gpu = torch.cuda.get_device_properties(device)
-        self._hopper = gpu.major == 9
-        capability, multiprocessors = (gpu.major, gpu.minor), gpu.multi_processor_count
-        self.packed: PackedKernels | None = PackedCuda(self, capability, multiprocessors)
+        self._gpu = gpu = traits_of(device)
+        self._pdl, self._hopper = gpu.pdl, gpu.hopper
+        self.quant: QuantKernels | None = CudaQuantKernels(
+            self, gpu.capability, gpu.multiprocessors
+        )
 
     def pack(self, weight: Tensor) -> Tensor:
         return weight
 
+    def unpack(self, weight: Tensor) -> Tensor:
+        return weight
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if self._hopper and (out := skinny.linear(x, weight, bias, gated=False)) is not None:
+        if self._hopper and (out := skinny.linear(x, weight, bias, None)) is not None:
             return out
         return functional.linear(x, weight, bias)
 
-    def gated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if self._hopper and (out := skinny.linear(x, weight, bias, gated=True)) is not None:
+    def gated_linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation = "silu"
+    ) -> Tensor:
+        if self._hopper and (out := skinny.linear(x, weight, bias, activation)) is not None:
             return out
-        return self.gate(functional.linear(x, weight, bias))
+        return self.gate(functional.linear(x, weight, bias), activation)
 
-    def gate(self, x: Tensor) -> Tensor:
+    def gate(self, x: Tensor, activation: Activation = "silu") -> Tensor:
         out = x.new_empty((len(x), x.shape[1] // 2))
-        torch.ops.sgl_kernel.silu_and_mul.default(out, x)
+        if activation == "gelu":
+            torch.ops.sgl_kernel.gelu_tanh_and_mul.default(out, x)
+        else:
+            torch.ops.sgl_kernel.silu_and_mul.default(out, x)
         return out
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty_like(x)
-        torch.ops.sgl_kernel.rmsnorm.default(out, x, weight, eps, self._chain)
+        torch.ops.sgl_kernel.rmsnorm.default(out, x, weight, eps, self._pdl)
         return out
 
     def add_norm(
@@ -61,8 +68,30 @@ class CudaKernels:
         if self._hopper and len(x) <= skinny.NORM_TOKENS:
             skinny.add_norm(x, residual, weight, eps)
         else:
-            torch.ops.sgl_kernel.fused_add_rmsnorm.default(x, residual, weight, eps, self._chain)
+            torch.ops.sgl_kernel.fused_add_rmsnorm.default(x, residual, weight, eps, self._pdl)
         return x, residual
+
+    def sandwich_norm(
+        self,
+        x: Tensor,
+        stream: Tensor,
+        ending: Tensor,
+        scale: Tensor | None,
+        beginning: Tensor,
+        eps: float,
+    ) -> tuple[Tensor, Tensor]:
+        return sandwich.sandwich_norm(x, stream, ending, scale, beginning, eps, self._pdl)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return activations.soft_cap(logits, cap)
+
+    def gated_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, group: int, gate_first: bool
+    ) -> Tensor:
+        return gating.gated_norm(x, gate, weight, eps, group, gate_first, self._pdl)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return gating.sigmoid_gate(x, gate, self._pdl)
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         return route(logits, routing, bias)
@@ -73,20 +102,20 @@ class CudaKernels:
         ids: Tensor,
         weights: Tensor,
         experts: Experts,
-        rounded: Rounded | None = None,
+        quantized: QuantActivation | None = None,
     ) -> Tensor:
         count, hidden, size = experts.down.shape
         load = ids.numel() / count
         large = self._hopper and load > block_experts.LEAST_LOAD
         if large and (both := block_experts.suited(experts)):
-            return block_experts.run(x, rounded, ids, weights, *both)
+            return block_experts.run(x, quantized, ids, weights, *both)
         tiles = nearest(self._tuning, hidden, size, load)
         pairs = Pairs(ids, experts)
-        return pairs.combine(pairs.down(pairs.up(x, tiles.up, rounded), tiles.down), weights)
+        return pairs.combine(pairs.down(pairs.up(x, tiles.up, quantized), tiles.down), weights)
 
     @cached_property
     def _tuning(self) -> Tuning:
-        name = torch.cuda.get_device_name(self._device)
+        name = self._gpu.name
         tuning = read_tuning(name)
         if tuning is None:
             log.warning("The experts' tiles are not tuned for the %s; bench.tune does that", name)

@@ -8,12 +8,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workers.kernels.grouping import activate, activation_of, find_job, list_pairs, weighted_sum
-from workers.kernels.interface import Experts
-from workers.kernels.packed import Rounded
-from workers.kernels.quantized.experts import multiply
-from workers.kernels.stacks import Stacks
-from workers.kernels.tiles import Tile
+from trunkline.workers.kernels.grouping import (
+    activate,
+    activation_of,
+    find_job,
+    list_pairs,
+    squared_relu,
+    weighted_sum,
+)
+from trunkline.workers.kernels.interface import Experts
+from trunkline.workers.kernels.quant_weight import QuantActivation, Stacks
+from trunkline.workers.kernels.quantized.experts import multiply
+from trunkline.workers.kernels.tiles import Tile
 
 
 @triton.jit(do_not_specialize=["tokens", "experts", "width"])
@@ -32,7 +38,9 @@ def _grouped_product(
     alpha: float,
     up_offset: float,
     limit: float,
+    GELU: tl.constexpr,
     GATED: tl.constexpr,
+    SQUARED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -65,7 +73,9 @@ def _grouped_product(
         if GATED:
             up += tl.load(bias + rows + N)[None, :]
     if GATED:
-        total = activate(total, up, alpha, up_offset, limit)
+        total = activate(total, up, alpha, up_offset, limit, GELU)
+    if SQUARED:
+        total = squared_relu(total)
     cells = out + (pair * N)[:, None] + n[None, :]
     tl.store(cells, total, mask=(m < count)[:, None] & (n < N)[None, :])
 
@@ -77,15 +87,15 @@ class Pairs:
         self._ids, self._experts = ids, experts
         self._counts, self._lists = list_pairs(ids, len(experts.down))
 
-    def up(self, x: Tensor, tile: Tile, rounded: Rounded | None = None) -> Tensor:
+    def up(self, x: Tensor, tile: Tile, quantized: QuantActivation | None = None) -> Tensor:
         """[tokens, hidden] -> [pairs, size], activated."""
         weight, bias = self._experts.gate_up, self._experts.gate_up_bias
-        return self._product(x, rounded, weight, bias, tile, gated=True)
+        return self._product(x, quantized, weight, bias, tile, up=True)
 
     def down(self, x: Tensor, tile: Tile) -> Tensor:
         """[pairs, size] -> [pairs, hidden]"""
         weight, bias = self._experts.down, self._experts.down_bias
-        return self._product(x, None, weight, bias, tile, gated=False)
+        return self._product(x, None, weight, bias, tile, up=False)
 
     def combine(self, results: Tensor, weights: Tensor) -> Tensor:
         return weighted_sum(results, self._ids, weights, len(self._counts))
@@ -93,18 +103,19 @@ class Pairs:
     def _product(
         self,
         x: Tensor,
-        rounded: Rounded | None,
+        quantized: QuantActivation | None,
         weight: Tensor | Stacks,
         bias: Tensor | None,
         tile: Tile,
         *,
-        gated: bool,
+        up: bool,
     ) -> Tensor:
+        gated = up and self._experts.gated
         (count, rows, inputs), activation = weight.shape, activation_of(self._experts)
         outputs, pairs = rows >> gated, self._ids.numel()
         out = x.new_empty((pairs, outputs))
         if isinstance(weight, Stacks):  # which have tiles of their own
-            multiply(x, rounded, weight, bias, out, (self._counts, self._lists), activation)
+            multiply(x, quantized, weight, bias, out, (self._counts, self._lists), activation)
             return out
         most_tiles = min(pairs, count + pairs // tile.rows)
         _grouped_product[(most_tiles * triton.cdiv(outputs, tile.outputs),)](
@@ -121,6 +132,7 @@ class Pairs:
             inputs,
             *activation,
             GATED=int(gated),
+            SQUARED=up and not gated,
             BLOCK_M=tile.rows,
             BLOCK_N=tile.outputs,
             BLOCK_K=tile.inputs,

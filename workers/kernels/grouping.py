@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workers.kernels.interface import Experts
+from trunkline.workers.kernels.activations import gelu
+from trunkline.workers.kernels.interface import Experts
 
 LIST_BLOCK, SUM_BLOCK = 256, 1024
 
@@ -51,16 +52,22 @@ def find_job(jobs: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def activate(
-    gate: tl.tensor, up: tl.tensor, alpha: float, up_offset: float, limit: float
+    gate: tl.tensor, up: tl.tensor, alpha: float, up_offset: float, limit: float, GELU: tl.constexpr
 ) -> tl.tensor:
     gate, up = tl.minimum(gate, limit), tl.minimum(tl.maximum(up, -limit), limit)
-    return gate * tl.sigmoid(alpha * gate) * (up + up_offset)
+    return (gelu(gate) if GELU else gate * tl.sigmoid(alpha * gate)) * (up + up_offset)
 
 
-def activation_of(experts: Experts) -> tuple[float, float, float]:
+@triton.jit
+def squared_relu(up: tl.tensor) -> tl.tensor:
+    up = tl.maximum(up, 0.0)
+    return up * up
+
+
+def activation_of(experts: Experts) -> tuple[float, float, float, bool]:
     """What `activate` ends with."""
     limit = torch.finfo(torch.float32).max if experts.limit is None else experts.limit
-    return experts.alpha, experts.up_offset, limit
+    return experts.alpha, experts.up_offset, limit, experts.gelu
 
 
 @triton.jit

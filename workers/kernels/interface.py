@@ -1,12 +1,13 @@
 """The operators that layers are built on. Inputs are contiguous and may be overwritten."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeAlias
 
 from torch import Tensor
 
-from workers.kernels.packed import Packed, Rounded
-from workers.kernels.stacks import Stacks
+from trunkline.workers.kernels.quant_weight import QuantActivation, QuantWeight, Stacks
+
+Activation: TypeAlias = Literal["silu", "gelu"]  # GELU is its approximation by tanh
 
 
 @dataclass(frozen=True)
@@ -37,45 +38,52 @@ class Experts:
     alpha: float = 1.0
     up_offset: float = 0.0
     limit: float | None = None  # first, gate is clamped from above and up on both sides
+    gated: bool = True  # else `gate_up` has only up's rows, and each gives down(relu(up) ** 2)
+    gelu: bool = False  # each gives down(gelu(gate) * up)
 
 
-class PackedKernels(Protocol):
+class QuantKernels(Protocol):
     """Products with weights that stay quantized."""
 
-    def check(self, weight: Packed) -> None:
+    def check(self, weight: QuantWeight) -> None:
         """Raises ValueError, with the reason why this device cannot multiply by it."""
 
-    def rounds(self, weight: Packed, tokens: int, *, experts: bool) -> bool:
+    def quantizes_input(self, weight: QuantWeight, tokens: int, *, experts: bool) -> bool:
         """Whether a step of this size quantizes the inputs of this layer, or of these experts."""
 
     def linear(
-        self, x: Tensor | Rounded, weight: Packed, bias: Tensor | None, *, gated: bool
+        self, x: Tensor | QuantActivation, weight: QuantWeight, bias: Tensor | None, *, gated: bool
     ) -> Tensor:
-        """As `Kernels.linear` or `gated_linear`. A plain `x` is kept, and rounded if need be."""
+        """As `Kernels.linear` or `gated_linear`. A plain `x` is kept, and quantized if need be."""
 
     def add_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, reader: Packed
-    ) -> Rounded:
-        """Turns `residual` into the sum and `x` into its norm, and rounds that for `reader`."""
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, reader: QuantWeight
+    ) -> QuantActivation:
+        """Turns `residual` into the sum and `x` into its norm, and quantizes that for `reader`."""
 
-    def gate(self, x: Tensor, reader: Packed) -> Rounded:
-        """`Kernels.gate`, rounded for `reader`."""
+    def gate(self, x: Tensor, reader: QuantWeight) -> QuantActivation:
+        """`Kernels.gate`, quantized for `reader`."""
 
 
 class Kernels(Protocol):
-    packed: PackedKernels | None  # None: quantized weights are dequantized as they load
+    quant: QuantKernels | None  # None: quantized weights are dequantized as they load
 
     def pack(self, weight: Tensor) -> Tensor:
         """An [out, in] weight in whatever form `linear` and `gated_linear` read fastest."""
 
+    def unpack(self, weight: Tensor) -> Tensor:
+        """The inverse of `pack`. Where graphs are captured, both return the tensor itself."""
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """[tokens, in] -> [tokens, out]"""
 
-    def gated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """silu(gate) * up, where the weight's rows are the gate's and then up's."""
+    def gated_linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation = "silu"
+    ) -> Tensor:
+        """activation(gate) * up, where the weight's rows are the gate's and then up's."""
 
-    def gate(self, x: Tensor) -> Tensor:
-        """silu(first half of each row) * second half"""
+    def gate(self, x: Tensor, activation: Activation = "silu") -> Tensor:
+        """activation(first half of each row) * second half"""
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """RMSNorm into a new tensor."""
@@ -84,6 +92,34 @@ class Kernels(Protocol):
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
         """The RMSNorm of `x + residual`, and that sum."""
+
+    def sandwich_norm(
+        self,
+        x: Tensor,
+        stream: Tensor,
+        ending: Tensor,
+        scale: Tensor | None,
+        beginning: Tensor,
+        eps: float,
+    ) -> tuple[Tensor, Tensor]:
+        """The stream gains the RMSNorm of `x`, and is scaled. Returns its own RMSNorm, and it.
+
+        The weights of the first norm, the scale and those of the second are float32.
+        """
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        """cap * tanh(logits / cap)"""
+
+    def gated_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, group: int, gate_first: bool
+    ) -> Tensor:
+        """silu(gate) times the RMSNorm of each `group` features, or the norm of that product.
+
+        `weight` is for all features, or for one group. `gate` may have gaps between its rows.
+        """
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """x * sigmoid(gate), which may have gaps too."""
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """[tokens, experts] -> int32 ids and float32 weights, both [tokens, top_k + shared]."""
@@ -94,10 +130,10 @@ class Kernels(Protocol):
         ids: Tensor,
         weights: Tensor,
         experts: Experts,
-        rounded: Rounded | None = None,
+        quantized: QuantActivation | None = None,
     ) -> Tensor:
         """Each token's weighted sum over its experts: [tokens, hidden] -> the same.
 
         A token names an expert at most once. An id outside the stack adds nothing. `x` is kept.
-        `rounded` is `x` as the norm before has already rounded it.
+        `quantized` is `x` as the norm before has already quantized it.
         """

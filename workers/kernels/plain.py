@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from workers.kernels.interface import Experts, PackedKernels, Routing
-from workers.kernels.packed import Rounded
+from trunkline.workers.device.traits import HOST
+from trunkline.workers.kernels.interface import Activation, Experts, QuantKernels, Routing
+from trunkline.workers.kernels.quant_weight import QuantActivation
 
 
 class PlainKernels:
-    packed: PackedKernels | None = None
+    quant: QuantKernels | None = None
 
     def pack(self, weight: Tensor) -> Any:
         """Keep a float32 weight in 16 bits where that loses nothing, as with most checkpoints.
@@ -21,9 +22,20 @@ class PlainKernels:
         them in registers, and multiplies and sums in float32.
         """
         fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")
-        if fbgemm and weight.is_cpu and weight.dtype == torch.float32 and _fits_float16(weight):
+        if (
+            fbgemm
+            and weight.device == HOST
+            and weight.dtype == torch.float32
+            and _fits_float16(weight)
+        ):
             return torch.ops.quantized.linear_prepack_fp16(weight, None)
         return weight
+
+    def unpack(self, weight: Tensor | torch.ScriptObject) -> Tensor:
+        if isinstance(weight, Tensor):
+            return weight
+        plain: Tensor = torch.ops.quantized.linear_unpack_fp16(weight)[0]
+        return plain
 
     def linear(self, x: Tensor, weight: Tensor | torch.ScriptObject, bias: Tensor | None) -> Tensor:
         if isinstance(weight, Tensor):
@@ -32,12 +44,18 @@ class PlainKernels:
         return out if bias is None else out.add_(bias)
 
     def gated_linear(
-        self, x: Tensor, weight: Tensor | torch.ScriptObject, bias: Tensor | None
+        self,
+        x: Tensor,
+        weight: Tensor | torch.ScriptObject,
+        bias: Tensor | None,
+        activation: Activation = "silu",
     ) -> Tensor:
-        return self.gate(self.linear(x, weight, bias))
+        return self.gate(self.linear(x, weight, bias), activation)
 
-    def gate(self, x: Tensor) -> Tensor:
+    def gate(self, x: Tensor, activation: Activation = "silu") -> Tensor:
         gate, up = x.chunk(2, dim=-1)
+        if activation == "gelu":
+            return functional.gelu(gate, approximate="tanh").mul_(up)
         return functional.silu(gate).mul_(up)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -48,6 +66,34 @@ class PlainKernels:
     ) -> tuple[Tensor, Tensor]:
         residual.add_(x)
         return self.norm(residual, weight, eps), residual
+
+    def sandwich_norm(
+        self,
+        x: Tensor,
+        stream: Tensor,
+        ending: Tensor,
+        scale: Tensor | None,
+        beginning: Tensor,
+        eps: float,
+    ) -> tuple[Tensor, Tensor]:
+        total = torch.rms_norm(x.float(), ending.shape, ending, eps).add_(stream)
+        if scale is not None:
+            total *= scale
+        return x.copy_(torch.rms_norm(total, beginning.shape, beginning, eps)), stream.copy_(total)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return logits.float().div_(cap).tanh_().mul_(cap).to(logits.dtype)
+
+    def gated_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, group: int, gate_first: bool
+    ) -> Tensor:
+        gated: Tensor = functional.silu(gate.float()).mul_(x).unflatten(1, (-1, group))
+        normed = gated if gate_first else x.float().view_as(gated)
+        gated *= normed.square().mean(2, keepdim=True).add_(eps).rsqrt_()
+        return gated.mul_(weight.view(-1, group)).flatten(1).to(x.dtype)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x.mul_(gate.sigmoid())
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         tokens, count = logits.shape
@@ -76,7 +122,7 @@ class PlainKernels:
         ids: Tensor,
         weights: Tensor,
         experts: Experts,
-        rounded: Rounded | None = None,
+        quantized: QuantActivation | None = None,
     ) -> Tensor:
         assert isinstance(experts.gate_up, Tensor) and isinstance(experts.down, Tensor)
         ids = ids.flatten()
@@ -87,13 +133,21 @@ class PlainKernels:
             runs = torch.stack(ids[pairs].unique_consecutive(return_counts=True)).tolist()
             tokens = pairs // weights.shape[1]
             features = _grouped(x[tokens], runs, experts.gate_up, experts.gate_up_bias)
-            gate, up = features.float().chunk(2, dim=1)
-            if experts.limit is not None:
-                gate, up = gate.clamp(max=experts.limit), up.clamp(-experts.limit, experts.limit)
-            active = gate * torch.sigmoid(experts.alpha * gate) * (up + experts.up_offset)
+            active = _activate(features.float(), experts)
             results = _grouped(active.to(x.dtype), runs, experts.down, experts.down_bias)
             out.index_add_(0, tokens, results * weights.flatten()[pairs, None])
         return out.to(x.dtype)
+
+
+def _activate(features: Tensor, experts: Experts) -> Tensor:
+    if not experts.gated:
+        return features.relu().square()
+    gate, up = features.chunk(2, dim=1)
+    if experts.gelu:
+        return functional.gelu(gate, approximate="tanh") * up
+    if experts.limit is not None:
+        gate, up = gate.clamp(max=experts.limit), up.clamp(-experts.limit, experts.limit)
+    return gate * torch.sigmoid(experts.alpha * gate) * (up + experts.up_offset)
 
 
 def _grouped(x: Tensor, runs: list[list[int]], stack: Tensor, biases: Tensor | None) -> Tensor:

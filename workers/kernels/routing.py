@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workers.kernels.interface import Routing
+from trunkline.workers.kernels.interface import Routing
 
 TAKEN = tl.constexpr(-float("inf"))
 SHUT_OUT = tl.constexpr(-1e30)  # above TAKEN, so that no expert is ever chosen twice

@@ -9,7 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workers.kernels.chain import let_next_start, prefetch, wait
+from trunkline.workers.kernels.activations import gelu
+from trunkline.workers.kernels.interface import Activation
+from trunkline.workers.kernels.pdl import let_next_start, prefetch, wait
 
 
 class _Tiling(NamedTuple):
@@ -40,6 +42,7 @@ def _matvec(
     N: tl.constexpr,
     K: tl.constexpr,
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
@@ -59,7 +62,7 @@ def _matvec(
         up = tl.sum(second * values, 1)
         if bias is not None:
             up += tl.load(bias + N + n)
-        total = total * tl.sigmoid(total) * up
+        total = (gelu(total) if GELU else total * tl.sigmoid(total)) * up
     tl.store(out + n, total)
 
 
@@ -84,6 +87,7 @@ def _linear(
     N: tl.constexpr,
     K: tl.constexpr,
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -114,7 +118,7 @@ def _linear(
         if GATED:
             up += tl.load(bias + N + first + n)[None, :]
     if GATED:
-        total = total * tl.sigmoid(total) * up
+        total = (gelu(total) if GELU else total * tl.sigmoid(total)) * up
     tl.store(out + m[:, None] * N + first + n[None, :], total, mask=m[:, None] < tokens)
 
 
@@ -140,8 +144,11 @@ def _add_norm(
     tl.store(x + cells, total * inverse * scale, mask=inside)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: bool) -> Tensor | None:
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, gate: Activation | None
+) -> Tensor | None:
     """None for a shape that is better left to cuBLAS."""
+    gated, by_gelu = gate is not None, gate == "gelu"
     tokens, (rows, inputs) = len(x), weight.shape
     outputs = rows >> gated
     if outputs % OUTPUTS or inputs % 64:
@@ -152,7 +159,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: bool) -> Te
         warps = min(max((block_n * block_k << gated) // (32 * MATVEC_PER_THREAD), 1), 16)
         out = x.new_empty((1, outputs))
         _matvec[(outputs // block_n,)](
-            x, weight, out, bias, outputs, inputs, gated, block_n, block_k,
+            x, weight, out, bias, outputs, inputs, gated, by_gelu, block_n, block_k,
             num_warps=warps, launch_pdl=True,
         )  # fmt: skip
         return out
@@ -163,8 +170,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: bool) -> Te
     early = min(inputs, PREFETCH_BYTES // (2 * rows)) // 128 * 128
     out = x.new_empty((tokens, outputs))
     _linear[(outputs // tiling.outputs,)](
-        x, weight, out, bias, tokens, outputs, inputs, gated, tiling.tokens, tiling.outputs,
-        block_k, early, 32 * WARPS, num_warps=WARPS, num_stages=tiling.stages, launch_pdl=True,
+        x, weight, out, bias, tokens, outputs, inputs, gated, by_gelu, tiling.tokens,
+        tiling.outputs, block_k, early, 32 * WARPS,
+        num_warps=WARPS, num_stages=tiling.stages, launch_pdl=True,
     )  # fmt: skip
     return out
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from workers.attention.interface import Attend, AttentionLayer
-from workers.kernels.interface import Kernels
-from workers.layers.packed import RoundedInput
-from workers.parallel.group import Group
+from trunkline.workers.kernels.interface import Kernels
+from trunkline.workers.layers.quant import QuantInput
+from trunkline.workers.parallel.group import Group
+from trunkline.workers.weights.parameters import Matrix
 
 
 class Projection(Protocol):
@@ -25,14 +25,14 @@ class Projection(Protocol):
 @dataclass(frozen=True, slots=True)
 class Linear:
     kernels: Kernels
-    weight: Tensor  # packed
+    matrix: Matrix
     bias: Tensor | None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.kernels.linear(x, self.weight, self.bias)
+        return self.kernels.linear(x, self.matrix.weight, self.bias)
 
     def gated(self, x: Tensor) -> Tensor:
-        return self.kernels.gated_linear(x, self.weight, self.bias)
+        return self.kernels.gated_linear(x, self.matrix.weight, self.bias)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ class Norm:
     kernels: Kernels
     weight: Tensor
     eps: float
-    reader: RoundedInput | None = None  # of its output, once the factory has built that
+    reader: QuantInput | None = None  # the product that takes its output, if that is quantized
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """Add `x` to the residual stream. Returns the stream's RMSNorm, and the stream."""
@@ -70,14 +70,19 @@ class Norm:
 
 
 @dataclass(frozen=True, slots=True)
-class Attention:
-    layer: AttentionLayer
-    qkv: Projection
-    out: Projection
-    group: Group
+class SandwichNorm:
+    """What lies between two branches, where each has a norm on both sides. All is float32."""
 
-    def __call__(self, x: Tensor, attend: Attend) -> Tensor:
-        return self.group.all_reduce(self.out(attend(self.layer, self.qkv(x))))
+    kernels: Kernels
+    ending: Tensor
+    scale: Tensor | None  # [1] of the stream
+    beginning: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor, stream: Tensor) -> tuple[Tensor, Tensor]:
+        """From one branch's output: the next one's input, and the stream."""
+        weights = self.ending, self.scale, self.beginning
+        return self.kernels.sandwich_norm(x, stream, *weights, self.eps)
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,13 +90,43 @@ class GatedMlp:
     gate_up: Projection
     down: Projection
     group: Group
+    input: QuantInput | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.group.all_reduce(self.down(self.gate_up.gated(x)))
 
 
 @dataclass(frozen=True, slots=True)
-class Vocabulary:
+class GeluMlp:
+    """Only a plain product applies this gate itself."""
+
+    kernels: Kernels
+    gate_up: Projection
+    down: Projection
+    group: Group
+    input: QuantInput | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if isinstance(first := self.gate_up, Linear):
+            x = self.kernels.gated_linear(x, first.matrix.weight, first.bias, "gelu")
+        else:
+            x = self.kernels.gate(first(x), "gelu")
+        return self.group.all_reduce(self.down(x))
+
+
+@dataclass(frozen=True, slots=True)
+class SquaredReluMlp:
+    up: Projection
+    down: Projection
+    group: Group
+    input: QuantInput | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.group.all_reduce(self.down(self.up(x).relu_().square_()))
+
+
+@dataclass(frozen=True, slots=True)
+class VocabLayers:
     """The model's two ends: from tokens to vectors, and from vectors to logits."""
 
     size: int
@@ -101,14 +136,19 @@ class Vocabulary:
     group: Group
 
     def embed(self, tokens: Tensor) -> Tensor:
-        if self.group.size == 1:
-            return functional.embedding(tokens, self.embedding)
-        rows = tokens - self.share.start
-        held = rows.clamp(0, len(self.share) - 1)
-        vectors = functional.embedding(held, self.embedding)
-        return self.group.all_reduce(vectors.masked_fill_((held != rows)[:, None], 0))
+        return look_up(tokens, self.embedding, self.share, self.group)
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self.group.size == 1:
             return self.head(hidden)
         return self.group.all_gather(self.head(hidden))[:, : self.size].contiguous()
+
+
+def look_up(tokens: Tensor, embedding: Tensor, share: range, group: Group) -> Tensor:
+    """In a table whose rows the ranks divide."""
+    if group.size == 1:
+        return functional.embedding(tokens, embedding)
+    rows = tokens - share.start
+    held = rows.clamp(0, len(share) - 1)
+    vectors = functional.embedding(held, embedding)
+    return group.all_reduce(vectors.masked_fill_((held != rows)[:, None], 0))

@@ -1,4 +1,4 @@
-"""Reads some layers' rows into one projection: plain, packed, or some of each."""
+"""Some layers' rows as one projection: plain, quantized, or some of each."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,12 +7,13 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from shared.child import StartupError
-from workers.kernels.interface import Kernels
-from workers.kernels.packed import Packed
-from workers.layers.packed import PackedLinear
-from workers.layers.parts import Linear, Projection, SideBySide
-from workers.layers.weights import Part, Source
+from trunkline.shared.child import StartupError
+from trunkline.workers.kernels.interface import Kernels
+from trunkline.workers.kernels.quant_weight import QuantWeight
+from trunkline.workers.layers.parts import Linear, Projection, SideBySide
+from trunkline.workers.layers.quant import QuantLinear
+from trunkline.workers.weights.allocator import Allocator
+from trunkline.workers.weights.checkpoint import Part
 
 Reorder: TypeAlias = Callable[[Tensor], None]  # permutes a tensor's first dimension, in place
 
@@ -22,41 +23,39 @@ def matrices_of(layers: Sequence[Part]) -> list[Part]:
 
 
 def biases_of(layers: Sequence[Part]) -> list[Part]:
-    return [Part(f"{layer.name}.bias", layer.shape[:1], layer.rows) for layer in layers]
+    return [
+        Part(f"{layer.name}.bias", layer.shape[:1], layer.rows, row_order=layer.row_order)
+        for layer in layers
+    ]
 
 
-def read_product(
-    weights: Source,
-    kernels: Kernels,
-    layers: Sequence[Part],
-    bias: Tensor | None,
-    reorder: Reorder | None = None,
-    *,
-    convert: bool,
-) -> Projection:
-    """`reorder` permutes rows within each layer. `convert` is whether `--quantization` applies."""
-    runs = weights.read_runs(matrices_of(layers), convert=convert)
-    heights = [len(run) for run in runs]
-    if reorder is not None:
-        order = torch.arange(sum(heights), device=weights.device)
-        reorder(order)
-        bias = None if bias is None else bias[order]
-        runs = [
-            run.rows(rows - rows.min()) if isinstance(run, Packed) else run[rows - rows.min()]
-            for run, rows in zip(runs, order.split_with_sizes(heights), strict=True)
-        ]
-    biases = [None] * len(runs) if bias is None else bias.split_with_sizes(heights)
-    try:
-        products = [_product(kernels, *each) for each in zip(runs, biases, strict=True)]
-    except ValueError as error:
-        raise StartupError(f"{layers[0].name} cannot be served: {error}.") from error
+def reordered(layers: Sequence[Part], reorder: Reorder) -> list[Part]:
+    """`reorder` takes all the layers' rows, and keeps each within its layer."""
+    heights = [len(layer.rows) for layer in layers]
+    order = torch.arange(sum(heights))
+    reorder(order)
+    return [
+        replace(layer, row_order=rows - rows.min())
+        for layer, rows in zip(layers, order.split_with_sizes(heights), strict=True)
+    ]
+
+
+def projection(weights: Allocator, layers: Sequence[Part], *, bias: bool) -> Projection:
+    kernels, products = weights.kernels, list[Projection]()
+    for run, weight in weights.products(matrices_of(layers)):
+        offset = weights.tensor(biases_of(layers[run])) if bias else None
+        if isinstance(weight, QuantWeight):
+            assert kernels.quant is not None
+            check_weight(kernels, weight, layers[0].name)
+            products.append(QuantLinear(kernels.quant, weight, offset))
+        else:
+            products.append(Linear(kernels, weight, offset))
     return products[0] if len(products) == 1 else SideBySide(kernels, tuple(products))
 
 
-def _product(kernels: Kernels, weight: Tensor | Packed, bias: Tensor | None) -> Projection:
-    bias = None if bias is None else bias.clone()  # a library's kernel needs it aligned
-    if isinstance(weight, Tensor):
-        return Linear(kernels, kernels.pack(weight), bias)
-    assert kernels.packed is not None
-    kernels.packed.check(weight)
-    return PackedLinear(kernels.packed, weight, bias)
+def check_weight(kernels: Kernels, weight: QuantWeight, name: str) -> None:
+    assert kernels.quant is not None
+    try:
+        kernels.quant.check(weight)
+    except ValueError as error:
+        raise StartupError(f"{name} cannot be served: {error}.") from error

@@ -1,7 +1,7 @@
 """Rotary position embeddings, and the scalings that stretch them over longer contexts."""
 
 import math
-from typing import Annotated, TypeAlias
+from typing import Annotated, NamedTuple, TypeAlias
 
 import torch
 from msgspec import Meta, Struct
@@ -28,7 +28,7 @@ class Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type", tag="defaul
         """float32 [positions, head_dim]: cosines, then sines."""
         steps = torch.arange(positions, dtype=torch.float32, device=device)
         angles = torch.outer(steps, self._frequencies(positions).to(device))
-        return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self._amplitude())
+        return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self.amplitude())
 
     def latent_score_scale(self) -> float:
         """What latent attention multiplies its scores by, as RoPE turns so little of a key."""
@@ -37,7 +37,7 @@ class Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type", tag="defaul
     def _frequencies(self, positions: int) -> Tensor:
         return self._spectrum(self.rope_theta)
 
-    def _amplitude(self) -> float:
+    def amplitude(self) -> float:
         return 1.0
 
     def _stretch(self, factor: float | None) -> float:
@@ -73,6 +73,18 @@ class Llama3Rope(Rope, frozen=True, kw_only=True, tag="llama3"):
         return torch.lerp(plain / self.factor, plain, kept)
 
 
+class ProportionalRope(Rope, frozen=True, kw_only=True, tag="proportional"):
+    """The whole head's pairs and frequencies, of which only the fastest turn."""
+
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1
+    factor: Positive = 1
+
+    def _frequencies(self, positions: int) -> Tensor:
+        frequencies = self._spectrum(self.rope_theta) / self.factor
+        frequencies[int(self.partial_rotary_factor * self.head_dim) // 2 :] = 0
+        return frequencies
+
+
 class YarnRope(Rope, frozen=True, kw_only=True, tag="yarn"):
     factor: Positive | None = None
     attention_factor: Positive | None = None
@@ -102,7 +114,7 @@ class YarnRope(Rope, frozen=True, kw_only=True, tag="yarn"):
         period = self.original_max_position_embeddings / (2 * math.pi * turns)
         return self.head_dim / 2 * math.log(period, self.rope_theta)
 
-    def _amplitude(self) -> float:
+    def amplitude(self) -> float:
         if self.attention_factor is not None:
             return self.attention_factor
         if self.mscale and self.mscale_all_dim:
@@ -149,13 +161,36 @@ class LongRope(Rope, frozen=True, kw_only=True, tag="longrope"):
         factors = torch.tensor(self.long_factor if long else self.short_factor)
         return self._spectrum(self.rope_theta) / factors
 
-    def _amplitude(self) -> float:
+    def amplitude(self) -> float:
         stretch = max(self._stretch(self.factor), 1)
         growth = math.log(stretch, self.original_max_position_embeddings)
         return self.attention_factor or math.sqrt(1 + growth)
 
 
-AnyRope: TypeAlias = Rope | LinearRope | Llama3Rope | YarnRope | DynamicRope | LongRope
+AnyRope: TypeAlias = (
+    Rope | LinearRope | Llama3Rope | ProportionalRope | YarnRope | DynamicRope | LongRope
+)
+
+
+class Temperature(NamedTuple):
+    """Queries grow with the logarithm of their position, to keep long contexts' attention sharp."""
+
+    growth: float
+    period: int  # positions of one step
+    first: int = 0  # what the first position counts as
+
+    def table(self, positions: int, device: torch.device) -> Tensor:
+        """float32 [positions]"""
+        steps = torch.arange(self.first, self.first + positions, device=device) // self.period
+        return steps.float().log1p_().mul_(self.growth).add_(1)
+
+
+def neighbours_to_halves(rotated: Tensor) -> None:
+    """Reorder [heads, features, ...] of a model whose RoPE pairs neighbours, as ours pairs halves.
+
+    Queries and keys are reordered alike, so their products do not change.
+    """
+    rotated.copy_(torch.cat([rotated[:, 0::2], rotated[:, 1::2]], dim=1))
 
 
 def _ramp(values: Tensor, start: float, end: float) -> Tensor:

@@ -1,44 +1,114 @@
 """The pre-norm decoder that the families share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import Protocol
 
+import torch
 from torch import Tensor
 
-from workers.attention.interface import Attend, AttentionLayer
-from workers.layers.latent import LatentAttention
-from workers.layers.parts import Attention, Norm, Vocabulary
+from trunkline.workers.attention.forward_batch import ForwardBatch
+from trunkline.workers.attention.layer import AttentionLayer
+from trunkline.workers.attention.recurrent.layer import RecurrentLayer
+from trunkline.workers.layers.parts import Norm, VocabLayers
+from trunkline.workers.layers.quant import QuantInput
 
-if TYPE_CHECKING:
-    from workers.models.predictor import Predictor
 
-Mlp: TypeAlias = Callable[[Tensor], Tensor]
+class Mlp(Protocol):
+    @property
+    def input(self) -> QuantInput | None: ...
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+
+class Mixer(Protocol):
+    """The part of a layer in which a token sees those before it."""
+
+    @property
+    def layer(self) -> AttentionLayer | RecurrentLayer: ...
+
+    @property
+    def input(self) -> QuantInput | None: ...
+
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor: ...
 
 
 class Layer(Protocol):
     @property
-    def attention_layers(self) -> list[AttentionLayer]: ...
+    def mixers(self) -> Sequence[Mixer]: ...
 
-    def __call__(self, x: Tensor, residual: Tensor | None, attend: Attend) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, batch: ForwardBatch
+    ) -> tuple[Tensor, Tensor]:
         """The stream comes and goes as two terms, which the next norm adds."""
 
 
 @dataclass(frozen=True, slots=True)
 class Block:
     attention_norm: Norm
-    attention: Attention | LatentAttention
+    attention: Mixer
     mlp_norm: Norm
     mlp: Mlp
 
-    @property
-    def attention_layers(self) -> list[AttentionLayer]:
-        return [self.attention.layer]
+    def __post_init__(self) -> None:
+        self.attention_norm.reader, self.mlp_norm.reader = self.attention.input, self.mlp.input
 
-    def __call__(self, x: Tensor, residual: Tensor | None, attend: Attend) -> tuple[Tensor, Tensor]:
+    @property
+    def mixers(self) -> Sequence[Mixer]:
+        return [self.attention]
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, batch: ForwardBatch
+    ) -> tuple[Tensor, Tensor]:
         x, residual = self.attention_norm(x, residual)
-        x, residual = self.mlp_norm(self.attention(x, attend), residual)
+        x, residual = self.mlp_norm(self.attention(x, batch), residual)
         return self.mlp(x), residual
+
+
+@dataclass(frozen=True, slots=True)
+class MixerBlock:
+    norm: Norm
+    mixer: Mixer
+
+    def __post_init__(self) -> None:
+        self.norm.reader = self.mixer.input
+
+    @property
+    def mixers(self) -> Sequence[Mixer]:
+        return [self.mixer]
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, batch: ForwardBatch
+    ) -> tuple[Tensor, Tensor]:
+        x, residual = self.norm(x, residual)
+        return self.mixer(x, batch), residual
+
+
+@dataclass(frozen=True, slots=True)
+class MlpBlock:
+    norm: Norm
+    mlp: Mlp
+
+    def __post_init__(self) -> None:
+        self.norm.reader = self.mlp.input
+
+    @property
+    def mixers(self) -> Sequence[Mixer]:
+        return []
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, batch: ForwardBatch
+    ) -> tuple[Tensor, Tensor]:
+        x, residual = self.norm(x, residual)
+        return self.mlp(x), residual
+
+
+def declared_by(layers: Sequence[Layer]) -> tuple[list[AttentionLayer], list[RecurrentLayer]]:
+    """The layers that need room in the cache."""
+    declared = [mixer.layer for layer in layers for mixer in layer.mixers]
+    attention = [each for each in declared if isinstance(each, AttentionLayer) and each.stores]
+    attention += [each.indexer for each in attention if each.indexer]  # together, as one run
+    return attention, [each for each in declared if isinstance(each, RecurrentLayer)]
 
 
 class Model:
@@ -46,34 +116,44 @@ class Model:
 
     def __init__(
         self,
-        vocabulary: Vocabulary,
+        vocabulary: VocabLayers,
         layers: Sequence[Layer],
-        final_norm: Norm,
+        norm: Norm,
         context_length: int,
         embedding_scale: float,
+        stream_scale: float,
         logit_scale: float,
     ) -> None:
+        """`norm` is the one outside the layers, which carry the stream over `stream_scale`."""
         self.vocab_size = vocabulary.size
         self.hidden_size = vocabulary.embedding.shape[1]
         self.dtype = vocabulary.embedding.dtype
         self.context_length = context_length
-        self.attention_layers = [each for layer in layers for each in layer.attention_layers]
+        self.attention_layers, self.recurrent_layers = declared_by(layers)
         self.vocabulary = vocabulary
-        self.predictor: Predictor | None = None  # loaded only to draft with
         self._layers = layers
-        self._final_norm = final_norm
+        self._norm = norm
         self._embedding_scale = embedding_scale
+        self._stream_scale = stream_scale
         self._logit_scale = logit_scale
 
-    def forward(self, tokens: Tensor, attend: Attend) -> Tensor:
-        """[tokens] -> [tokens, hidden]"""
-        x = self.vocabulary.embed(tokens)
-        if self._embedding_scale != 1:
-            x *= self._embedding_scale
-        residual = None
-        for layer in self._layers:
-            x, residual = layer(x, residual, attend)
-        return self._final_norm(x, residual)[0]
+    def forward(self, batch: ForwardBatch) -> Tensor:
+        """[tokens, hidden], and as much again for each of `batch.hidden_layers`."""
+        if batch.embeddings is None:
+            x = self.embed(batch.tokens, 1 / self._stream_scale)
+        else:
+            x = batch.embeddings / self._stream_scale
+        residual, wanted = None, []
+        for index, layer in enumerate(self._layers):
+            if index in batch.hidden_layers:
+                wanted.append((x if residual is None else x + residual) * self._stream_scale)
+            x, residual = layer(x, residual, batch)
+        hidden = self._norm(x, residual)[0]
+        return torch.cat([hidden, *wanted], dim=1) if wanted else hidden
+
+    def embed(self, tokens: Tensor, scale: float = 1) -> Tensor:
+        x, scale = self.vocabulary.embed(tokens), scale * self._embedding_scale
+        return x if scale == 1 else x.mul_(scale)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[samples, hidden] -> [samples, vocabulary], whole on every rank."""

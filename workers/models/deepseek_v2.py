@@ -2,14 +2,14 @@
 
 from typing import Literal
 
-from workers.kernels.interface import Routing
-from workers.layers.factory import Factory
-from workers.layers.moe import Mixture
-from workers.layers.rope import Positive
-from workers.layers.stacking import OneByOne
-from workers.models.decoder import Mlp
-from workers.models.family import Count, Size
-from workers.models.latent import LatentFamily
+from trunkline.workers.kernels.interface import Routing
+from trunkline.workers.layers.factory import Factory
+from trunkline.workers.layers.moe import Mixture
+from trunkline.workers.layers.rope import Positive
+from trunkline.workers.layers.stacking import OneByOne
+from trunkline.workers.models.decoder import Mlp
+from trunkline.workers.models.family import Count, Size
+from trunkline.workers.models.latent import LatentFamily
 
 
 class Deepseek(LatentFamily, kw_only=True):
@@ -36,8 +36,11 @@ class Deepseek(LatentFamily, kw_only=True):
     def routing(self) -> Routing:
         raise NotImplementedError
 
+    def is_dense(self, index: int) -> bool:
+        return index < self.first_k_dense_replace
+
     def mlp(self, make: Factory, index: int) -> Mlp:
-        if index < self.first_k_dense_replace:
+        if self.is_dense(index):
             return super().mlp(make, index)
         return make.moe(self.mixture(f"model.layers.{index}.mlp"))
 

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from typing import Literal
 
-from workers.kernels.interface import Routing
-from workers.layers.factory import Factory
-from workers.layers.latent import Latents
-from workers.layers.moe import Mixture
-from workers.layers.rope import Positive
-from workers.models.decoder import Block, Model
-from workers.models.deepseek_v2 import Deepseek
-from workers.models.family import Count, Size
-from workers.models.predictor import Predictor
+from trunkline.workers.kernels.interface import Routing
+from trunkline.workers.layers.factory import Factory
+from trunkline.workers.layers.latent import Latents
+from trunkline.workers.layers.moe import Mixture
+from trunkline.workers.layers.rope import Positive
+from trunkline.workers.models.decoder import Block, Model
+from trunkline.workers.models.deepseek_v2 import Deepseek
+from trunkline.workers.models.family import Count, Size
+from trunkline.workers.models.predictor import Predictor
 
 
 class DeepseekV3(Deepseek, kw_only=True):
@@ -35,7 +35,7 @@ class DeepseekV3(Deepseek, kw_only=True):
         return replace(super().latents, interleaved=self.rope_interleave)
 
     def mixture(self, name: str) -> Mixture:
-        return replace(super().mixture(name), corrected=f"{name}.gate")
+        return replace(super().mixture(name), correction=f"{name}.gate.e_score_correction_bias")
 
     def routing(self) -> Routing:
         return Routing(

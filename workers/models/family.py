@@ -3,26 +3,53 @@
 transformers takes seconds to import, so configs are read here. Tests hold them against it.
 """
 
-from typing import Annotated, Any, Literal, TypeAlias
+import math
+import re
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 import msgspec
 from msgspec import Meta, Struct
 
-from shared.child import StartupError
-from workers.layers.factory import Factory, Heads
-from workers.layers.latent import LatentAttention
-from workers.layers.parts import Attention
-from workers.layers.rope import AnyRope, Positive, Rope
-from workers.models.decoder import Block, Layer, Mlp, Model
-from workers.models.predictor import Predictor
+from trunkline.shared.child import StartupError
+from trunkline.workers.layers.attention import Heads
+from trunkline.workers.layers.factory import Factory
+from trunkline.workers.layers.parts import Norm, VocabLayers
+from trunkline.workers.layers.rope import AnyRope, Positive, Rope
+from trunkline.workers.models.decoder import Block, Layer, Mixer, Mlp, Model
+from trunkline.workers.models.predictor import Predictor
 
 Size = Annotated[int, Meta(gt=0)]
 Count = Annotated[int, Meta(ge=0)]
 LayerTypes: TypeAlias = list[Literal["full_attention", "sliding_attention"]]
+# What a vision-language checkpoint holds beside its text model.
+TOWERS = re.compile(
+    r"(model\.)?(visual|vision_model|(vision|audio)_tower|embed_(vision|audio)"
+    r"|(mm|multi_modal)_projector)\."
+)
+
+
+class SpelledFloat(Struct):
+    """How transformers 5 writes an infinity."""
+
+    value: float = msgspec.field(name="__float__")
+
+
+StepLimits: TypeAlias = tuple[float, float | SpelledFloat]
+
+
+def step_limits(written: StepLimits | None) -> tuple[float, float]:
+    """Mamba's `time_step_limit`."""
+    low, high = written or (0.0, math.inf)
+    high = high.value if isinstance(high, SpelledFloat) else high
+    return low, high if high < 1e38 else math.inf  # some write 1e308, which is no float32
 
 
 class Family(Struct, kw_only=True):
     """A subclass gives its own fields and defaults, and says how its attention differs."""
+
+    rotates_part: ClassVar[bool] = False  # whether its RoPE follows `partial_rotary_factor`
+    embedding_name: ClassVar[str] = "model.embed_tokens"
+    final_norm_name: ClassVar[str] = "model.norm"
 
     vocab_size: Size
     hidden_size: Size
@@ -55,60 +82,83 @@ class Family(Struct, kw_only=True):
 
     @property
     def rope(self) -> Rope:
-        written = self.rope_scaling or self.rope_parameters or {}
+        return self.rope_of(self.rope_scaling or self.rope_parameters or {}, self.heads.size)
+
+    def rope_of(self, written: dict[str, Any], head_dim: int) -> Rope:
         given = {key: value for key, value in written.items() if value is not None}
         if any(isinstance(value, dict) for value in given.values()):
             raise ValueError("rope_parameters that differ by layer type are not supported")
-        if given.get("partial_rotary_factor", self.partial_rotary_factor) not in (None, 1):
-            raise ValueError("a partial_rotary_factor other than 1 is not supported")
+        share = float(given.get("partial_rotary_factor", self.partial_rotary_factor) or 1)
+        if given.get("rope_type") == "proportional":  # which reads the share itself
+            given["partial_rotary_factor"], share = share, 1
+        if share != 1 and not self.rotates_part:
+            raise ValueError("a partial_rotary_factor other than 1 is not supported in this family")
+        rotated = int(head_dim * share)
+        if rotated % 2 or not 0 < rotated <= head_dim:
+            raise ValueError(f"partial_rotary_factor must leave whole pairs, not {rotated} values")
         length = self.max_position_embeddings
         original = self.original_max_position_embeddings or given.get(
             "original_max_position_embeddings", length
         )
         defaults = {"rope_type": given.get("type", "default"), "rope_theta": self.rope_theta}
         sizes = {
-            "head_dim": self.heads.size,
+            "head_dim": rotated,
             "max_position_embeddings": length,
             "original_max_position_embeddings": original,
         }
         rope: Rope = msgspec.convert(defaults | given | sizes, AnyRope, strict=False)
         return rope
 
-    def attention(self, make: Factory, index: int) -> Attention | LatentAttention:
+    def default_length(self) -> int:
+        return self.rope.default_length()
+
+    def attention(self, make: Factory, index: int) -> Mixer:
         raise NotImplementedError
 
     def mlp(self, make: Factory, index: int) -> Mlp:
         return make.mlp(f"model.layers.{index}.mlp", self.intermediate_size)
 
+    def norm(self, make: Factory, name: str, eps: float) -> Norm:
+        return make.norm(name, eps)
+
     def layer(self, make: Factory, index: int, eps: float) -> Layer:
         return Block(
-            make.norm(f"model.layers.{index}.input_layernorm", eps),
+            self.norm(make, f"model.layers.{index}.input_layernorm", eps),
             self.attention(make, index),
-            make.norm(f"model.layers.{index}.post_attention_layernorm", eps),
+            self.norm(make, f"model.layers.{index}.post_attention_layernorm", eps),
             self.mlp(make, index),
         )
 
     def ignores(self, tensor: str) -> bool:
         """Whether a checkpoint may hold this tensor although the model does not read it."""
-        return tensor.endswith(".inv_freq")  # RoPE's frequencies, which follow from the config
+        # RoPE's frequencies follow from the config.
+        return tensor.endswith(".inv_freq") or TOWERS.match(tensor) is not None
+
+    def vocabulary(self, make: Factory) -> VocabLayers:
+        names = self.embedding_name, "lm_head"
+        return make.vocabulary(*names, self.vocab_size, self.tie_word_embeddings)
 
     def build(self, make: Factory) -> Model:
         return self.decoder(make, self.rms_norm_eps)
 
     def decoder(
-        self, make: Factory, eps: float, embedding_scale: float = 1, logit_scale: float = 1
+        self,
+        make: Factory,
+        eps: float,
+        embedding_scale: float = 1,
+        stream_scale: float = 1,
+        logit_scale: float = 1,
     ) -> Model:
-        vocabulary = make.vocabulary(
-            "model.embed_tokens", "lm_head", self.vocab_size, self.tie_word_embeddings
-        )
+        vocabulary = self.vocabulary(make)
         layers = [self.layer(make, index, eps) for index in range(self.num_hidden_layers)]
-        final_norm = make.norm("model.norm", eps)
-        return Model(vocabulary, layers, final_norm, make.positions, embedding_scale, logit_scale)
+        final_norm = self.norm(make, self.final_norm_name, eps)
+        scales = embedding_scale, stream_scale, logit_scale
+        return Model(vocabulary, layers, final_norm, make.positions, *scales)
 
     def predictor(self, make: Factory, model: Model) -> Predictor:
         raise StartupError(
-            "--speculative-algorithm NEXTN needs a DeepSeek-V3 checkpoint with a prediction layer; "
-            "for this model use NGRAM or STANDALONE."
+            "--speculative-algorithm NEXTN needs a DeepSeek-V3 or GLM checkpoint with a "
+            "prediction layer; for this model use NGRAM or STANDALONE."
         )
 
     def check_per_layer(self, field: str, values: list[Any] | None) -> None:

@@ -1,13 +1,13 @@
 """gpt-oss: attention sinks, a window in every other layer, and experts with biases and clamps."""
 
-from workers.kernels.interface import Routing
-from workers.layers.factory import Factory
-from workers.layers.moe import Mixture
-from workers.layers.parts import Attention
-from workers.layers.rope import Positive
-from workers.layers.stacking import Interleaved
-from workers.models.decoder import Mlp
-from workers.models.family import Family, LayerTypes, Size
+from trunkline.workers.kernels.interface import Routing
+from trunkline.workers.layers.attention import Attention, self_attention
+from trunkline.workers.layers.factory import Factory
+from trunkline.workers.layers.moe import Mixture
+from trunkline.workers.layers.rope import Positive
+from trunkline.workers.layers.stacking import Interleaved
+from trunkline.workers.models.decoder import Mlp
+from trunkline.workers.models.family import Family, LayerTypes, Size
 
 
 class GptOss(Family, kw_only=True):
@@ -29,7 +29,8 @@ class GptOss(Family, kw_only=True):
             slides = index % 2 == 0
         else:
             slides = self.layer_types[index] == "sliding_attention"
-        return make.attention(
+        return self_attention(
+            make,
             f"model.layers.{index}.self_attn",
             index,
             self.heads,

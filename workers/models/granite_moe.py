@@ -1,12 +1,23 @@
 """GraniteMoE: Granite, with a mixture of experts in place of each MLP."""
 
-from workers.kernels.interface import Routing
-from workers.layers.factory import Factory
-from workers.layers.moe import Mixture
-from workers.layers.stacking import Stacked
-from workers.models.decoder import Mlp
-from workers.models.family import Size
-from workers.models.granite import Granite
+from trunkline.workers.kernels.interface import Routing
+from trunkline.workers.layers.factory import Factory
+from trunkline.workers.layers.moe import Mixture
+from trunkline.workers.layers.stacking import Stacked
+from trunkline.workers.models.decoder import Mlp
+from trunkline.workers.models.family import Size
+from trunkline.workers.models.granite import Granite
+
+
+def granite_mixture(index: int, experts: int, size: int, top_k: int) -> Mixture:
+    name = f"model.layers.{index}.block_sparse_moe"
+    return Mixture(
+        experts=experts,
+        size=size,
+        layout=Stacked(f"{name}.input_linear.weight", f"{name}.output_linear.weight"),
+        routing=Routing(top_k, renormalize=True),
+        router=f"{name}.router.layer",
+    )
 
 
 class GraniteMoe(Granite, kw_only=True):
@@ -14,13 +25,5 @@ class GraniteMoe(Granite, kw_only=True):
     num_experts_per_tok: Size = 2
 
     def mlp(self, make: Factory, index: int) -> Mlp:
-        name = f"model.layers.{index}.block_sparse_moe"
-        return make.moe(
-            Mixture(
-                experts=self.num_local_experts,
-                size=self.intermediate_size,
-                layout=Stacked(f"{name}.input_linear.weight", f"{name}.output_linear.weight"),
-                routing=Routing(self.num_experts_per_tok, renormalize=True),
-                router=f"{name}.router.layer",
-            )
-        )
+        sizes = self.num_local_experts, self.intermediate_size, self.num_experts_per_tok
+        return make.moe(granite_mixture(index, *sizes))

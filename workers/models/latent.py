@@ -1,8 +1,9 @@
 """The fields that the families with latent attention share."""
 
-from workers.layers.factory import Factory, Heads
-from workers.layers.latent import LatentAttention, Latents
-from workers.models.family import Family, Size
+from trunkline.workers.layers.attention import Attention, Heads
+from trunkline.workers.layers.factory import Factory
+from trunkline.workers.layers.latent import LatentAttention, Latents, latent_attention
+from trunkline.workers.models.family import Family, Size
 
 
 class LatentFamily(Family, kw_only=True):
@@ -33,5 +34,5 @@ class LatentFamily(Family, kw_only=True):
             bias=self.attention_bias,
         )
 
-    def attention(self, make: Factory, index: int) -> LatentAttention:
-        return make.latent_attention(f"model.layers.{index}.self_attn", index, self.latents)
+    def attention(self, make: Factory, index: int) -> LatentAttention | Attention:
+        return latent_attention(make, f"model.layers.{index}.self_attn", index, self.latents)

@@ -1,17 +1,18 @@
 """Llama: grouped-query attention with RoPE, and a SwiGLU MLP."""
 
-from workers.layers.factory import Factory
-from workers.layers.parts import Attention
-from workers.models.decoder import Mlp
-from workers.models.family import Family
+from trunkline.workers.layers.attention import self_attention
+from trunkline.workers.layers.factory import Factory
+from trunkline.workers.models.decoder import Mixer, Mlp
+from trunkline.workers.models.family import Family
 
 
 class Llama(Family, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
 
-    def attention(self, make: Factory, index: int) -> Attention:
-        return make.attention(
+    def attention(self, make: Factory, index: int) -> Mixer:
+        return self_attention(
+            make,
             f"model.layers.{index}.self_attn",
             index,
             self.heads,

@@ -6,16 +6,16 @@ from typing import Literal
 from msgspec import field
 from torch import Tensor
 
-from workers.attention.interface import Attend, AttentionLayer
-from workers.kernels.interface import Routing
-from workers.layers.factory import Factory
-from workers.layers.latent import Latents
-from workers.layers.moe import Mixture
-from workers.layers.rope import Positive
-from workers.layers.stacking import OneByOne
-from workers.models.decoder import Block, Layer, Mlp
-from workers.models.family import Count, Size
-from workers.models.latent import LatentFamily
+from trunkline.workers.attention.forward_batch import ForwardBatch
+from trunkline.workers.kernels.interface import Routing
+from trunkline.workers.layers.factory import Factory
+from trunkline.workers.layers.latent import Latents, latent_attention
+from trunkline.workers.layers.moe import Mixture
+from trunkline.workers.layers.rope import Positive
+from trunkline.workers.layers.stacking import OneByOne
+from trunkline.workers.models.decoder import Block, Layer, Mixer, Mlp
+from trunkline.workers.models.family import Count, Size
+from trunkline.workers.models.latent import LatentFamily
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,14 +25,16 @@ class ShortcutLayer:
     moe: Mlp
 
     @property
-    def attention_layers(self) -> list[AttentionLayer]:
-        return self.first.attention_layers + self.second.attention_layers
+    def mixers(self) -> list[Mixer]:
+        return [self.first.attention, self.second.attention]
 
-    def __call__(self, x: Tensor, residual: Tensor | None, attend: Attend) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, batch: ForwardBatch
+    ) -> tuple[Tensor, Tensor]:
         x, residual = self.first.attention_norm(x, residual)
-        x, residual = self.first.mlp_norm(self.first.attention(x, attend), residual)
+        x, residual = self.first.mlp_norm(self.first.attention(x, batch), residual)
         shortcut = self.moe(x)
-        x, residual = self.second(self.first.mlp(x), residual, attend)
+        x, residual = self.second(self.first.mlp(x), residual, batch)
         return x.add_(shortcut), residual
 
 
@@ -68,7 +70,7 @@ class LongcatFlash(LatentFamily, kw_only=True):
         first, second = (
             Block(
                 make.norm(f"{name}.input_layernorm.{half}", eps),
-                make.latent_attention(f"{name}.self_attn.{half}", 2 * index + half, self.latents),
+                latent_attention(make, f"{name}.self_attn.{half}", 2 * index + half, self.latents),
                 make.norm(f"{name}.post_attention_layernorm.{half}", eps),
                 make.mlp(f"{name}.mlps.{half}", self.intermediate_size),
             )
@@ -81,7 +83,7 @@ class LongcatFlash(LatentFamily, kw_only=True):
             routing=Routing(self.moe_topk, scale=self.routed_scaling_factor),
             router=f"{name}.mlp.router.classifier",
             float32_router=True,
-            corrected=f"{name}.mlp.router",
+            correction=f"{name}.mlp.router.e_score_correction_bias",
             zero_experts=self.zero_expert_num or 0,
         )
         return ShortcutLayer(first, second, make.moe(mixture))

@@ -1,8 +1,9 @@
 """Mistral: Llama, with attention over a sliding window."""
 
-from workers.layers.factory import Factory
-from workers.layers.parts import Attention
-from workers.models.family import Family, LayerTypes, Size
+from trunkline.workers.layers.attention import Attention, self_attention
+from trunkline.workers.layers.factory import Factory
+from trunkline.workers.layers.rope import Temperature
+from trunkline.workers.models.family import Family, LayerTypes, Size
 
 
 class Mistral(Family, kw_only=True):
@@ -13,13 +14,18 @@ class Mistral(Family, kw_only=True):
 
     def attention(self, make: Factory, index: int) -> Attention:
         slides = self.layer_types is None or self.layer_types[index] == "sliding_attention"
-        return make.attention(
+        return self_attention(
+            make,
             f"model.layers.{index}.self_attn",
             index,
             self.heads,
             rope=self.rope,
+            temperature=self.temperature(),
             window=self.sliding_window if slides else None,
         )
+
+    def temperature(self) -> Temperature | None:
+        return None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,13 +1,13 @@
 """Mixtral: Mistral, with a mixture of experts in place of each MLP."""
 
-from workers.kernels.interface import Routing
-from workers.layers.factory import Factory
-from workers.layers.moe import Mixture
-from workers.layers.rope import Positive
-from workers.layers.stacking import OneByOne
-from workers.models.decoder import Mlp
-from workers.models.family import Size
-from workers.models.mistral import Mistral
+from trunkline.workers.kernels.interface import Routing
+from trunkline.workers.layers.factory import Factory
+from trunkline.workers.layers.moe import Mixture
+from trunkline.workers.layers.rope import Positive
+from trunkline.workers.layers.stacking import OneByOne
+from trunkline.workers.models.decoder import Mlp
+from trunkline.workers.models.family import Size
+from trunkline.workers.models.mistral import Mistral
 
 
 class Mixtral(Mistral, kw_only=True):

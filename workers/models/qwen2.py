@@ -1,8 +1,8 @@
 """Qwen2 and Qwen2.5: biases on Q, K and V, and optionally a window in the upper layers."""
 
-from workers.layers.factory import Factory
-from workers.layers.parts import Attention
-from workers.models.family import Count, Family, LayerTypes, Size
+from trunkline.workers.layers.attention import Attention, self_attention
+from trunkline.workers.layers.factory import Factory
+from trunkline.workers.models.family import Count, Family, LayerTypes, Size
 
 
 class Qwen2(Family, kw_only=True):
@@ -14,7 +14,8 @@ class Qwen2(Family, kw_only=True):
     layer_types: LayerTypes | None = None
 
     def attention(self, make: Factory, index: int) -> Attention:
-        return make.attention(
+        return self_attention(
+            make,
             f"model.layers.{index}.self_attn",
             index,
             self.heads,

@@ -1,9 +1,9 @@
 """Qwen3: Qwen2, with an RMSNorm on each query and key head in place of the biases."""
 
-from workers.layers.factory import Factory
-from workers.layers.parts import Attention
-from workers.models.family import Size
-from workers.models.qwen2 import Qwen2
+from trunkline.workers.layers.attention import Attention, QkNorm, self_attention
+from trunkline.workers.layers.factory import Factory
+from trunkline.workers.models.family import Size
+from trunkline.workers.models.qwen2 import Qwen2
 
 
 class Qwen3(Qwen2, kw_only=True):
@@ -11,7 +11,8 @@ class Qwen3(Qwen2, kw_only=True):
     attention_bias: bool = False
 
     def attention(self, make: Factory, index: int) -> Attention:
-        return make.attention(
+        return self_attention(
+            make,
             f"model.layers.{index}.self_attn",
             index,
             self.heads,
@@ -19,5 +20,5 @@ class Qwen3(Qwen2, kw_only=True):
             window=self.window(index),
             qkv_bias=self.attention_bias,
             out_bias=self.attention_bias,
-            qk_norm_eps=self.rms_norm_eps,
+            qk_norm=QkNorm(self.rms_norm_eps),
         )

@@ -1,12 +1,12 @@
 """Qwen3-MoE: Qwen3, with a mixture of experts in all its layers or some."""
 
-from workers.kernels.interface import Routing
-from workers.layers.factory import Factory
-from workers.layers.moe import Mixture
-from workers.layers.stacking import OneByOne
-from workers.models.decoder import Mlp
-from workers.models.family import Count, Size
-from workers.models.qwen3 import Qwen3
+from trunkline.workers.kernels.interface import Routing
+from trunkline.workers.layers.factory import Factory
+from trunkline.workers.layers.moe import Mixture
+from trunkline.workers.layers.stacking import OneByOne
+from trunkline.workers.models.decoder import Mlp
+from trunkline.workers.models.family import Count, Size
+from trunkline.workers.models.qwen3 import Qwen3
 
 
 class Qwen3Moe(Qwen3, kw_only=True):
@@ -23,6 +23,9 @@ class Qwen3Moe(Qwen3, kw_only=True):
     def window(self, index: int) -> int | None:
         return self.sliding_window if self.use_sliding_window else None
 
+    def layout(self, name: str) -> OneByOne:
+        return OneByOne(name)
+
     def mlp(self, make: Factory, index: int) -> Mlp:
         experts = self.num_experts if self.num_local_experts is None else self.num_local_experts
         dense = index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step
@@ -33,7 +36,7 @@ class Qwen3Moe(Qwen3, kw_only=True):
             Mixture(
                 experts=experts,
                 size=self.moe_intermediate_size,
-                layout=OneByOne(name),
+                layout=self.layout(name),
                 routing=Routing(self.num_experts_per_tok, renormalize=self.norm_topk_prob),
                 router=f"{name}.gate",
             )

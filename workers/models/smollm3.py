@@ -1,10 +1,10 @@
 """SmolLM3: Llama, with no position embedding (NoPE) in every fourth layer."""
 
-from workers.layers.factory import Factory
-from workers.layers.parts import Attention
-from workers.layers.rope import Positive
-from workers.models.family import LayerTypes, Size
-from workers.models.llama import Llama
+from trunkline.workers.layers.attention import Attention, self_attention
+from trunkline.workers.layers.factory import Factory
+from trunkline.workers.layers.rope import Positive
+from trunkline.workers.models.family import LayerTypes, Size
+from trunkline.workers.models.llama import Llama
 
 
 class SmolLM3(Llama, kw_only=True):
@@ -27,7 +27,8 @@ class SmolLM3(Llama, kw_only=True):
             slides = self.use_sliding_window and not rotates
         else:
             slides = self.layer_types[index] == "sliding_attention"
-        return make.attention(
+        return self_attention(
+            make,
             f"model.layers.{index}.self_attn",
             index,
             self.heads,

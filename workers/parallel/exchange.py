@@ -1,12 +1,15 @@
-"""Expert parallelism: tokens travel to the ranks that hold their experts, and results return."""
+"""Expert parallelism: tokens travel to the ranks that hold their experts, and results return.
+
+`Exchange` is the whole transport, so a library such as DeepEP could implement it.
+"""
 
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from workers.parallel.group import Group
-from workers.parallel.shares import expert_share
+from trunkline.workers.parallel.group import Group
+from trunkline.workers.parallel.shares import expert_share
 
 
 class Routed(NamedTuple):
@@ -29,16 +32,16 @@ class AllToAll:
     """Each token has a slot on every rank, so no shape depends on routing and none is dropped."""
 
     def __init__(
-        self, group: Group, teams: int, experts: int, shared: int, device: torch.device
+        self, group: Group, ep_groups: int, experts: int, shared: int, device: torch.device
     ) -> None:
         self._group = group
         # [ranks, ids]: an expert's place in each rank's stack. The last column is for other ids.
         places = torch.full((group.size, experts + shared + 1), -1, dtype=torch.int32)
-        own = expert_share(experts, group.rank, group.size, teams).experts
+        own = expert_share(experts, group.rank, group.size, ep_groups).experts
         for rank, row in enumerate(places):
-            held = expert_share(experts, rank, group.size, teams).experts
+            held = expert_share(experts, rank, group.size, ep_groups).experts
             row[held.start : held.stop] = torch.arange(len(held))
-            if held == own:  # every team has the shared experts, and runs them for its own tokens
+            if held == own:  # every EP group runs the shared experts for its own tokens
                 row[experts:-1] = len(held) + torch.arange(shared)
         self._places = places.to(device)
 

@@ -4,14 +4,19 @@ import os
 import socket
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
+from typing import TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
-from shared.launch import WorkerLaunch
+from trunkline.shared.launch import WorkerLaunch
+from trunkline.workers.device.streams import make_current
+from trunkline.workers.device.traits import HOST, traits_of
 
-_HOST = torch.device("cpu")
+Whole = TypeVar("Whole", bound=np.signedinteger)
 
 
 class RankLost(ConnectionError):
@@ -26,13 +31,13 @@ class Group:
     ) -> None:
         self.rank = rank
         self.size = size
-        self.graphable = size == 1 or device.type == "cuda"
+        self.graphable = size == 1 or traits_of(device).asynchronous
         self._device = device  # where collectives run: gloo takes GPU tensors through the host
         self._peers = peers  # rank 0's followers, or a follower's rank 0
 
     @classmethod
     def single(cls) -> "Group":
-        return cls(0, 1, _HOST, ())
+        return cls(0, 1, HOST, ())
 
     @classmethod
     def join(cls, launch: WorkerLaunch) -> "Group":
@@ -40,7 +45,7 @@ class Group:
         size = launch.settings.model.tp_size
         if size == 1:
             return cls.single()
-        device = _HOST if launch.ranks_share_device else torch.device(launch.device)
+        device = HOST if launch.ranks_share_device else torch.device(launch.device)
         address = launch.rendezvous.removeprefix("file://") + ".sock"  # in a private folder
         with socket.socket(socket.AF_UNIX) as own:
             if launch.rank == 0:
@@ -91,11 +96,14 @@ class Group:
             tensor.copy_(shared)
 
     def minimum(self, value: int) -> int:
+        return int(self.minima(np.array([value]))[0])
+
+    def minima(self, values: NDArray[Whole]) -> NDArray[Whole]:
         if self.size == 1:
-            return value
-        least = torch.tensor([value], device=self._device)
+            return values
+        least = torch.tensor(values, device=self._device)
         dist.all_reduce(least, dist.ReduceOp.MIN)
-        return int(least)
+        return least.cpu().numpy()
 
     def send(self, data: bytes) -> None:
         """From rank 0 to every follower."""
@@ -118,13 +126,11 @@ def _connect_collectives(launch: WorkerLaunch, size: int, device: torch.device) 
     loopback = socket.if_indextoname(1)
     os.environ["GLOO_SOCKET_IFNAME"] = loopback
     os.environ["NCCL_SOCKET_IFNAME"] = loopback
-    nccl = device.type == "cuda"
-    if nccl:
-        torch.cuda.set_device(device)
+    make_current(device)
     dist.init_process_group(
-        "nccl" if nccl else "gloo",
+        traits_of(device).collectives,
         init_method=launch.rendezvous,
         rank=launch.rank,
         world_size=size,
-        device_id=device if nccl else None,  # connects now, not during a graph's capture
+        device_id=None if device == HOST else device,  # connects now, not in a graph's capture
     )

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from shared.child import StartupError
-from workers.kernels.packed import UNIT
+from trunkline.shared.child import StartupError
+from trunkline.workers.kernels.quant_weight import UNIT
 
 _ALIGNMENT = 16  # features; GPU matrix kernels are slow on odd widths
 
@@ -18,14 +18,14 @@ def head_share(heads: int, kv_heads: int, rank: int, ranks: int) -> tuple[range,
         kv = _part(range(kv_heads), rank, ranks)
         return range(kv.start * per_kv, kv.stop * per_kv), kv
     # Several ranks each keep a copy of one KV head, and divide its query heads.
-    teams = [_part(range(ranks), head, kv_heads) for head in range(kv_heads)]
-    head, team = next((head, team) for head, team in enumerate(teams) if rank in team)
+    sharers = [_part(range(ranks), head, kv_heads) for head in range(kv_heads)]
+    head, ours = next((head, each) for head, each in enumerate(sharers) if rank in each)
     queries = range(head * per_kv, (head + 1) * per_kv)
-    return _part(queries, team.index(rank), len(team)), range(head, head + 1)
+    return _part(queries, ours.index(rank), len(ours)), range(head, head + 1)
 
 
 def feature_share(features: int, rank: int, ranks: int) -> range:
-    """In whole units if it can be, as a packed weight is padded to those."""
+    """In whole units if it can be, as a quantized weight is padded to those."""
     sizes = (math.gcd(features, size) for size in (UNIT, _ALIGNMENT) if features >= ranks * size)
     unit = next(sizes, 1)
     units = _part(range(features // unit), rank, ranks)
@@ -33,20 +33,20 @@ def feature_share(features: int, rank: int, ranks: int) -> range:
 
 
 class ExpertShare(NamedTuple):
-    """A team of ranks holds these experts, and its members divide their features."""
+    """An EP group of ranks holds these experts, and its members divide their features."""
 
     experts: range
     member: int
     members: int
 
 
-def expert_share(experts: int, rank: int, ranks: int, teams: int) -> ExpertShare:
-    if teams > experts:
+def expert_share(experts: int, rank: int, ranks: int, ep_groups: int) -> ExpertShare:
+    if ep_groups > experts:
         raise StartupError(
-            f"--ep-size {teams} is more than the model's {experts} experts; lower it."
+            f"--ep-size {ep_groups} is more than the model's {experts} experts; lower it."
         )
-    team, member = divmod(rank, ranks // teams)
-    return ExpertShare(_part(range(experts), team, teams), member, ranks // teams)
+    ep_group, member = divmod(rank, ranks // ep_groups)
+    return ExpertShare(_part(range(experts), ep_group, ep_groups), member, ranks // ep_groups)
 
 
 def vocabulary_share(tokens: int, rank: int, ranks: int) -> range:

@@ -1,23 +1,31 @@
-"""Runs a step on a GPU: two small uploads, then one graph, whatever the step mixes."""
+"""Runs a step on a GPU: a small upload or two, then one graph, whatever the step mixes."""
 
 import numpy as np
 from torch import Tensor
 
-from workers.attention.interface import GraphableAttention
-from workers.kernels.inputs import resolve_tokens
-from workers.runner.graphs import Graphs, ladder
-from workers.runner.interface import Network, Switch
-from workers.runner.transfer import upload, upload_into
-from workers.sampling import prompts
-from workers.scheduler.plan import Ints, Plan
-from workers.scheduler.scheduler import Limits
+from trunkline.workers.attention.forward_batch import ForwardBatch
+from trunkline.workers.attention.interface import NetworkAttention
+from trunkline.workers.device.transfer import upload, upload_into
+from trunkline.workers.runner.graphs import Graphs, capture_sizes
+from trunkline.workers.runner.interface import LOGITS_BLOCK, Network, Switch
+from trunkline.workers.runner.kernels import resolve_tokens
+from trunkline.workers.scheduler.limits import Limits
+from trunkline.workers.scheduler.plan import Ints, Plan
+
+INPUTS = 3  # arrays in a step's upload: tokens, positions and rows
+PADDING = -1  # as a row; as a token it names a cell, which serves as well as any
+
+
+def _pitch(tokens: int) -> int:
+    """Of those arrays. Triton would compile again for each alignment of a pointer."""
+    return -(-tokens // 4) * 4
 
 
 class CudaRunner:
     def __init__(
         self,
         model: Network,
-        attention: GraphableAttention,
+        attention: NetworkAttention,
         limits: Limits,
         last_tokens: Tensor,
         switch: Switch,
@@ -26,21 +34,18 @@ class CudaRunner:
         self._attention = attention
         self._switch = switch
         self._step_tokens = limits.step_tokens
-        self._page_table = np.zeros(limits.table_shape, np.int32)
         self._graphs: Graphs | None = None
         self.last_tokens = last_tokens
-        self.pages = attention.pages
-        # Past a step's end lie earlier steps' tokens, which pad it as well as any.
-        self._tokens = last_tokens.new_zeros(limits.step_tokens)
+        self._inputs = last_tokens.new_full((INPUTS * _pitch(limits.step_tokens),), PADDING)
         shape = limits.step_tokens, model.hidden_size
         self.hidden = last_tokens.new_zeros(shape, dtype=model.dtype)
 
     def compile(self) -> None:
         """Launch each variant of each kernel once, on a step that has no real token."""
-        for tokens in {*ladder(self._step_tokens), self._step_tokens}:
+        for tokens in {*capture_sizes(self._step_tokens), self._step_tokens}:
             for _ in self._switch.sweep():
                 self._forward(tokens)
-            self._model.logits(self.hidden[: min(tokens, prompts.BLOCK)])
+            self._model.logits(self.hidden[: min(tokens, LOGITS_BLOCK)])
 
     def capture(self, *, show_progress: bool) -> None:
         self._graphs = Graphs(
@@ -48,11 +53,15 @@ class CudaRunner:
         )
 
     def forward(self, plan: Plan) -> None:
-        plan.edit(self._page_table)
-        self._attention.prepare(plan, self._page_table)
-        count = len(plan.tokens)
-        upload_into(self._tokens[:count], plan.tokens)
-        if not (self._graphs and self._attention.graphable and self._graphs.replay(count)):
+        self._attention.prepare(plan)
+        count, graphs = len(plan.tokens), self._graphs if self._attention.graphable else None
+        padded = graphs and graphs.size_for(count)
+        inputs = np.full((INPUTS, _pitch(padded or count)), PADDING, np.int32)
+        inputs[:, :count] = plan.tokens, plan.positions, plan.rows.repeat(plan.counts)
+        upload_into(self._inputs[: inputs.size], inputs.ravel())
+        if graphs and padded:
+            graphs.replay(padded)
+        else:
             self._forward(count)
 
     def logits(self, tokens: Ints) -> Tensor:
@@ -61,5 +70,7 @@ class CudaRunner:
         return self._model.logits(self.hidden.index_select(0, upload(tokens, self.hidden.device)))
 
     def _forward(self, count: int) -> None:
-        tokens = resolve_tokens(self._tokens[:count], self.last_tokens)
-        self.hidden[:count] = self._model.forward(tokens, self._attention)
+        ids, positions, rows = self._inputs[: INPUTS * _pitch(count)].view(INPUTS, -1)[:, :count]
+        tokens = resolve_tokens(ids, self.last_tokens)
+        batch = ForwardBatch(tokens, positions, rows, positions, self._attention)
+        self.hidden[:count] = self._model.forward(batch)

@@ -7,8 +7,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from workers.attention.interface import Attend, AttentionLayer
-from workers.scheduler.plan import Ints, Plan
+from trunkline.workers.attention.forward_batch import ForwardBatch
+from trunkline.workers.attention.layer import AttentionLayer
+from trunkline.workers.attention.recurrent.layer import RecurrentLayer
+from trunkline.workers.scheduler.plan import Ints, Plan
+
+LOGITS_BLOCK = 256  # positions of a prompt whose logits exist at once
 
 
 class Network(Protocol):
@@ -17,9 +21,10 @@ class Network(Protocol):
     hidden_size: int
     dtype: torch.dtype
     attention_layers: list[AttentionLayer]
+    recurrent_layers: list[RecurrentLayer]
 
-    def forward(self, tokens: Tensor, attend: Attend) -> Tensor:
-        """[tokens] -> [tokens, hidden]"""
+    def forward(self, batch: ForwardBatch) -> Tensor:
+        """[tokens, hidden]"""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[samples, hidden] -> [samples, vocabulary]"""
@@ -43,7 +48,6 @@ class Runner(Protocol):
     """No call waits for the device."""
 
     last_tokens: Tensor  # int32, the cells: the sampler writes here, and plans refer here
-    pages: Tensor  # [layers, pages, ...] the KV cache
 
     @property
     def hidden(self) -> Tensor:

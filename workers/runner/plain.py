@@ -1,33 +1,35 @@
 """Runs a step on torch's own operators: the CPU's runner, and the reference for the GPU's."""
 
-import numpy as np
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from workers.attention.interface import AttentionBackend
-from workers.runner.interface import Network
-from workers.scheduler.plan import Ints, Plan
-from workers.scheduler.scheduler import Limits
+from trunkline.workers.attention.forward_batch import Attend, ForwardBatch
+from trunkline.workers.attention.interface import NetworkAttention
+from trunkline.workers.runner.interface import Network
+from trunkline.workers.scheduler.plan import Ints, Plan
+
+
+def batch_of(plan: Plan, attention: Attend, device: torch.device) -> ForwardBatch:
+    arrays = plan.tokens, plan.positions, plan.rows.repeat(plan.counts)
+    tokens, positions, rows = (torch.from_numpy(each).to(device) for each in arrays)
+    return ForwardBatch(tokens, positions, rows, positions, attention)
 
 
 class PlainRunner:
-    def __init__(
-        self, model: Network, attention: AttentionBackend, limits: Limits, last_tokens: Tensor
-    ) -> None:
+    def __init__(self, model: Network, attention: NetworkAttention, last_tokens: Tensor) -> None:
         self._model = model
         self._attention = attention
-        self._page_table = np.zeros(limits.table_shape, np.int32)
         self.last_tokens = last_tokens
-        self.pages = attention.pages
         self.hidden = torch.empty(0)
 
     def forward(self, plan: Plan) -> None:
-        plan.edit(self._page_table)
-        self._attention.prepare(plan, self._page_table)
-        tokens, unread = plan.tokens.copy(), plan.tokens < 0
-        tokens[unread] = self.last_tokens.cpu().numpy()[~tokens[unread]]
-        ids = torch.from_numpy(tokens).to(self.last_tokens.device)
-        self.hidden = self._model.forward(ids, self._attention)
+        self._attention.prepare(plan)
+        ids, unread = plan.tokens.copy(), plan.tokens < 0
+        ids[unread] = self.last_tokens.cpu().numpy()[~ids[unread]]
+        batch = batch_of(replace(plan, tokens=ids), self._attention, self.last_tokens.device)
+        self.hidden = self._model.forward(batch)
 
     def logits(self, tokens: Ints) -> Tensor:
         return self._model.logits(self.hidden[torch.from_numpy(tokens)])

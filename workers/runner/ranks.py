@@ -2,25 +2,24 @@
 
 from torch import Tensor
 
-from workers.parallel.group import Group
-from workers.parallel.relay import Relay
-from workers.runner.interface import Runner
-from workers.scheduler.plan import Ints, Plan
+from trunkline.workers.parallel.group import Group
+from trunkline.workers.parallel.rpc import RankRPC
+from trunkline.workers.runner.interface import Runner
+from trunkline.workers.scheduler.plan import Ints, Plan
 
 
 class RankedRunner:
-    """Only rank 0 draws, so it hands its tokens to the others before each pass."""
+    """Only rank 0 samples, so it hands its tokens to the others before each pass."""
 
-    def __init__(self, runner: Runner, group: Group, relay: Relay) -> None:
+    def __init__(self, runner: Runner, group: Group, rpc: RankRPC) -> None:
         def forward(plan: Plan) -> None:
             group.broadcast(runner.last_tokens)
             runner.forward(plan)
 
         self._runner = runner
         self.last_tokens = runner.last_tokens
-        self.pages = runner.pages
-        self._forward = relay.on_every_rank(Plan, forward)
-        self._logits = relay.on_every_rank(Ints, runner.logits)
+        self._forward = rpc.on_every_rank(Plan, forward)
+        self._logits = rpc.on_every_rank(Ints, runner.logits)
 
     @property
     def hidden(self) -> Tensor:

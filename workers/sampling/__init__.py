@@ -1,1 +1,1 @@
-"""From logits to tokens: adjustments, the draw and logprobs."""
+"""From logits to tokens: logits processors, sampling and logprobs."""

@@ -1,10 +1,10 @@
-"""Log-probabilities under the model's own distribution, before any adjustment or mask."""
+"""Log-probabilities under the model's own distribution, before any processor or mask."""
 
 import torch
 from torch import Tensor
 
-from protocol.sampling import LOGPROB_FLOOR, Logprob
-from workers.runner.transfer import Download
+from trunkline.protocol.sampling import LOGPROB_FLOOR, Logprob
+from trunkline.workers.device.transfer import Download
 
 
 class PendingLogprobs:

@@ -2,14 +2,12 @@
 
 import numpy as np
 
-from protocol.sampling import Logprob
-from workers.runner.interface import Runner
-from workers.runner.transfer import upload
-from workers.sampling.logprobs import PendingLogprobs
-from workers.scheduler.plan import Plan
-from workers.scheduler.request import NO_ROW, Request
-
-BLOCK = 256  # positions whose logits exist at once
+from trunkline.protocol.sampling import Logprob
+from trunkline.workers.device.transfer import upload
+from trunkline.workers.runner.interface import LOGITS_BLOCK, Runner
+from trunkline.workers.sampling.logprobs import PendingLogprobs
+from trunkline.workers.scheduler.plan import Plan
+from trunkline.workers.scheduler.request import NO_ROW, Request
 
 
 class PromptScorer:
@@ -33,8 +31,8 @@ class PromptScorer:
             span = int(np.flatnonzero(plan.rows == request.row)[0])
             start, offset = int(plan.starts[span]), int(plan.counts[:span].sum())
             end = min(start + int(plan.counts[span]), request.job.prompt_length - 1)
-            for first in range(start, end, BLOCK):
-                positions = np.arange(first, min(first + BLOCK, end), dtype=np.int32)
+            for first in range(start, end, LOGITS_BLOCK):
+                positions = np.arange(first, min(first + LOGITS_BLOCK, end), dtype=np.int32)
                 logits = self._runner.logits(positions + (offset - start))
                 targets = upload(request.tokens[positions + 1], logits.device)
                 widths = [request.job.sampling.logprobs or 0] * len(positions)

@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Protocol
 
-from shared.pages import PAGE_BYTES, PAGE_SIZE, PrefixHash, prefix_hash
-from workers.scheduler.plan import Ints
+from trunkline.shared.pages import PAGE_BYTES, PAGE_SIZE, PrefixHash, prefix_hash
+from trunkline.workers.scheduler.plan import Ints
 
 NO_PAGE = 0  # never handed out
 
@@ -13,7 +13,7 @@ NO_PAGE = 0  # never handed out
 class LowerTier(Protocol):
     """Keeps what the pool evicts."""
 
-    def save(self, pages: list[int], digests: list[bytes]) -> None:
+    def save(self, pages: list[int], names: list[bytes]) -> None:
         """These have left the cache, and nothing that overwrites them has been launched yet."""
 
     def protect(self, pages: Ints) -> None:
@@ -21,11 +21,12 @@ class LowerTier(Protocol):
 
 
 class PagePool:
-    """A page is free, one request's own, or cached. Cached pages form a tree.
+    """A page is free, one request's own, or cached. Cached pages form trees.
 
     A request holds the last cached page of its prefix, and a held page holds its parent, so a hit
     on a popular prefix costs the same however long that is. Pages are let go deepest first and
     evicted in that order. A cached page's parent is thus always cached, which lets `match` bisect.
+    The page of a sliding window has no parent, since it is of use without the pages before it.
     """
 
     def __init__(self, pages: int) -> None:
@@ -35,13 +36,13 @@ class PagePool:
         self.on_settled: Callable[[list[int]], None] | None = None
         self._free = list(range(pages - 1, NO_PAGE, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and not held, oldest first
-        self._by_digest: dict[bytes, int] = {}
+        self._by_name: dict[bytes, int] = {}
         self._unsettled: dict[int, None] = {}  # in order of publication
 
         self._holders = [0] * pages
         self._parent = [NO_PAGE] * pages
         self._newest_child = [NO_PAGE] * pages
-        self._digest = [b""] * pages
+        self._name = [b""] * pages
         self._content = [b""] * pages  # the page's packed tokens
 
     @property
@@ -72,14 +73,18 @@ class PagePool:
         """Hand pages down before they are needed. They are the last to be allocated."""
         self._free[:0] = self._hand_down(count)[::-1]
 
-    def find(self, digest: bytes) -> int:
+    def find(self, name: bytes) -> int:
         """The cached page of this name, or `NO_PAGE`."""
-        return self._by_digest.get(digest, NO_PAGE)
+        return self._by_name.get(name, NO_PAGE)
 
-    def digest(self, page: int) -> bytes | None:
+    def name(self, page: int) -> bytes | None:
         """The page's name, if it is cached."""
-        digest = self._digest[page]
-        return digest if self._by_digest.get(digest) == page else None
+        name = self._name[page]
+        return name if self._by_name.get(name) == page else None
+
+    def names(self, pages: list[int]) -> list[bytes]:
+        """Of cached pages."""
+        return [*map(self._name.__getitem__, pages)]
 
     def parent(self, page: int) -> int:
         return self._parent[page]
@@ -116,7 +121,7 @@ class PagePool:
             middle = (low + high + 1) // 2
             probe = state.copy()
             probe.update(packed[low * PAGE_BYTES : middle * PAGE_BYTES])
-            page = self._by_digest.get(probe.digest())
+            page = self._by_name.get(probe.digest())
             if page is None:
                 high = middle - 1
             else:
@@ -139,29 +144,31 @@ class PagePool:
         follows, so looking at the newest one is enough.
         """
         page = self._newest_child[parent]
-        if parent == NO_PAGE or self._parent[page] != parent or page in self._unsettled:
+        if parent == NO_PAGE or self._parent[page] != parent or not self.is_settled(page):
             return NO_PAGE, 0
         ours = tokens[:PAGE_SIZE].tobytes()
         difference = int.from_bytes(ours) ^ int.from_bytes(self._content[page][: len(ours)])
         return page, (8 * len(ours) - difference.bit_length()) // 32
 
-    def publish(self, page: int, parent: int, digest: bytes, content: bytes) -> int:
-        """Offer a full page to the cache, and return the cache's: this one, or an earlier twin.
+    def is_settled(self, page: int) -> bool:
+        """Whether it is a page, and no step that is yet to be launched writes it."""
+        return page != NO_PAGE and page not in self._unsettled
 
-        If it is this one, the caller's hold on `parent` moves to it.
+    def publish(self, page: int, parent: int, name: bytes, content: bytes) -> int:
+        """Give the cache a full page. Returns the cache's: this one, or a twin that replaces it.
+
+        The caller's hold on `parent` moves to that.
         """
-        kept = self._by_digest.setdefault(digest, page)
+        kept = self._by_name.setdefault(name, page)
         if kept == page:
             self._holders[page] = 1
-            self._digest[page], self._parent[page], self._content[page] = digest, parent, content
+            self._name[page], self._parent[page], self._content[page] = name, parent, content
             self._unsettled[page] = None
+        else:
+            self.hold(kept)
+            self.release(parent)
+            self.free([page])
         return kept
-
-    def trade(self, page: int, parent: int, twin: int) -> None:
-        """Give up `page` for the twin that `publish` found. The hold on `parent` moves to it."""
-        self.hold(twin)
-        self.release(parent)
-        self.free([page])
 
     def settle(self) -> None:
         """Begin a step: pages published so far are written by the time that it copies pages."""
@@ -174,18 +181,18 @@ class PagePool:
     def audit(self) -> None:
         """With no request running, every page must be free or idle, and only once."""
         counted = sorted([*self._free, *self._idle]) == list(range(1, self.capacity + 1))
-        if not counted or any(self._holders) or self._idle.keys() != set(self._by_digest.values()):
+        if not counted or any(self._holders) or self._idle.keys() != set(self._by_name.values()):
             raise RuntimeError("the KV pool lost count of its pages")
 
     def _hand_down(self, count: int) -> list[int]:
         pages = self._take_oldest(count)
         if self.lower:
-            self.lower.save(pages, [self._digest[page] for page in pages])
+            self.lower.save(pages, [self._name[page] for page in pages])
         return pages
 
     def _take_oldest(self, count: int) -> list[int]:
         pages = [self._idle.popitem(last=False)[0] for _ in range(count)]
         for page in pages:
-            del self._by_digest[self._digest[page]]
+            del self._by_name[self._name[page]]
             self._parent[page] = NO_PAGE
         return pages

@@ -1,8 +1,8 @@
 """The plan of one step: plain arrays, which is all that a rank needs to run the model.
 
-Tokens that the device has drawn, and the host has not yet read, wait in *cells* on the device. A
+Tokens that the device has sampled, and the host has not yet read, wait in *cells* on the device. A
 row's newest token is in the cell of the row's number, and its drafts follow at strides of the
-number of rows. The token drawn after a cell's token replaces it.
+number of rows. The token sampled after a cell's token replaces it.
 """
 
 from dataclasses import dataclass
@@ -25,16 +25,17 @@ class Plan:
 
     tokens: Ints  # [tokens] ids, or ~cell
     positions: Ints  # [tokens]
-    slots: Ints  # [tokens] where the token's K and V go: page * PAGE_SIZE + offset
 
-    # A token is drawn after each row's last known token, and after each of its drafts.
+    # A token is sampled after each row's last known token, and after each of its drafts.
     sample_rows: Ints  # [samples]
     sample_tokens: Ints  # [samples] indices into the token arrays
 
-    # Applied before the model runs.
-    page_edits: Ints  # [3, edits] row, index in the row's page table, page
-    page_copies: Ints  # [2, copies] source page, destination page
+    admits: bool = False  # some row has changed hands since the last step
 
-    def edit(self, page_table: Ints) -> None:
-        rows, indices, pages = self.page_edits
-        page_table[rows, indices] = pages
+
+@dataclass(frozen=True, slots=True)
+class PageChanges:
+    """What the KV cache must do before a step runs."""
+
+    edits: Ints  # [2, edits] flat index into the page tables, page
+    copies: Ints  # [2, copies] source page, destination page

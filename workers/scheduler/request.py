@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from protocol.wire import Job
-from workers.scheduler.plan import Ints
+from trunkline.protocol.wire import Job
+from trunkline.workers.scheduler.plan import Ints
 
 NO_ROW = -1
 

@@ -1,9 +1,10 @@
 """The requests that wait for a row: fair among tenants, by priority and arrival within one."""
 
 import bisect
+from collections.abc import Container
 from dataclasses import dataclass, field
 
-from workers.scheduler.request import Request
+from trunkline.workers.scheduler.request import Request
 
 ANSWER_CHARGE = 256  # an answer's length is unknown at admission; count this many tokens
 
@@ -22,6 +23,11 @@ def _is_new(request: Request) -> bool:
 
 def _rank(request: Request) -> tuple[bool, int, int]:
     return _is_new(request), request.job.priority, request.key
+
+
+def _turn(tenant: _Tenant) -> tuple[bool, bool, int]:
+    first = tenant.requests[0]
+    return first.job.batch, _is_new(first), tenant.served
 
 
 class WaitingQueue:
@@ -61,11 +67,17 @@ class WaitingQueue:
         bisect.insort(tenant.requests, request, key=_rank)
         self._count(tenant, request, 1)
 
-    def first(self) -> Request:
-        if len(self._tenants) == 1:
-            return next(iter(self._tenants.values())).requests[0]
+    def heads(self) -> list[Request]:
+        """Each tenant's next request, in the order of their turns."""
         waiting = (tenant for tenant in self._tenants.values() if tenant.requests)
-        return min(waiting, key=lambda t: (_is_new(t.requests[0]), t.served)).requests[0]
+        return [tenant.requests[0] for tenant in sorted(waiting, key=_turn)]
+
+    def first(self, but: Container[str]) -> Request | None:
+        """The request whose turn it is, passing over some tenants."""
+        waiting = [t for name, t in self._tenants.items() if t.requests and name not in but]
+        if len(waiting) > 1:
+            return min(waiting, key=_turn).requests[0]
+        return waiting[0].requests[0] if waiting else None
 
     def admit(self, request: Request, new_tokens: int) -> None:
         """Remove `request`, and charge its tenant for the tokens that it will compute."""

@@ -5,12 +5,12 @@ from typing import Any
 
 import orjson
 
-from gateway.api.exchange import frame
-from gateway.api.messages.errors import error_body
-from gateway.errors import ApiError
-from gateway.events import CallArguments, CallOpened, Ended, Event, Text, Thought, Usage
-from gateway.prompt.arguments import whole_object
-from protocol.anthropic import MessagesBody
+from trunkline.gateway.api.base.errors import anthropic_error
+from trunkline.gateway.api.base.exchange import frame
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.events import CallArguments, CallOpened, Ended, Event, Text, Thought, Usage
+from trunkline.gateway.prompt.arguments import whole_object
+from trunkline.protocol.anthropic import MessagesBody
 
 # Clients insist on a signature and send it back. Nothing here needs to verify one.
 _SIGNATURE = "dHJ1bmtsaW5l"
@@ -70,7 +70,7 @@ class Reply:
         )
 
     def failure(self, error: ApiError) -> bytes:
-        return frame(error_body(error), "error")
+        return frame(anthropic_error(error), "error")
 
     def _starts_block(self, event: Event) -> bool:
         """Note what the event begins or ends."""

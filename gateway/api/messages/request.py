@@ -5,12 +5,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.api.body import convert, refuse_unsupported
-from gateway.api.extras import base_request
-from gateway.api.naming import required, unsupported_type
-from gateway.api.turns import Turns
-from gateway.errors import ApiError
-from gateway.request import (
+from trunkline.gateway.api.base.body import convert, refuse_unsupported
+from trunkline.gateway.api.base.errors import required, unsupported_type
+from trunkline.gateway.api.base.fields import base_request
+from trunkline.gateway.api.base.tools import UNREADABLE, note_left_out
+from trunkline.gateway.api.base.turns import Turns
+from trunkline.gateway.api.messages.tools import MessagesTools
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.request import (
     Caller,
     Conversation,
     Format,
@@ -18,11 +20,9 @@ from gateway.request import (
     PastCall,
     Reasoning,
     Request,
-    Tool,
-    ToolChoice,
 )
-from gateway.sampling import check_range
-from protocol.anthropic import ContentBlock, MessagesBody, ToolDefinition, Turn
+from trunkline.gateway.sampling import check_range
+from trunkline.protocol.anthropic import ContentBlock, MessagesBody, Turn
 
 FIELD_NAMES = {
     "stop": "stop_sequences",
@@ -43,32 +43,36 @@ def read_request(fields: dict[str, Any], caller: Caller) -> tuple[MessagesBody, 
     # Agents ask for more tokens than most open models' contexts hold.
     stop = (*(body.stop_sequences or ()), *request.options.stop)
     options = replace(request.options, stop=stop, fit_context=True)
-    return body, replace(request, prompts=(_conversation(body),), options=options)
+    tools = MessagesTools(body.tools or [], body.tool_choice)
+    conversation = _conversation(body, tools)
+    note_left_out(tools.left_out.values(), caller)
+    return body, replace(request, prompts=(conversation,), options=options)
 
 
-def _conversation(body: MessagesBody) -> Conversation:
+def _conversation(body: MessagesBody, tools: MessagesTools) -> Conversation:
     turns = Turns()
     for k, block in enumerate(_blocks(body.system)):
         text = _text(block, f"system[{k}]")
         if text and ("\n" in text or not text.startswith(_BILLING_LINE)):
             turns.say("system", text)
     for k, turn in enumerate(body.messages):
-        _add(turns, turn, f"messages[{k}].content")
+        _add(turns, tools, turn, f"messages[{k}].content")
     messages = turns.messages()
     if messages and messages[-1] == Message("assistant"):  # an empty prefill
         messages = messages[:-1]
     if not body.messages or not messages:
         raise ApiError("`messages` must hold at least one message.", param="messages")
+    choice = tools.choice()
     return Conversation(
         messages,
-        tuple(_tool(tool, f"tools[{k}]") for k, tool in enumerate(body.tools or ())),
-        _tool_choice(body),
+        tuple(tools.tools.values()),
+        choice,
         body.chat_template_kwargs or {},
         continue_final_message=messages[-1].role == "assistant" and not messages[-1].calls,
     )
 
 
-def _add(turns: Turns, turn: Turn, field: str) -> None:
+def _add(turns: Turns, tools: MessagesTools, turn: Turn, field: str) -> None:
     for k, block in enumerate(_blocks(turn.content) or _blocks("")):
         at = f"{field}[{k}]"
         match turn.role, block.type:
@@ -82,7 +86,11 @@ def _add(turns: Turns, turn: Turn, field: str) -> None:
                 turns.call(PastCall(call_id, name, arguments))
             case "user", "tool_result":
                 call_id = required(block.tool_use_id, f"{at}.tool_use_id")
-                turns.answer(call_id, _result(block, f"{at}.content"), at)
+                turns.answer(call_id, _result(block, tools, f"{at}.content"), at)
+            case "system" | "user", "tool_addition" | "tool_removal":
+                turns.say(turn.role, tools.change(block, at))
+            case "system" | "user", "tool_reference":
+                turns.say(turn.role, _result_part(block, tools, at))
             case _, "thinking" | "redacted_thinking" | "tool_use" | "tool_result":
                 problem = f"A {turn.role} message cannot hold the {block.type} block `{at}`."
                 raise ApiError(problem, param=at)
@@ -90,13 +98,22 @@ def _add(turns: Turns, turn: Turn, field: str) -> None:
                 turns.say(turn.role, _text(block, at))
 
 
-def _result(block: ContentBlock, at: str) -> str:
+def _result(block: ContentBlock, tools: MessagesTools, at: str) -> str:
     content = block.content
     if not isinstance(content, str):
         blocks = convert(content or [], list[ContentBlock], at)
-        content = "\n".join(_text(one, f"{at}[{k}]") for k, one in enumerate(blocks))
+        content = "\n".join(_result_part(b, tools, f"{at}[{k}]") for k, b in enumerate(blocks))
     failed = block.is_error or block.status == "failed"
     return f"Error: {content}" if failed else content  # templates have no such flag
+
+
+def _result_part(block: ContentBlock, tools: MessagesTools, at: str) -> str:
+    match block.type, block.source:
+        case "tool_reference", _:
+            return tools.load(required(block.tool_name, f"{at}.tool_name"))
+        case ("image", _) | ("document", {"type": "base64" | "url" | "file"}):
+            return UNREADABLE
+    return _text(block, at)
 
 
 def _blocks(content: str | list[ContentBlock] | None) -> list[ContentBlock]:
@@ -107,23 +124,6 @@ def _text(block: ContentBlock, at: str) -> str:
     if block.type != "text":
         raise unsupported_type(block.type, at, _ONLY_TEXT)
     return required(block.text, f"{at}.text")
-
-
-def _tool(tool: ToolDefinition, at: str) -> Tool:
-    if tool.type and tool.type != "custom":
-        raise unsupported_type(tool.type, at, "only tools with their own `input_schema`")
-    name = required(tool.name, f"{at}.name")
-    return Tool(name, tool.description, tool.input_schema, bool(tool.strict))
-
-
-def _tool_choice(body: MessagesBody) -> ToolChoice:
-    choice = body.tool_choice
-    if choice is None:
-        return ToolChoice()
-    if choice.type == "tool":
-        return ToolChoice("required", (required(choice.name, "tool_choice.name"),), parallel=False)
-    parallel = not choice.disable_parallel_tool_use
-    return ToolChoice("required" if choice.type == "any" else choice.type, parallel=parallel)
 
 
 def _format(body: MessagesBody) -> Format | None:

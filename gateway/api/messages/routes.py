@@ -4,20 +4,19 @@ from functools import partial
 
 from starlette.routing import Route
 
-from gateway.api.exchange import Exchange, route
-from gateway.api.messages.errors import error_body
-from gateway.api.messages.reply import Reply
-from gateway.api.messages.request import FIELD_NAMES, read_request
-from gateway.api.naming import renaming, required
-from gateway.core import Core
+from trunkline.gateway.api.base.errors import anthropic_error, renaming, required
+from trunkline.gateway.api.base.exchange import Exchange, route
+from trunkline.gateway.api.messages.reply import Reply
+from trunkline.gateway.api.messages.request import FIELD_NAMES, read_request
+from trunkline.gateway.core import Core
 
 PATH = "/v1/messages"
 
 
 def routes(core: Core) -> list[Route]:
     return [
-        route(PATH, partial(_create, core), shape=error_body),
-        route(f"{PATH}/count_tokens", partial(_count_tokens, core), shape=error_body),
+        route(PATH, partial(_create, core), shape=anthropic_error),
+        route(f"{PATH}/count_tokens", partial(_count_tokens, core), shape=anthropic_error),
     ]
 
 

@@ -8,18 +8,19 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, TypeVar
 
-from gateway.api.exchange import Exchange, frame
-from gateway.api.naming import renaming
-from gateway.api.native.outputs import Outputs
-from gateway.api.native.request import read_prompts
-from gateway.api.openai.envelope import DONE, failure
-from gateway.core import Core
-from gateway.errors import ApiError
-from gateway.request import Request
-from protocol.native import GenerateBody
+from trunkline.gateway.api.base.errors import renaming
+from trunkline.gateway.api.base.exchange import Exchange, frame
+from trunkline.gateway.api.native.outputs import Outputs
+from trunkline.gateway.api.native.request import read_prompts
+from trunkline.gateway.api.openai.envelope import DONE, encoded, failure
+from trunkline.gateway.core import Core
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.request import Request
+from trunkline.protocol.native import GenerateBody
 
 T = TypeVar("T")
 
+_LONG_FRAME_BYTES = 16384
 _FIELD_NAMES = {
     "logprobs": "top_logprobs_num",
     "max_tokens": "max_new_tokens",
@@ -43,22 +44,27 @@ async def serve(core: Core, exchange: Exchange) -> None:
             await _stream(exchange, parts, numbered)
             return
         for part in parts:
-            part.add(await part.generation.rest())
-    results = [part.result(choice) for part in parts for choice in range(len(part))]
-    await exchange.reply(results if numbered else results[0])
+            async for events in part.generation.in_batches(whole=True):
+                part.add(events)
+
+    def build() -> object:
+        results = [encoded(part.result(choice)) for part in parts for choice in range(len(part))]
+        return results if numbered else results[0]
+
+    await exchange.reply_built(build, large=any(body.return_logprob for body, _ in prompts))
 
 
 async def _stream(exchange: Exchange, parts: list[Outputs], numbered: bool) -> None:
     writing = asyncio.Lock()
 
     async def send(part: Outputs, first: int) -> None:
-        async for events in part.generation:
-            data = b"".join(
-                frame(part.result(choice) | ({"index": first + choice} if numbered else {}))
-                for choice in part.add(events)
-            )
+        async for events in part.generation.in_batches():
             async with writing:
-                await exchange.write(data)
+                for choice in part.add(events):
+                    index = {"index": first + choice} if numbered else {}
+                    await exchange.write(data := frame(part.result(choice) | index))
+                    if len(data) > _LONG_FRAME_BYTES:  # each repeats all of its answer so far
+                        await asyncio.sleep(0)
 
     await exchange.open_stream()
     ending = DONE

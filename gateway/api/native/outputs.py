@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from gateway.events import Ended, Event, Logprobs, Text, TokenLogprob
-from gateway.generation import Generation
-from protocol.native import GenerateBody
+from trunkline.gateway.events import Ended, Event, Logprobs, Text, TokenLogprob
+from trunkline.gateway.generation import Generation
+from trunkline.protocol.native import GenerateBody
 
 Entry = tuple[float | None, int, str | None]  # logprob, token id, and its text if asked for
 
@@ -18,10 +18,10 @@ class _Scores(Struct):
 
 
 class _Output:
-    def __init__(self, ids: list[int]) -> None:
+    def __init__(self, ids: list[int], prompt: _Scores) -> None:
         self.ids = ids  # the choice's own list, which grows
         self.text = ""
-        self.scores = {"input": _Scores(), "output": _Scores()}
+        self.scores = {"input": prompt, "output": _Scores()}
         self.ending: dict[str, Any] | None = None
 
 
@@ -29,7 +29,8 @@ class Outputs:
     def __init__(self, body: GenerateBody, generation: Generation, started: float) -> None:
         self.generation = generation
         self._body = body
-        self._outputs = [_Output(choice.ids) for choice in generation.choices]
+        prompt = _Scores()  # the same for every choice
+        self._outputs = [_Output(choice.ids, prompt) for choice in generation.choices]
         self._started = started
 
     def __len__(self) -> int:
@@ -44,7 +45,7 @@ class Outputs:
                     output.text += event.text
                 case Logprobs(of_prompt=False):
                     self._score(output.scores["output"], event.tokens)
-                case Logprobs() if tokens := event.tokens[self._body.logprob_start_len :]:
+                case Logprobs(choice=0) if tokens := event.tokens[self._body.logprob_start_len :]:
                     # Clients skip the first token by its null, wherever the scoring starts.
                     tokens[0] = TokenLogprob(tokens[0].id, tokens[0].data, None)
                     self._score(output.scores["input"], tokens)

@@ -4,13 +4,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.api.body import convert, refuse_unsupported
-from gateway.api.openai.fields import UNSUPPORTED, to_options, to_request
-from gateway.core import MAX_CHOICES
-from gateway.errors import ApiError
-from gateway.request import Caller, Reasoning, Request
-from protocol.native import GenerateBody, NativeSampling
-from protocol.openai import GenerationBody
+from trunkline.gateway.api.base.body import convert, refuse_unsupported
+from trunkline.gateway.api.base.fields import UNSUPPORTED, to_options, to_request
+from trunkline.gateway.core import MAX_CHOICES
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.request import Caller, Reasoning, Request
+from trunkline.protocol.native import GenerateBody, NativeSampling
+from trunkline.protocol.openai import GenerationBody
 
 _UNSUPPORTED = UNSUPPORTED | {
     "audio_data": ([],),

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from starlette.routing import Route
 
-from gateway.api.body import convert
-from gateway.api.exchange import Exchange, route
-from gateway.api.native import generate, tokens
-from gateway.core import MAX_NAME_CHARACTERS, Core
-from gateway.errors import ApiError
-from protocol.native import AbortBody
-from shared.launch import GatewayLaunch
-from shared.settings import Settings
-from shared.settings.declare import public_values
+from trunkline.gateway.api.base.body import convert
+from trunkline.gateway.api.base.exchange import Exchange, route
+from trunkline.gateway.api.native import generate, tokens
+from trunkline.gateway.core import MAX_NAME_CHARACTERS, Core
+from trunkline.gateway.errors import ApiError
+from trunkline.protocol.native import AbortBody
+from trunkline.shared.launch import GatewayLaunch
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.declare import public_values
 
 
 def routes(core: Core, launch: GatewayLaunch) -> list[Route]:

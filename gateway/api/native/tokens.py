@@ -3,20 +3,24 @@
 import asyncio
 from typing import Any
 
-from gateway.api.body import convert
-from gateway.api.exchange import Exchange
-from gateway.api.openai import chat
-from gateway.core import MAX_CHOICES, Core
-from gateway.errors import ApiError
-from gateway.request import Caller, Options, Request
-from protocol.native import DetokenizeBody, TokenizeBody
+from trunkline.gateway.api.base.body import convert
+from trunkline.gateway.api.base.exchange import Exchange
+from trunkline.gateway.api.openai import chat
+from trunkline.gateway.core import MAX_CHOICES, Core
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.request import Caller, Options, Request
+from trunkline.protocol.native import DetokenizeBody, TokenizeBody
+
+_ID_BYTES, _NAME_BYTES = 48, 72  # of memory, for each token of a reply
 
 
 async def tokenize(core: Core, exchange: Exchange) -> None:
     body, requests = await exchange.read(_read_texts)
-    batch = []
+    batch, size = [], 0
     for request in requests:
         batch.append(await core.prompt_ids(request))
+        size += len(batch[-1]) * (_ID_BYTES + _NAME_BYTES * bool(body.return_token_strs))
+        exchange.hold(size)
         await asyncio.sleep(0)  # a long list takes turns with the streams
     columns: dict[str, list[Any]] = {"tokens": batch, "count": [len(ids) for ids in batch]}
     if body.return_token_strs:

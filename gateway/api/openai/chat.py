@@ -4,15 +4,24 @@ from typing import Any
 
 import orjson
 
-from gateway.api.body import convert, refuse_unsupported
-from gateway.api.exchange import Exchange
-from gateway.api.fold import Answer, fold
-from gateway.api.openai.conversation import to_conversation, to_reasoning
-from gateway.api.openai.envelope import Envelope, ending, failure, logprob_entry, new_id
-from gateway.api.openai.fields import UNSUPPORTED, to_options, to_request
-from gateway.core import Core
-from gateway.errors import ApiError
-from gateway.events import (
+from trunkline.gateway.api.base.body import convert, refuse_unsupported
+from trunkline.gateway.api.base.exchange import Exchange
+from trunkline.gateway.api.base.fields import UNSUPPORTED, to_options, to_request
+from trunkline.gateway.api.base.fold import Answer, fold
+from trunkline.gateway.api.base.tools import InputReader
+from trunkline.gateway.api.openai.conversation import to_conversation, to_reasoning
+from trunkline.gateway.api.openai.envelope import (
+    Envelope,
+    apply_settings,
+    encoded,
+    ending,
+    failure,
+    logprob_entry,
+    new_id,
+)
+from trunkline.gateway.core import Core
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.events import (
     CallArguments,
     CallOpened,
     Ended,
@@ -22,10 +31,9 @@ from gateway.events import (
     Thought,
     TokenLogprob,
 )
-from gateway.request import Caller, Request
-from gateway.sampling import check_range
-from protocol.openai import ChatBody
-from protocol.sampling import MAX_TOP_LOGPROBS
+from trunkline.gateway.request import Caller, Request
+from trunkline.gateway.sampling import check_range
+from trunkline.protocol.openai import ChatBody
 
 _UNSUPPORTED = UNSUPPORTED | {
     "add_special_tokens": (False,),
@@ -45,6 +53,7 @@ _TEXT = b'{"index":%d,"delta":{"content":%b},"finish_reason":null}'
 
 async def serve(core: Core, exchange: Exchange) -> None:
     body, request = await exchange.read(read_request)
+    apply_settings(body, core.settings)
     generation = await core.start(request)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     envelope = Envelope(kind, core.model_of(generation), body, generation)
@@ -63,7 +72,6 @@ def read_request(fields: dict[str, Any], caller: Caller) -> tuple[ChatBody, Requ
     body = convert(fields, ChatBody)
     check_range("max_tokens", body.max_tokens, 1)
     check_range("max_completion_tokens", body.max_completion_tokens, 1)
-    check_range("top_logprobs", body.top_logprobs, 0, MAX_TOP_LOGPROBS)
     if body.top_logprobs and not body.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
     options = to_options(body, (body.top_logprobs or 0) if body.logprobs else None)
@@ -77,6 +85,7 @@ class _Stream:
         self._body = body
         self._choices = choices
         self._logprobs: dict[int, list[TokenLogprob]] = {}  # waiting for their choice's next frame
+        self._inputs: dict[int, InputReader | None] = {}  # of each choice's last call, if custom
         self.closing = envelope.closing
         self.failure = failure
 
@@ -96,23 +105,27 @@ class _Stream:
         return b"".join(frames)
 
     def _chunk(self, event: Event) -> dict[str, Any]:
-        chunk = {"index": event.choice, "delta": _delta(event), "finish_reason": None}
+        chunk = {"index": event.choice, "delta": self._delta(event), "finish_reason": None}
         if tokens := self._logprobs.pop(event.choice, None):
             chunk["logprobs"] = _logprobs(tokens, self._body)
         return chunk | ending(event) if isinstance(event, Ended) else chunk
 
-
-def _delta(event: Event) -> dict[str, Any]:
-    match event:
-        case Text():
-            return {"content": event.text}
-        case Thought():
-            return {"reasoning_content": event.text, "reasoning": event.text}
-        case CallOpened():
-            return {"tool_calls": [{"index": event.index, **_call(event.id, event.name, "")}]}
-        case CallArguments():
-            return {"tool_calls": [{"index": event.index, "function": {"arguments": event.text}}]}
-    return {}
+    def _delta(self, event: Event) -> dict[str, Any]:
+        match event:
+            case Text():
+                return {"content": event.text}
+            case Thought():
+                return {"reasoning_content": event.text, "reasoning": event.text}
+            case CallOpened():
+                call = _call(event.id, event.name, "", self._body)
+                self._inputs[event.choice] = InputReader() if "custom" in call else None
+            case CallArguments() if reader := self._inputs[event.choice]:
+                call = {"custom": {"input": reader.feed(event.text)}}
+            case CallArguments():
+                call = {"function": {"arguments": event.text}}
+            case _:
+                return {}
+        return {"tool_calls": [{"index": event.index, **call}]}
 
 
 def _choice(answer: Answer, body: ChatBody) -> dict[str, Any]:
@@ -121,7 +134,7 @@ def _choice(answer: Answer, body: ChatBody) -> dict[str, Any]:
     if answer.thought:
         message["reasoning_content"] = message["reasoning"] = answer.thought
     if answer.calls:
-        message["tool_calls"] = [_call(c.id, c.name, c.arguments) for c in answer.calls]
+        message["tool_calls"] = [_call(c.id, c.name, c.arguments, body) for c in answer.calls]
     logprobs = _logprobs(answer.logprobs, body) if body.logprobs else None
     ended = answer.ended
     return {"index": ended.choice, "message": message, "logprobs": logprobs, **ending(ended)}
@@ -132,10 +145,14 @@ def _no_content(body: ChatBody) -> str | None:
     return None if body.tools else ""
 
 
-def _call(id_: str, name: str, arguments: str) -> dict[str, Any]:
+def _call(id_: str, name: str, arguments: str, body: ChatBody) -> dict[str, Any]:
+    if any(t.custom and not t.function and t.custom.name == name for t in body.tools or ()):
+        text = InputReader().feed(arguments)
+        return {"id": id_, "type": "custom", "custom": {"name": name, "input": text}}
     return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _logprobs(tokens: list[TokenLogprob], body: ChatBody) -> dict[str, Any]:
-    content = [logprob_entry(token, body.return_tokens_as_token_ids) for token in tokens]
+    by_id = body.return_tokens_as_token_ids
+    content = [encoded(logprob_entry(token, by_id)) for token in tokens]
     return {"content": content, "refusal": None}

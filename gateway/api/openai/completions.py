@@ -6,15 +6,23 @@ from typing import Any
 import orjson
 from msgspec.structs import replace
 
-from gateway.api.body import convert, refuse_unsupported
-from gateway.api.exchange import Exchange
-from gateway.api.fold import fold
-from gateway.api.openai.envelope import Envelope, ending, failure, new_id, token_name
-from gateway.api.openai.fields import UNSUPPORTED, to_options, to_request
-from gateway.core import Core
-from gateway.events import Ended, Event, Logprobs, Text, TokenLogprob
-from gateway.request import Caller, Reasoning, Request
-from protocol.openai import CompletionBody
+from trunkline.gateway.api.base.body import convert, refuse_unsupported
+from trunkline.gateway.api.base.exchange import Exchange
+from trunkline.gateway.api.base.fields import UNSUPPORTED, to_options, to_request
+from trunkline.gateway.api.base.fold import fold
+from trunkline.gateway.api.openai.envelope import (
+    Envelope,
+    apply_settings,
+    encoded,
+    ending,
+    failure,
+    new_id,
+    token_name,
+)
+from trunkline.gateway.core import Core
+from trunkline.gateway.events import Ended, Event, Logprobs, Text, TokenLogprob
+from trunkline.gateway.request import Caller, Reasoning, Request
+from trunkline.protocol.openai import CompletionBody
 
 _UNSUPPORTED = UNSUPPORTED | {"suffix": ("",)}
 _DEFAULT_MAX_TOKENS = 16
@@ -23,10 +31,12 @@ _TEXT = b'{"index":%d,"text":%b,"logprobs":null,"finish_reason":null}'
 
 async def serve(core: Core, exchange: Exchange) -> None:
     body, request = await exchange.read(read_request)
+    apply_settings(body, core.settings)
     with await core.start(request) as generation:
         echoes = [await _echo(core, prompt, request) for prompt in request.prompts if body.echo]
+        exchange.hold(sum(map(len, echoes)) * request.options.n)
         envelope = Envelope("text_completion", core.model_of(generation), body, generation)
-        hidden = core.vocabulary.special if request.options.skip_special_tokens else frozenset()
+        hidden = core.decoder.special if request.options.skip_special_tokens else frozenset()
         choices = [
             _Choice(k, echoes[k // request.options.n] if echoes else "", body, hidden)
             for k in range(len(generation.choices))
@@ -101,7 +111,7 @@ class _Choice:
             "top_logprobs": [
                 None
                 if token.value is None
-                else {token_name(t, by_id): t.value for t in (*token.top, token)}
+                else encoded({token_name(t, by_id): t.value for t in (*token.top, token)})
                 for token in tokens
             ],
             "text_offset": list(map(self._advance, tokens)),

@@ -2,12 +2,29 @@
 
 import json
 
-from gateway.errors import ApiError
-from gateway.request import Conversation, Message, PastCall, Reasoning, Tool, ToolChoice
-from gateway.sampling import check_range
-from protocol.openai import ChatBody, ChatMessage, ContentPart, Function, FunctionTool, ToolCall
+from trunkline.gateway.api.base.errors import required
+from trunkline.gateway.api.base.tools import UNREADABLE, custom_call, custom_tool
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.request import (
+    Conversation,
+    InputGrammar,
+    Message,
+    PastCall,
+    Reasoning,
+    Tool,
+    ToolChoice,
+)
+from trunkline.gateway.sampling import check_range
+from trunkline.protocol.openai import (
+    ChatBody,
+    ChatMessage,
+    ChatTool,
+    ContentPart,
+    ToolCall,
+)
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA_PARTS = ("image_url", "input_image", "image", "input_audio", "file")
 
 
 def to_conversation(body: ChatBody) -> Conversation:
@@ -19,10 +36,9 @@ def to_conversation(body: ChatBody) -> Conversation:
     kwargs = body.chat_template_kwargs or {}
     if body.documents is not None:
         kwargs = {**kwargs, "documents": body.documents}
-    functions = _functions(body.tools or [], "tools")
     return Conversation(
         tuple([_message(message, k) for k, message in enumerate(body.messages)]),
-        tuple([Tool(f.name, f.description, f.parameters, bool(f.strict)) for f in functions]),
+        _tools(body.tools or [], "tools"),
         _tool_choice(body),
         kwargs,
         continue_final_message=bool(body.continue_final_message),
@@ -42,26 +58,30 @@ def to_reasoning(body: ChatBody) -> Reasoning:
 
 
 def _message(message: ChatMessage, position: int) -> Message:
-    content = message.content
+    content, role = message.content, message.role
     if isinstance(content, list):
         field = f"messages[{position}].content"
-        content = "\n".join([_part_text(part, field) for part in content])
+        content = "\n".join([_part_text(part, role, field) for part in content])
+    elif content is None and role == "user":
+        required(content, f"messages[{position}].content")
     reasoning = message.reasoning_content
     return Message(
         message.role,
         content or message.refusal or "",
         message.reasoning if reasoning is None else reasoning,
-        tuple(map(_past_call, message.tool_calls or ())),
+        tuple([_past_call(call, position) for call in message.tool_calls or ()]),
         message.tool_call_id,
         message.name,
     )
 
 
-def _part_text(part: ContentPart | str, field: str) -> str:
+def _part_text(part: ContentPart | str, role: str, field: str) -> str:
     if isinstance(part, str):
         return part
     if part.type == "refusal":
         return part.refusal or ""
+    if part.type in _MEDIA_PARTS and role == "tool":
+        return UNREADABLE
     if part.type not in _TEXT_PARTS:
         raise ApiError(
             f"`{field}` has a part of type {part.type[:50]!r}. This server takes text only: no "
@@ -73,18 +93,30 @@ def _part_text(part: ContentPart | str, field: str) -> str:
     return part.text
 
 
-def _past_call(call: ToolCall) -> PastCall:
-    arguments = call.function.arguments
+def _past_call(call: ToolCall, position: int) -> PastCall:
+    if call.custom and not call.function:
+        return custom_call(call.id or "", call.custom.name, call.custom.input or "")
+    function = required(call.function, f"messages[{position}].tool_calls.function")
+    arguments = function.arguments
     if isinstance(arguments, dict):
         arguments = json.dumps(arguments, ensure_ascii=False)
-    return PastCall(call.id or "", call.function.name, arguments or "")
+    return PastCall(call.id or "", function.name, arguments or "")
 
 
-def _functions(tools: list[FunctionTool], field: str) -> list[Function]:
-    functions = [tool.function for tool in tools if tool.function is not None]
-    if len(functions) < len(tools):
-        raise ApiError(f"Each entry of `{field}` needs a `function`.", param=field)
-    return functions
+def _tools(tools: list[ChatTool], field: str) -> tuple[Tool, ...]:
+    return tuple([_tool(tool, field, k) for k, tool in enumerate(tools)])
+
+
+def _tool(tool: ChatTool, field: str, position: int) -> Tool:
+    if function := tool.function:
+        return Tool(function.name, function.description, function.parameters, bool(function.strict))
+    if tool.custom is None:
+        raise ApiError(f"Each entry of `{field}` needs a `function` or a `custom`.", param=field)
+    form, grammar = tool.custom.format, None
+    if form and form.type == "grammar":
+        given = required(form.grammar, f"{field}[{position}].custom.format.grammar")
+        grammar = InputGrammar(given.syntax, given.definition)
+    return custom_tool(tool.custom.name, tool.custom.description, grammar)
 
 
 def _tool_choice(body: ChatBody) -> ToolChoice:
@@ -92,8 +124,10 @@ def _tool_choice(body: ChatBody) -> ToolChoice:
     if isinstance(choice, str):
         return ToolChoice(choice, parallel=parallel)
     if allowed := choice.allowed_tools:
-        functions = _functions(allowed.tools, "tool_choice.allowed_tools.tools")
-        return ToolChoice(allowed.mode, tuple(function.name for function in functions), parallel)
-    if choice.function is None:
-        raise ApiError("`tool_choice` needs `function` or `allowed_tools`.", param="tool_choice")
-    return ToolChoice("required", (choice.function.name,), parallel=False)
+        tools = _tools(allowed.tools, "tool_choice.allowed_tools.tools")
+        return ToolChoice(allowed.mode, tuple(tool.name for tool in tools), parallel)
+    if (named := choice.function or choice.custom) is None:
+        raise ApiError(
+            "`tool_choice` needs `function`, `custom` or `allowed_tools`.", param="tool_choice"
+        )
+    return ToolChoice("required", (named.name,), parallel=False)

@@ -6,12 +6,13 @@ from typing import Any
 
 import orjson
 
-from gateway.api.errors import openai_error
-from gateway.api.exchange import frame
-from gateway.errors import ApiError
-from gateway.events import Ended, TokenLogprob
-from gateway.generation import Generation
-from protocol.openai import GenerationBody
+from trunkline.gateway.api.base.errors import openai_error
+from trunkline.gateway.api.base.exchange import frame
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.events import Ended, TokenLogprob
+from trunkline.gateway.generation import Generation
+from trunkline.protocol.openai import GenerationBody, StreamOptions
+from trunkline.shared.settings.api import ApiSettings
 
 DONE = b"data: [DONE]\n\n"
 
@@ -56,6 +57,15 @@ class Envelope:
         }
 
 
+def apply_settings(body: GenerationBody, settings: ApiSettings) -> None:
+    """Write into a body what the operator has chosen of an answer's form."""
+    if settings.enable_force_include_usage:
+        body.stream_options = body.stream_options or StreamOptions()
+        body.stream_options.include_usage = True
+    if body.return_tokens_as_token_ids is None:
+        body.return_tokens_as_token_ids = settings.return_tokens_as_token_ids
+
+
 def new_id(prefix: str) -> str:
     """An answer's id is its request's name, so that a client can abort it by what it has read."""
     return f"{prefix}-{os.urandom(12).hex()}"
@@ -69,6 +79,11 @@ def failure(error: ApiError) -> bytes:
 def ending(ended: Ended) -> dict[str, Any]:
     """How a choice ended. SGLang's name for what stopped it is `matched_stop`."""
     return {"finish_reason": ended.reason, "matched_stop": ended.matched_stop}
+
+
+def encoded(value: Any) -> orjson.Fragment:
+    """One of the many parts of a large reply, which then takes less memory and is only copied."""
+    return orjson.Fragment(bytes(memoryview(orjson.dumps(value))))  # without its spare capacity
 
 
 def logprob_entry(token: TokenLogprob, by_id: bool | None = False) -> dict[str, Any]:

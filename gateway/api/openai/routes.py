@@ -5,9 +5,9 @@ from typing import Any
 
 from starlette.routing import Route
 
-from gateway.api.exchange import Exchange, route
-from gateway.api.openai import chat, completions
-from gateway.core import Core
+from trunkline.gateway.api.base.exchange import Exchange, route
+from trunkline.gateway.api.openai import chat, completions
+from trunkline.gateway.core import Core
 
 
 def routes(core: Core) -> list[Route]:

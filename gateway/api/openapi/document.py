@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 from starlette.routing import Route
 
-from gateway.api.exchange import Exchange, route
-from gateway.api.openapi.operations import OPERATIONS, Operation
-from gateway.http.access import ADMIN_PREFIXES, OPEN_PATHS
-from protocol.answers import Error
-from protocol.openai import Json
-from shared.version import release
+from trunkline.gateway.api.base.exchange import Exchange, route
+from trunkline.gateway.api.openapi.operations import OPERATIONS, Operation
+from trunkline.gateway.http.access import ADMIN_PREFIXES, OPEN_PATHS
+from trunkline.protocol.answers import Error
+from trunkline.protocol.openai import Json
+from trunkline.shared.version import release
 
 _SCHEMES = {
     "bearer": {"type": "http", "scheme": "bearer"},
@@ -27,12 +27,13 @@ _ABOUT = (
 _ADMIN = "Needs the admin key or, if the server has none, a client on its own machine."
 
 
-def routes() -> list[Route]:
-    return [route("/openapi.json", _serve, ["GET"])]
+def routes(path_prefix: str) -> list[Route]:
+    return [route("/openapi.json", functools.partial(_serve, path_prefix), ["GET"])]
 
 
-async def _serve(exchange: Exchange) -> None:
-    await exchange.reply(await asyncio.to_thread(document))
+async def _serve(path_prefix: str, exchange: Exchange) -> None:
+    servers = [{"url": path_prefix or "/"}]
+    await exchange.reply(await asyncio.to_thread(document) | {"servers": servers})
 
 
 @functools.cache
@@ -102,7 +103,8 @@ def _describe(operation: Operation, method: str, path: str, schemas: _Schemas) -
         described["parameters"] = parameters
     if parts := [schemas.of[part] for part in operation.body]:
         body = parts[0] if len(parts) == 1 else {"allOf": parts}
-        described["requestBody"] = {"required": True, "content": _json(body)}
+        taken = {"multipart/form-data": {"schema": body}} if operation.form else _json(body)
+        described["requestBody"] = {"required": True, "content": taken}
     if path in OPEN_PATHS:
         described["security"] = []
     elif path.startswith(ADMIN_PREFIXES):

@@ -5,12 +5,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from gateway.api.admin import WorkerList, WorkerUrl
-from gateway.api.responses.routes import Page, Retrieval
-from protocol import answers
-from protocol.anthropic import MessagesBody
-from protocol.dashboard import Overview
-from protocol.native import (
+from trunkline.gateway.api.admin import WorkerList, WorkerUrl
+from trunkline.gateway.api.responses.routes import Page, Retrieval
+from trunkline.protocol import answers, batches
+from trunkline.protocol.anthropic import MessagesBody
+from trunkline.protocol.dashboard import Overview
+from trunkline.protocol.native import (
     AbortBody,
     DetokenizeBody,
     GenerateBody,
@@ -19,8 +19,8 @@ from protocol.native import (
     TokenizeBody,
     UnloadAdapterBody,
 )
-from protocol.openai import ChatBody, CompletionBody, GenerationBody, Json
-from protocol.responses import ResponsesBody
+from trunkline.protocol.openai import ChatBody, CompletionBody, GenerationBody, Json
+from trunkline.protocol.responses import ResponsesBody
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Operation:
     answer: Any  # a type, or the media type of what is not JSON
     body: tuple[type[Struct], ...] = ()  # it takes the fields of all of these
     query: type[Struct] | None = None
+    form: bool = False  # the body is a multipart form, not JSON
     streams: bool = False
     status: int = 200
 
@@ -86,6 +87,23 @@ OPERATIONS = {
             query=Page,
         ),
     ),
+    "Batches": (
+        Operation(
+            "POST /v1/files",
+            "Upload a batch's input",
+            batches.File,
+            (batches.UploadForm,),
+            form=True,
+        ),
+        Operation("GET /v1/files", "List files", batches.FileList, query=batches.FilePage),
+        Operation("GET /v1/files/{id}", "Describe a file", batches.File),
+        Operation("DELETE /v1/files/{id}", "Delete a file", batches.FileDeleted),
+        Operation("GET /v1/files/{id}/content", "Download a file", "application/octet-stream"),
+        Operation("POST /v1/batches", "Start a batch", batches.Batch, (batches.BatchBody,)),
+        Operation("GET /v1/batches", "List batches", batches.BatchList, query=batches.BatchPage),
+        Operation("GET /v1/batches/{id}", "Describe a batch", batches.Batch),
+        Operation("POST /v1/batches/{id}/cancel", "Cancel a batch", batches.Batch),
+    ),
     "Anthropic": (
         Operation(
             "POST /v1/messages", "Answer a conversation", answers.Message, _MESSAGES, streams=True
@@ -123,7 +141,7 @@ OPERATIONS = {
         ),
         Operation("GET /model_info /get_model_info", "Describe the model", Json),
         Operation("GET /server_info /get_server_info", "Give the settings in effect", Json),
-        Operation("GET /load", "Count the requests at all workers", answers.ServerLoad),
+        Operation("GET /load", "Count the requests that run or wait", answers.ServerLoad),
         Operation("GET /version", "Name the release", answers.Version),
     ),
     "Probes": (

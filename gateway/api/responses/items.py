@@ -7,13 +7,15 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from gateway.api.naming import required, unsupported_type
-from gateway.api.responses.server_tools import past_call
-from gateway.api.turns import Turns
-from gateway.errors import ApiError
-from gateway.prompt.builder import MAX_MESSAGES
-from gateway.request import Message, PastCall
-from protocol.responses import Item, Part
+from trunkline.gateway.api.base.errors import required, unsupported_type
+from trunkline.gateway.api.base.tools import UNREADABLE, announcement, custom_call
+from trunkline.gateway.api.base.turns import Turns
+from trunkline.gateway.api.responses.server_tools import arguments_text, past_call
+from trunkline.gateway.api.responses.tools import SEARCH, ResponsesTools, flat_name
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.prompt.builder import MAX_MESSAGES
+from trunkline.gateway.request import Message, PastCall
+from trunkline.protocol.responses import Item, Part
 
 SERVER_ITEMS = {
     "mcp_list_tools": "mcpl",
@@ -26,8 +28,17 @@ ID_PREFIXES = {
     "reasoning": "rs",
     "function_call": "fc",
     "function_call_output": "fco",
+    "custom_tool_call": "ctc",
+    "custom_tool_call_output": "ctco",
+    "tool_search_call": "tsc",
+    "tool_search_output": "tso",
+    "additional_tools": "at",
     **SERVER_ITEMS,
 }
+CLIENT_CALLS = ("function_call", "custom_tool_call", "tool_search_call")
+TOOL_ITEMS = ("additional_tools", "tool_search_output")  # these declare tools
+_OUTPUTS = ("function_call_output", "custom_tool_call_output")
+_MEDIA_PARTS = ("input_image", "input_file", "input_audio")
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 
 
@@ -45,11 +56,19 @@ def _check(item: Item, at: str) -> Item:
     match kind:
         case "message":
             required(item.role, f"{at}.role")
-        case "function_call":
+            if item.role == "user":
+                required(item.content, f"{at}.content")
+        case "function_call" | "custom_tool_call":
             required(item.call_id, f"{at}.call_id")
             required(item.name, f"{at}.name")
-        case "function_call_output":
+        case _ if kind in _OUTPUTS:
             required(item.call_id, f"{at}.call_id")
+            if isinstance(item.output, list):
+                stand_in = Part("input_text", UNREADABLE)
+                output = [stand_in if part.type in _MEDIA_PARTS else part for part in item.output]
+                item = replace(item, output=output)
+        case _ if kind in TOOL_ITEMS:
+            required(item.tools, f"{at}.tools")
         case "item_reference":
             required(item.id, f"{at}.id")
         case "mcp_call":
@@ -68,14 +87,21 @@ def _check(item: Item, at: str) -> Item:
                 raise unsupported_type(part.type, f"{at}.{field}[{k}]", only)
             if part.type != "refusal":
                 required(part.text, f"{at}.{field}[{k}].text")
+    if isinstance(item.arguments, dict) and kind != "tool_search_call":
+        item = replace(item, arguments=arguments_text(item))
     return replace(item, type=kind)
 
 
-def to_messages(instructions: str | None, items: Iterable[Item]) -> tuple[Message, ...]:
-    turns = Turns()
+def to_messages(
+    instructions: str | None, items: Iterable[Item], tools: ResponsesTools
+) -> tuple[Message, ...]:
+    """Adds the tools that items declare to `tools`."""
+    turns, begun = Turns(), False
     if instructions:
         turns.say("system", instructions)
     for position, item in enumerate(items):
+        call_id, name = item.call_id or "", flat_name(item.name or "", item.namespace)
+        begun |= item.type != "additional_tools" and item.role not in ("system", "developer")
         match item.type:
             case "message":
                 turns.say(item.role or "user", _text(item.content))
@@ -84,9 +110,19 @@ def to_messages(instructions: str | None, items: Iterable[Item]) -> tuple[Messag
             case "reasoning":
                 turns.think(_text(item.content or item.summary))
             case "function_call":
-                turns.call(PastCall(item.call_id or "", item.name or "", item.arguments or ""))
-            case "function_call_output":
-                turns.answer(item.call_id or "", _text(item.output), "input")
+                turns.call(PastCall(call_id, name, arguments_text(item)))
+            case "custom_tool_call":
+                turns.call(custom_call(call_id, name, item.input or ""))
+            case "function_call_output" | "custom_tool_call_output":
+                turns.answer(call_id, _text(item.output), "input")
+            case "tool_search_call":
+                turns.call(PastCall(call_id, SEARCH, arguments_text(item)))
+            case "tool_search_output":
+                found = tools.add(item.tools or [], "input", late=True)
+                turns.answer(call_id, announcement(found) if found else "No tool matches.", "input")
+            case "additional_tools":
+                if (added := tools.add(item.tools or [], "input", late=begun)) and begun:
+                    turns.say("developer", announcement(added))
             case "mcp_call" | "web_search_call" | "code_interpreter_call":
                 call, result = past_call(item, f"call{position:05}")  # Mistral's have 9 characters
                 turns.call(call)
@@ -109,8 +145,6 @@ def describe(item: Item) -> dict[str, Any]:
     status = "incomplete" if item.status == "incomplete" else "completed"
     head = {"type": item.type, "id": item.id, "status": status}
     match item.type:
-        case kind if kind in SERVER_ITEMS:
-            return head | dict(msgspec.to_builtins(item))
         case "message" if item.role == "assistant":
             content = _parts(item.content, "output_text", annotations=[])
             return head | {"role": item.role, "content": content}
@@ -120,10 +154,12 @@ def describe(item: Item) -> dict[str, Any]:
             content = _parts(item.content, "reasoning_text")
             return head | {"summary": _parts(item.summary, "summary_text"), "content": content}
         case "function_call":
-            arguments = item.arguments or ""
-            return head | {"call_id": item.call_id, "name": item.name, "arguments": arguments}
-    output = item.output if isinstance(item.output, str) else _parts(item.output, "input_text")
-    return head | {"call_id": item.call_id, "output": output}
+            return head | dict(msgspec.to_builtins(item)) | {"arguments": arguments_text(item)}
+        case kind if kind in _OUTPUTS:
+            given = item.output
+            output = given if isinstance(given, str) else _parts(given, "input_text")
+            return head | {"call_id": item.call_id, "output": output}
+    return head | dict(msgspec.to_builtins(item))
 
 
 def _texts(content: str | list[Part] | None) -> list[str]:

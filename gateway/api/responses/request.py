@@ -1,24 +1,26 @@
 """Maps a Responses request onto the internal one."""
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from gateway.api.body import convert, refuse_unsupported
-from gateway.api.extras import base_request
-from gateway.api.naming import required
-from gateway.api.responses.items import check_items, to_messages
-from gateway.api.responses.server_tools import chosen_name, read_server
-from gateway.errors import ApiError
-from gateway.request import Caller, Conversation, Format, Reasoning, Request, Tool, ToolChoice
-from gateway.sampling import check_range
-from protocol.responses import Function, Item, Json, ResponsesBody, TextFormat
+from trunkline.gateway.api.base.body import convert, refuse_unsupported
+from trunkline.gateway.api.base.errors import required
+from trunkline.gateway.api.base.fields import base_request
+from trunkline.gateway.api.base.objects import check_metadata
+from trunkline.gateway.api.base.tools import note_left_out
+from trunkline.gateway.api.responses.items import TOOL_ITEMS, check_items, to_messages
+from trunkline.gateway.api.responses.tools import ResponsesTools, echoed
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.request import Caller, Conversation, Format, Reasoning, Request
+from trunkline.gateway.sampling import check_range
+from trunkline.protocol.responses import Item, ResponsesBody, TextFormat
 
 FIELD_NAMES = {
     "messages": "input",
     "max_tokens": "max_output_tokens",
-    "logprobs": "top_logprobs",
     "reasoning_effort": "reasoning.effort",
 }
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -30,40 +32,48 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Question:
+class ResponsesRequest:
     """A checked request, which may still lack the history that the store holds."""
 
-    def __init__(self, fields: dict[str, Any], caller: Caller) -> None:
+    def __init__(
+        self,
+        fields: dict[str, Any],
+        caller: Caller,
+        has_server: Callable[[str], bool] = lambda _: False,
+    ) -> None:
         refuse_unsupported(fields, _UNSUPPORTED)
         self.body = body = convert(fields, ResponsesBody)
+        self.fields = fields if body.background else {}  # for a gateway that takes it over
         self.stored = body.store is not False
         if body.background and not self.stored:
             raise ApiError("`background` needs `store` to be true.", param="store")
         if not body.input and body.input != "" and not body.previous_response_id:
             raise ApiError("`input` is required.", param="input")
-        _check_metadata(body.metadata or {})
+        check_metadata(body.metadata or {})
         check_range("max_output_tokens", body.max_output_tokens, 1)
         check_range("thinking_budget", body.thinking_budget, 0, 2**31 - 1)
         self.items = check_items(body.input)
         check_range("max_tool_calls", body.max_tool_calls, 1, 2**31 - 1)
-        given = {f"tools[{k}]": tool for k, tool in enumerate(body.tools or ())}
-        functions = {at: _function(tool, at) for at, tool in given.items() if _is_function(tool)}
-        servers = tuple(read_server(tool, at) for at, tool in given.items() if at not in functions)
-        if len({(server.kind, server.label) for server in servers}) < len(servers):
-            raise ApiError("`tools` names the same tool server twice.", param="tools")
-        self._tools = [functions.get(at, tool) for at, tool in given.items()]
-        tools = tuple(
-            Tool(f.name or "", f.description, f.parameters, bool(f.strict))
-            for f in functions.values()
-        )
-        self._conversation = Conversation(
-            (), tools, _tool_choice(body), body.chat_template_kwargs or {}, servers=servers
-        )
+        self.tools = ResponsesTools(has_server)
+        self.tools.add(body.tools or [], "tools")
+        for k, item in enumerate(self.items):  # checked now, while their places are known
+            if item.type in TOOL_ITEMS:
+                ResponsesTools(has_server).add(item.tools or [], f"input[{k}].tools")
         self._request = _request(body, fields, caller)
 
     def request(self, items: list[Item]) -> Request:
-        messages = to_messages(self.body.instructions, items)
-        return replace(self._request, prompts=(replace(self._conversation, messages=messages),))
+        """`tools` gains those that the items declare."""
+        body, tools = self.body, self.tools
+        messages = to_messages(body.instructions, items, tools)
+        conversation = Conversation(
+            messages,
+            tuple(tools.tools.values()),
+            tools.choice(body),
+            body.chat_template_kwargs or {},
+            servers=tuple(tools.servers.values()),
+        )
+        note_left_out(tools.left_out, self._request.caller)
+        return replace(self._request, prompts=(conversation,))
 
     def echo(self, model: str) -> dict[str, Any]:
         """The fields that a response repeats."""
@@ -76,7 +86,7 @@ class Question:
             "background": bool(body.background),
             "metadata": body.metadata or {},
             "user": body.user,
-            "tools": self._tools,
+            "tools": echoed(body.tools or []),
             "max_tool_calls": body.max_tool_calls,
             "tool_choice": body.tool_choice or "auto",
             "parallel_tool_calls": body.parallel_tool_calls is not False,
@@ -112,38 +122,3 @@ def _format(asked: TextFormat | None) -> Format | None:
         return Format("json_object", field="text.format")
     schema = required(asked.schema, "text.format.schema")
     return Format("json_schema", schema, bool(asked.strict), "text.format")
-
-
-def _is_function(tool: Json) -> bool:
-    return tool.get("type") in (None, "function")
-
-
-def _function(tool: Json, at: str) -> Function:
-    function = convert(tool, Function, at)
-    required(function.name, f"{at}.name")
-    return function
-
-
-def _chosen(tool: Json, at: str) -> str:
-    return (_function(tool, at).name or "") if _is_function(tool) else chosen_name(tool, at)
-
-
-def _tool_choice(body: ResponsesBody) -> ToolChoice:
-    choice, parallel = body.tool_choice or "auto", body.parallel_tool_calls is not False
-    if isinstance(choice, str):
-        return ToolChoice(choice, parallel=parallel)
-    if choice.type != "allowed_tools":
-        name = _chosen(msgspec.to_builtins(choice), "tool_choice")
-        return ToolChoice("required", (name,), parallel=False)
-    at = "tool_choice.tools"
-    names = tuple(_chosen(tool, f"{at}[{k}]") for k, tool in enumerate(required(choice.tools, at)))
-    return ToolChoice(choice.mode or "auto", names, parallel, lasting=True)
-
-
-def _check_metadata(metadata: dict[str, str]) -> None:
-    if len(metadata) > 16 or any(len(k) > 64 or len(v) > 512 for k, v in metadata.items()):
-        raise ApiError(
-            "`metadata` holds at most 16 pairs, with keys of up to 64 characters and values of up "
-            "to 512.",
-            param="metadata",
-        )

@@ -1,32 +1,33 @@
 """The routes under /v1/responses."""
 
 import asyncio
-from typing import Annotated, Literal, TypeVar
-from urllib.parse import parse_qsl
+from functools import partial
+from typing import Annotated, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 from starlette.routing import Route
 
-from gateway.api.body import convert
-from gateway.api.exchange import Exchange, route
-from gateway.api.naming import renaming
-from gateway.api.responses.archive import Archive
-from gateway.api.responses.background import SAVE_INTERVAL, Background
-from gateway.api.responses.draft import Draft
-from gateway.api.responses.items import describe
-from gateway.api.responses.narrator import Narrator
-from gateway.api.responses.request import FIELD_NAMES, Question
-from gateway.api.responses.shapes import response_object
-from gateway.core import Core
-from gateway.errors import ApiError
-from gateway.generation import Generation
-from gateway.store.records import Records
-from gateway.tools.loop import ToolLoop
-from gateway.tools.servers import ToolServers
-from protocol.responses import Item
-from protocol.stored import Response
-
-T = TypeVar("T")
+from trunkline.gateway.api.base.errors import renaming
+from trunkline.gateway.api.base.exchange import Exchange, route
+from trunkline.gateway.api.base.objects import list_page
+from trunkline.gateway.api.responses.background import SAVE_INTERVAL, Background
+from trunkline.gateway.api.responses.builder import ResponseBuilder
+from trunkline.gateway.api.responses.items import describe
+from trunkline.gateway.api.responses.request import FIELD_NAMES, ResponsesRequest
+from trunkline.gateway.api.responses.shapes import response_object
+from trunkline.gateway.api.responses.store import ResponseStore
+from trunkline.gateway.api.responses.streamer import ResponseStreamer
+from trunkline.gateway.core import Core
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.generation import Generation
+from trunkline.gateway.store.leases import Leases
+from trunkline.gateway.store.records import Records
+from trunkline.gateway.tools.journal import Journal
+from trunkline.gateway.tools.loop import ToolLoop
+from trunkline.gateway.tools.servers import ToolServers
+from trunkline.protocol.responses import Item
+from trunkline.protocol.stored import Response
 
 
 class Retrieval(Struct):
@@ -40,8 +41,8 @@ class Page(Struct):
     order: Literal["asc", "desc"] = "desc"
 
 
-def routes(core: Core, records: Records, background: Background, tools: ToolServers) -> list[Route]:
-    api = _Api(core, records, background, tools)
+def routes(core: Core, records: Records, leases: Leases, tools: ToolServers) -> list[Route]:
+    api = _Api(core, records, leases, tools)
     return [
         route("/v1/responses", api.create),
         route("/v1/responses/input_tokens", api.count_tokens),
@@ -53,53 +54,55 @@ def routes(core: Core, records: Records, background: Background, tools: ToolServ
 
 
 class _Api:
-    def __init__(
-        self, core: Core, records: Records, background: Background, tools: ToolServers
-    ) -> None:
+    def __init__(self, core: Core, records: Records, leases: Leases, tools: ToolServers) -> None:
         self._core = core
         self._loop = ToolLoop(core, tools)
+        self._read = partial(ResponsesRequest, has_server=tools.may_have)
         self._records = records
-        self._background = background
+        self._background = Background(records, leases, self._loop, self._read)
 
     async def create(self, exchange: Exchange) -> None:
-        archive, question = self._archive(exchange), await exchange.read(Question)
-        body = question.body
-        items = await archive.conversation(body.previous_response_id, question.items)
-        if question.stored:
-            await archive.check()
+        store, asked = self._store(exchange), await exchange.read(self._read)
+        body = asked.body
+        items = await store.conversation(body.previous_response_id, asked.items)
+        exchange.hold(len(msgspec.json.encode(items)))  # a short body may name a long history
+        if asked.stored:
+            await store.check()
+        journal = Journal([]) if body.background else None
         with renaming(FIELD_NAMES):
-            generation = await self._loop.start(question.request(items))
-        exchange.repeatable = generation.driver is None  # a tool server's calls must not run twice
-        draft = Draft(question.echo(self._core.model_of(generation)), generation.usage)
-        if body.background:
-            response = await self._background.start(archive, generation, draft, items)
-            await _show(exchange, archive, response, Retrieval(bool(body.stream)))
+            generation = await self._loop.start(asked.request(items), journal)
+        exchange.repeatable = not asked.tools.servers  # a tool server's calls must not run twice
+        echo = asked.echo(self._core.model_of(generation))
+        builder = ResponseBuilder(echo, generation.usage, asked.tools.callees)
+        if journal is not None:
+            response = await self._background.start(asked, items, generation, builder, journal)
+            await _show(exchange, store, response, Retrieval(bool(body.stream)))
         else:
             answer = _stream if body.stream else _reply
-            await answer(exchange, generation, draft, archive if question.stored else None, items)
+            await answer(exchange, generation, builder, store if asked.stored else None, items)
 
     async def count_tokens(self, exchange: Exchange) -> None:
-        question = await exchange.read(Question)
-        previous = question.body.previous_response_id
-        items = await self._archive(exchange).conversation(previous, question.items)
+        asked = await exchange.read(self._read)
+        previous = asked.body.previous_response_id
+        items = await self._store(exchange).conversation(previous, asked.items)
         with renaming(FIELD_NAMES):
-            count = await self._loop.count_tokens(question.request(items))
+            count = await self._loop.count_tokens(asked.request(items))
         await exchange.reply({"object": "response.input_tokens", "input_tokens": count})
 
     async def retrieve(self, exchange: Exchange) -> None:
-        archive, query = self._archive(exchange), _query(exchange, Retrieval)
-        await _show(exchange, archive, await archive.get(_id(exchange)), query)
+        store, query = self._store(exchange), exchange.query(Retrieval)
+        await _show(exchange, store, await store.get(exchange.id), query)
 
     async def delete(self, exchange: Exchange) -> None:
-        await self._archive(exchange).delete(_id(exchange))
-        await exchange.reply({"id": _id(exchange), "object": "response.deleted", "deleted": True})
+        await self._store(exchange).delete(exchange.id)
+        await exchange.reply({"id": exchange.id, "object": "response.deleted", "deleted": True})
 
     async def cancel(self, exchange: Exchange) -> None:
-        await exchange.reply(response_object(await self._archive(exchange).cancel(_id(exchange))))
+        await exchange.reply(response_object(await self._store(exchange).cancel(exchange.id)))
 
     async def input_items(self, exchange: Exchange) -> None:
-        query = _query(exchange, Page)
-        items = await self._archive(exchange).input_items(_id(exchange))
+        query = exchange.query(Page)
+        items = await self._store(exchange).input_items(exchange.id)
         if query.order == "desc":
             items.reverse()
         if query.after is not None:
@@ -107,84 +110,71 @@ class _Api:
             if query.after not in ids:
                 raise ApiError("`after` is not the id of one of the input items.", param="after")
             items = items[ids.index(query.after) + 1 :]
-        page = items[: query.limit]
-        await exchange.reply(
-            {
-                "object": "list",
-                "data": [describe(item) for item in page],
-                "first_id": page[0].id if page else None,
-                "last_id": page[-1].id if page else None,
-                "has_more": len(items) > len(page),
-            }
-        )
+        page = [describe(item) for item in items[: query.limit + 1]]
+        await exchange.reply(list_page(page, query.limit))
 
-    def _archive(self, exchange: Exchange) -> Archive:
-        return Archive(self._records, exchange.caller.tenant)
+    def _store(self, exchange: Exchange) -> ResponseStore:
+        return ResponseStore(self._records, exchange.caller.tenant)
 
 
 async def _reply(
     exchange: Exchange,
     generation: Generation,
-    draft: Draft,
-    archive: Archive | None,
+    builder: ResponseBuilder,
+    store: ResponseStore | None,
     items: list[Item],
 ) -> None:
     with generation:
-        draft.add(await generation.rest())
-    if archive is not None:
-        await archive.add(draft.response, items)
-    await exchange.reply(response_object(draft.response))
+        async for events in generation.in_batches(whole=True):
+            builder.add(events)
+    if store is not None:
+        await store.add(builder.response, items)
+    await exchange.reply(response_object(builder.response))
 
 
 async def _stream(
     exchange: Exchange,
     generation: Generation,
-    draft: Draft,
-    archive: Archive | None,
+    builder: ResponseBuilder,
+    store: ResponseStore | None,
     items: list[Item],
 ) -> None:
-    narrator, response = Narrator(), draft.response
+    streamer, response = ResponseStreamer(), builder.response
     with generation:
         await exchange.open_stream()
-        await exchange.write(narrator.tell(response))
+        await exchange.write(streamer.events(response))
         try:
-            async for events in generation:
-                draft.add(events)
-                if not generation.done and (data := narrator.tell(response)):
+            async for events in generation.in_batches():
+                builder.add(events)
+                if not generation.done and (data := streamer.events(response)):
                     await exchange.write(data)
         except ApiError as error:
-            draft.fail(error)
+            builder.fail(error)
     # Stored before the last event, since a client may continue from it at once.
-    if archive is not None:
+    if store is not None:
         try:
-            await archive.add(response, items)
+            await store.add(response, items)
         except ApiError as error:
-            draft.fail(error)
-    await exchange.write(narrator.tell(response), last=True)
+            builder.fail(error)
+    await exchange.write(streamer.events(response), last=True)
 
 
-async def _show(exchange: Exchange, archive: Archive, response: Response, how: Retrieval) -> None:
+async def _show(
+    exchange: Exchange, store: ResponseStore, response: Response, how: Retrieval
+) -> None:
     """A stream of it follows the store, so that the client hears only what every gateway knows."""
     if not how.stream:
         await exchange.reply(response_object(response))
         return
-    narrator = Narrator(how.starting_after)
+    streamer = ResponseStreamer(how.starting_after)
     await exchange.open_stream()
-    data = narrator.tell(response)
+    data = streamer.events(response)
     try:
         while response.status == "in_progress":
             await exchange.write(data)
             await asyncio.sleep(SAVE_INTERVAL / 2)
-            response = await archive.get(response.id)
-            data = narrator.tell(response)
+            response = await store.get(response.id)
+            data = streamer.events(response)
     except ApiError as error:
-        data = narrator.interrupt(error)
+        data = streamer.interrupt(error)
     await exchange.write(data, last=True)
-
-
-def _id(exchange: Exchange) -> str:
-    return str(exchange.scope["path_params"]["id"])
-
-
-def _query(exchange: Exchange, shape: type[T]) -> T:
-    return convert(dict(parse_qsl(exchange.scope["query_string"].decode("latin-1"))), shape)

@@ -1,18 +1,19 @@
 """Tools that run on a tool server: how a request asks for them, and the items of their calls."""
 
+import json
 from typing import Any
 
 import orjson
 
-from gateway.api.body import convert, refuse_unsupported
-from gateway.api.naming import required, unsupported_type
-from gateway.errors import ApiError
-from gateway.request import PastCall, ServerKind, ServerTools
-from gateway.tools.toolbox import BUILT_IN, model_name, result_text
-from protocol.responses import Item, Json, ServerTool, ToolNames
-from protocol.stored import Block
+from trunkline.gateway.api.base.body import convert, refuse_unsupported
+from trunkline.gateway.api.base.errors import required
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.request import PastCall, ServerKind, ServerTools
+from trunkline.gateway.tools.toolbox import BUILT_IN, model_name, result_text
+from trunkline.protocol.responses import Item, Json, ServerTool, ToolNames
+from trunkline.protocol.stored import Block
 
-_KINDS: dict[str, ServerKind] = {
+SERVER_KINDS: dict[str, ServerKind] = {
     "mcp": "mcp",
     "code_interpreter": "code_interpreter",
     "web_search": "web_search",
@@ -34,10 +35,8 @@ _ACTIONS = {"search": "search", "open": "open_page", "find": "find_in_page"}
 
 
 def read_server(fields: Json, at: str) -> ServerTools:
-    """`fields` is an entry of `tools` or of `tool_choice` that is no function."""
+    """`fields` is an entry of `tools` or of `tool_choice` whose type is in `SERVER_KINDS`."""
     tool = convert(fields, ServerTool, at)
-    if tool.type not in _KINDS:
-        raise unsupported_type(tool.type, at, "function, mcp, web_search and code_interpreter")
     for name in _ADDRESSES:
         if fields.get(name) is not None:
             raise ApiError(
@@ -50,7 +49,7 @@ def read_server(fields: Json, at: str) -> ServerTools:
         {f"{at}.{name}": value for name, value in fields.items()},
         {f"{at}.{name}": harmless for name, harmless in _UNSUPPORTED.items()},
     )
-    kind = _KINDS[tool.type]
+    kind = SERVER_KINDS[tool.type]
     if kind in BUILT_IN:
         return ServerTools(kind, *BUILT_IN[kind], field=at)
     names = tool.allowed_tools
@@ -91,11 +90,16 @@ def call_fields(block: Block) -> Json:
     return {"action": known | given | {"type": _ACTIONS[block.name]}, "results": results}
 
 
+def arguments_text(item: Item) -> str:
+    given = item.arguments or ""
+    return given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+
+
 def past_call(item: Item, call_id: str) -> tuple[PastCall, str]:
     """The call and its result, as the model is to see them."""
     if item.type == "mcp_call":
         name = model_name("mcp", item.server_label or "", item.name or "")
-        arguments, error = item.arguments or "", item.error
+        arguments, error = arguments_text(item), item.error
         cause = error.get("content", error.get("message")) if isinstance(error, dict) else error
         texts = [item.output if cause is None else cause]
     elif item.type == "code_interpreter_call":

@@ -3,9 +3,12 @@
 import re
 from typing import Any
 
-from gateway.api.responses.items import ID_PREFIXES, SERVER_ITEMS
-from gateway.api.responses.server_tools import call_fields
-from protocol.stored import Block, Response, TokenCounts
+import orjson
+
+from trunkline.gateway.api.responses.items import CLIENT_CALLS, ID_PREFIXES, SERVER_ITEMS
+from trunkline.gateway.api.responses.server_tools import call_fields
+from trunkline.gateway.prompt.arguments import whole_object
+from trunkline.protocol.stored import Block, Response, TokenCounts
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})[0-9a-f]{4,8}")
 
@@ -53,8 +56,8 @@ def output_item(response: Response, index: int) -> dict[str, Any]:
         item["status"] = "completed"
     elif response.status != "in_progress":
         item["status"] = "incomplete"
-    if block.type == "function_call":
-        return item | {"arguments": "".join(block.deltas)}
+    if block.type in CLIENT_CALLS:
+        return item | _client_call(block, "".join(block.deltas))
     return item | {"content": [content_part(block)]}
 
 
@@ -64,11 +67,20 @@ def opened_item(response: Response, index: int) -> dict[str, Any]:
     head = {"type": block.type, "id": item_id(response, index), "status": "in_progress"}
     if block.type in SERVER_ITEMS:
         return head | call_fields(Block(block.type, name=block.name, label=block.label))
-    if block.type == "function_call":
-        return {**head, "call_id": block.call_id, "name": block.name, "arguments": ""}
+    if block.type in CLIENT_CALLS:
+        return head | _client_call(block, "")
     if block.type == "reasoning":
         return {**head, "summary": [], "content": []}
     return {**head, "role": "assistant", "content": []}
+
+
+def _client_call(block: Block, text: str) -> dict[str, Any]:
+    if block.type == "tool_search_call":
+        arguments = orjson.loads(whole_object(text))
+        return {"call_id": block.call_id, "execution": "client", "arguments": arguments}
+    field = "input" if block.type == "custom_tool_call" else "arguments"
+    namespace = {"namespace": block.namespace} if block.namespace else {}
+    return {"call_id": block.call_id, "name": block.name, **namespace, field: text}
 
 
 def content_part(block: Block) -> dict[str, Any]:

@@ -29,6 +29,12 @@ class Rates {
     this.#intervals = this.#within(this.keptSeconds);
   }
 
+  // After a gap in the readings, whose gains would pass for a rate that held all through it.
+  forget() {
+    this.#time = null;
+    this.#intervals = [];
+  }
+
   // Of these sources together, over the last `seconds`. NaN until there are two readings.
   perSecond(sources, name, seconds) {
     const intervals = this.#within(seconds);

@@ -2,11 +2,13 @@
 "use strict";
 
 const POLL_MS = 1000;
+const STALE_SECONDS = 5;
 const RATE_SECONDS = 5;
 const LATENCY_SECONDS = 15;
 const TONES = { ready: "good", down: "bad", stalled: "bad", refused: "bad", silent: "bad" };
 
 const rates = new Rates(LATENCY_SECONDS);
+let heardAt = null; // by the wall clock, which also runs while the computer sleeps
 const charts = {
   throughput: new Chart(byId("throughput"), format.rate),
   requests: new Chart(byId("requests"), format.rate),
@@ -14,13 +16,14 @@ const charts = {
   inter_token: new Chart(byId("inter-token"), format.seconds),
 };
 
+const age = () => (Date.now() - heardAt) / 1000;
 const rate = (sources, name) => rates.perSecond(sources, name, RATE_SECONDS);
 const note = (text) => (text ? element("small", "", text) : "");
 const badge = (health) => element("span", `health ${TONES[health] ?? ""}`, health);
 
 const WORKER_COLUMNS = [
   ["Worker", "", (w) => [w.url.replace(/^ipc:.*\/|^tcp:\/\//, ""), note(w.reason)]],
-  ["Health", "", (w) => badge(w.health)],
+  ["Health", "state", (w) => badge(w.health)],
   ["Role", "", (w) => w.role ?? "–"],
   ["Running", "number", (w) => format.number(w.load.running)],
   ["Queued", "number", (w) => format.number(w.load.waiting)],
@@ -30,7 +33,7 @@ const WORKER_COLUMNS = [
 
 const GATEWAY_COLUMNS = [
   ["Gateway", "", (g) => [g.name, note(`${g.host}, process ${g.pid}`)]],
-  ["Health", "", (g) => badge(g.health)],
+  ["Health", "state", (g) => badge(g.health)],
   ["In flight", "number", (g) => format.number(g.in_flight)],
   ["Requests/s", "number", (g) => format.rate(rate([g.id], "generations"))],
   ["Memory", "number", (g) => format.with(g.memory_bytes / 1e6 || NaN, 0, " MB")],
@@ -48,6 +51,8 @@ function cpuCell(gateway) {
 }
 
 function render(state) {
+  if (age() > STALE_SECONDS) loseTrack();
+  heardAt = Date.now();
   const { hosts, workers } = state;
   const gateways = hosts.flatMap((host) =>
     host.gateways.map((one) => ({ ...one, host: host.name, id: `${host.id} ${one.pid}` })),
@@ -70,8 +75,10 @@ function render(state) {
   show(byId("model"), state.model);
   show(byId("version"), `Trunkline ${state.version}`);
   const ready = (one) => one.health === "ready";
-  if (workers.some(ready) && !byId("models").length) trial.listModels();
-  if (!workers.some(ready)) setHealth("No worker", "bad", state.warning);
+  playground.follow(state.model, workers.some(ready));
+  const running = gateways.filter((one) => !["down", "silent"].includes(one.health));
+  if (running.every((one) => one.health === "draining")) setHealth("Draining", "", state.warning);
+  else if (!workers.some(ready)) setHealth("No worker", "bad", state.warning);
   else if ([...workers, ...gateways].every(ready)) setHealth("Serving", "good", state.warning);
   else setHealth("Degraded", "", state.warning);
 }
@@ -81,7 +88,9 @@ function renderCharts(time, { hosts, workers, buckets }) {
   const computed = `${format.rate(rate(urls, "computed_tokens"))} including prompts`;
   charts.throughput.add(time, rate(urls, "output_tokens"), computed);
   const finished = rate(ids, "stop") + rate(ids, "length");
-  charts.requests.add(time, finished, `${format.rate(rate(ids, "abort"))} more aborted`);
+  const refused = sum(["overloaded", "unavailable", "rejected"].map((name) => rate(ids, name)));
+  const others = `${format.rate(rate(ids, "abort"))} aborted, ${format.rate(refused)} refused`;
+  charts.requests.add(time, finished, others);
   for (const name of ["first_token", "inter_token"]) {
     const sources = ids.map((id) => `${id} ${name}`);
     const counts = hosts[0][name].map((_, at) => rates.perSecond(sources, at, LATENCY_SECONDS));
@@ -95,10 +104,11 @@ function renderTotals({ hosts, workers }) {
   const count = (name) => sum(hosts.map((one) => one.counts[name] ?? 0));
   const totals = {
     Running: format.number(load("running")),
-    Queued: format.number(load("waiting")),
+    Queued: format.number(load("waiting") + sum(hosts.map((one) => one.held))),
     Finished: format.number(count("stop") + count("length")),
     "Cache hits": format.share(count("cached_tokens") / count("prompt_tokens")),
-    "Turned away": format.number(count("overloaded")),
+    "Turned away": format.number(count("overloaded") + count("unavailable")),
+    Rejected: format.number(count("rejected")),
     Failed: format.number(count("error")),
     "Failed over": format.number(count("failovers")),
     Restarts: format.number(count("restarts")),
@@ -108,8 +118,8 @@ function renderTotals({ hosts, workers }) {
   if (drafted) totals["Drafts kept"] = format.share(load("accepted_drafts") / drafted);
   for (const [title, value] of [
     ["Pages restored", load("host_hit_pages") + load("storage_hit_pages")],
-    ["Pages handed over", load("transferred_pages")],
-    ["Hand-overs failed", load("failed_handshakes") + load("failed_transfers")],
+    ["Pages transferred", load("transferred_pages")],
+    ["KV transfers failed", load("failed_handshakes") + load("failed_transfers")],
   ]) {
     if (value) totals[title] = format.number(value);
   }
@@ -124,11 +134,26 @@ function setHealth(text, tone, warning = "") {
   byId("warning").hidden = !warning;
 }
 
+// The charts get a gap, and whatever answers next may be another server.
+function loseTrack() {
+  rates.forget();
+  playground.listed = false;
+}
+
+function showAge() {
+  if (byId("age").hidden) return;
+  const stale = age() > STALE_SECONDS;
+  if (stale && byId("warning").hidden) setHealth("Unreachable", "bad"); // a poll hangs
+  show(byId("age"), age() < 2 ? "Updated just now" : `Figures are ${format.age(age())} old`);
+  byId("age").className = stale ? "problem" : "quiet";
+  document.body.classList.toggle("stale", stale);
+}
+
 function askForKey() {
   show(byId("login-problem"), api.key ? "The server does not know that key." : "");
   api.setKey("");
   setHealth("Locked", "");
-  byId("overview").hidden = byId("forget").hidden = true;
+  byId("overview").hidden = byId("forget").hidden = byId("age").hidden = true;
   byId("login").hidden = false;
   byId("key").focus();
 }
@@ -137,13 +162,13 @@ function askForKey() {
 async function poll() {
   try {
     render(await api.get("/dashboard/state"));
-    byId("overview").hidden = false;
+    byId("overview").hidden = byId("age").hidden = false;
     byId("forget").hidden = !api.key;
-    document.body.classList.remove("stale");
+    showAge();
   } catch (error) {
+    loseTrack();
     if (error.status === 401) return askForKey();
     setHealth("Unreachable", "bad", `No news from the server; trying again. ${error.message}`);
-    document.body.classList.add("stale");
   }
   setTimeout(poll, POLL_MS);
 }
@@ -162,5 +187,6 @@ byId("forget").addEventListener("click", () => {
 });
 
 api.recallKey();
-trial.start();
+playground.start();
+setInterval(showAge, POLL_MS); // also while a poll hangs
 poll();

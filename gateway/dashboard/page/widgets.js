@@ -9,6 +9,7 @@ const format = {
   with: (value, digits, unit) => (Number.isFinite(value) ? format.number(value, digits) + unit : "–"),
   rate: (value) => format.number(value, value < 10 ? 1 : 0),
   share: (value) => format.with(100 * value, 0, "%"),
+  age: (value) => (value < 120 ? format.with(value, 0, " s") : format.with(value / 60, 0, " min")),
   seconds: (value) =>
     value >= 1 ? format.with(value, 1, " s") : format.with(1000 * value, value < 0.01 ? 1 : 0, " ms"),
 };

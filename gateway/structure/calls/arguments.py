@@ -1,54 +1,38 @@
 """Reads a call's arguments as they are written, and gives them out as JSON."""
 
-import json
 import re
-from collections.abc import Callable
+from contextlib import suppress
 
-from gateway.structure.calls.formats import XML_END, XML_KEY, Arguments
-from gateway.structure.calls.signature import Parameter, Signature
-from gateway.structure.schema.checker import violation
-from gateway.structure.stream import Exhausted, Needles, Reading, Stream
+from trunkline.gateway.structure.calls.formats import Arguments, CallFormat, Tagged
+from trunkline.gateway.structure.calls.literals import (
+    PYTHON_WORDS,
+    Emit,
+    delimited_object,
+    json_object,
+    python_value,
+    quoted,
+)
+from trunkline.gateway.structure.calls.signature import Parameter, Signature
+from trunkline.gateway.structure.schema.checker import violation
+from trunkline.gateway.structure.schema.values import Style
+from trunkline.gateway.structure.stream import Exhausted, Needles, Reading, Stream
 
-Emit = Callable[[str], None]
-
-_WORDS = {"True": "true", "False": "false", "None": "null"}
-_IN_STRING = Needles('"', "\\")
-_IN_JSON = Needles('"', "{", "}")
-_IN_PYTHON = Needles(*'"{}[],)', *_WORDS)
 _AFTER_KEYWORD = Needles("=")
-_AFTER_XML_KEY = Needles(XML_KEY[1])
-_AFTER_XML_VALUE = Needles(XML_END)
-_MAY_BE_CODED = re.compile(r"[\[{].*|[-+.\deE]*|t(r(ue?)?)?|f(a(l(se?)?)?)?|n(u(ll?)?)?", re.DOTALL)
+_WORDS = *PYTHON_WORDS, *PYTHON_WORDS.values()
+_MAY_BE_CODED = re.compile(r"[\[{].*|[-+.\deE]*", re.DOTALL)
 
 
 def read_arguments(
-    notation: Arguments, stream: Stream, signature: Signature, emit: Emit
+    form: CallFormat, stream: Stream, signature: Signature, emit: Emit
 ) -> Reading[None]:
-    match notation:
-        case Arguments.JSON:
-            return _json(stream, emit)
+    match form.arguments:
+        case Arguments.OBJECT:
+            read = delimited_object if form.style is Style.DELIMITED else json_object
+            return read(stream, emit)
         case Arguments.KEYWORDS:
             return _keywords(stream, emit)
-        case Arguments.XML:
-            return _elements(stream, signature, emit)
-
-
-def _string(stream: Stream, emit: Emit) -> Reading[None]:
-    """The rest of a string whose opening quote has been read."""
-    while (yield from stream.until(_IN_STRING, emit)) == "\\":
-        emit("\\")
-        emit((yield from stream.character()))
-    emit('"')
-
-
-def _json(stream: Stream, emit: Emit) -> Reading[None]:
-    depth = 0
-    while True:
-        emit(found := (yield from stream.until(_IN_JSON, emit)))
-        if found == '"':
-            yield from _string(stream, emit)
-        elif (depth := depth + (1 if found == "{" else -1)) <= 0:
-            return
+        case Tagged() as tagged:
+            return _elements(form, tagged, stream, signature, emit)
 
 
 def _keywords(stream: Stream, emit: Emit) -> Reading[None]:
@@ -56,88 +40,77 @@ def _keywords(stream: Stream, emit: Emit) -> Reading[None]:
     while not (yield from stream.sees(")")):
         if (yield from stream.skip(", ")):
             emit(", ")
-        emit(_key((yield from stream.word(_AFTER_KEYWORD))))
-        yield from _python_value(stream, emit)
+        emit(quoted((yield from stream.word(_AFTER_KEYWORD))) + ": ")
+        yield from python_value(stream, emit)
     emit("}")
 
 
-def _python_value(stream: Stream, emit: Emit) -> Reading[None]:
-    depth = 0
-    while True:
-        found = yield from stream.until(_IN_PYTHON, emit)
-        if depth == 0 and found in ",)":
-            stream.put_back(found)
-            return
-        emit(_WORDS.get(found, found))
-        depth += (found in "[{") - (found in "]}")
-        if found == '"':
-            yield from _string(stream, emit)
-
-
-def _elements(stream: Stream, signature: Signature, emit: Emit) -> Reading[None]:
+def _elements(
+    form: CallFormat, tagged: Tagged, stream: Stream, signature: Signature, emit: Emit
+) -> Reading[None]:
+    """A value's closing tag counts only before another key or the end, as in the grammar."""
+    after_key, end = Needles(tagged.after_key), tagged.after_value
+    after_value = Needles(end + tagged.before_key, end + form.after_arguments)
     emit("{")
+    yield from stream.skip(tagged.empty)
     comma = ""
-    while (yield from stream.skip(XML_KEY[0])):
-        name = yield from stream.word(_AFTER_XML_KEY)
-        emit(comma + _key(name))
+    while (yield from stream.skip(tagged.before_key)):
+        name = yield from stream.word(after_key)
+        emit(comma + quoted(name) + ": ")
         comma = ", "
         parameter = signature.parameters.get(name, signature.extra)
-        if parameter.coded and (word := (yield from _python_word(stream, parameter))):
-            emit(word)
-        elif parameter.bare:
-            value = _BareValue(parameter, emit)
-            yield from stream.until(_AFTER_XML_VALUE, value.add)
+        if tagged.before_string:
+            kinds = Needles(tagged.before_string, tagged.before_other)
+            kind = yield from stream.until(kinds, emit)
+            parameter = Parameter(bare=kind == tagged.before_string)
+        if parameter.bare:
+            value = _BareValue(parameter, tagged, form.style, emit)
+            found = yield from stream.until(after_value, value.add)
             value.end()
         else:
-            yield from stream.until(_AFTER_XML_VALUE, emit)
-    if XML_KEY[0].startswith(stream.text):  # cut off where another parameter might have come
+            yield from python_value(stream, emit)
+            found = yield from stream.until(after_value, emit)
+        stream.put_back(found.removeprefix(end))
+    if tagged.before_key.startswith(stream.text):  # cut off where another key might have come
         raise Exhausted
     emit("}")
-
-
-def _python_word(stream: Stream, parameter: Parameter) -> Reading[str | None]:
-    """The JSON for a whole value of `True`, `False` or `None`, if the parameter admits it."""
-    for word, coded in _WORDS.items():
-        if (yield from stream.sees(word + XML_END)) and _admits(parameter, coded):
-            yield from stream.skip(word + XML_END)
-            return coded
-    return None
-
-
-def _admits(parameter: Parameter, coded: str) -> bool:
-    return any(violation(schemas, coded) is None for schemas in parameter.coded)
 
 
 class _BareValue:
     """A string, unless the whole of it reads as another value that the parameter admits."""
 
-    def __init__(self, parameter: Parameter, emit: Emit) -> None:
-        self._parameter = parameter
+    def __init__(self, parameter: Parameter, tagged: Tagged, style: Style, emit: Emit) -> None:
+        self._coded = parameter.coded
+        self._python = style is Style.PYTHON
+        self._words = PYTHON_WORDS if tagged.python_words else {}
         self._emit = emit
         self._held: str | None = ""  # None once it is known to be a string
 
     def add(self, text: str) -> None:
         if self._held is None:
-            self._emit(_quoted(text)[1:-1])
+            self._emit(quoted(text)[1:-1])
             return
-        self._held += text
-        if not (self._parameter.coded and _MAY_BE_CODED.fullmatch(self._held)):
-            self._emit(_quoted(self._held)[:-1])
+        self._held = held = self._held + text
+        if not self._coded or not (
+            _MAY_BE_CODED.fullmatch(held) or any(word.startswith(held) for word in _WORDS)
+        ):
+            self._emit(quoted(held)[:-1])
             self._held = None
 
     def end(self) -> None:
         held = self._held
         if held is None:
             self._emit('"')
-        elif _admits(self._parameter, held):
-            self._emit(held)
-        else:
-            self._emit(_quoted(held))
+            return
+        coded = _from_python(held) if self._python else self._words.get(held, held)
+        admitted = any(violation(schemas, coded) is None for schemas in self._coded)
+        self._emit(coded if admitted else quoted(held))
 
 
-def _key(name: str) -> str:
-    return _quoted(name) + ": "
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _from_python(text: str) -> str:
+    """Nothing if the text is not one literal."""
+    stream, pieces = Stream(), list[str]()
+    stream.text, stream.ended = text + "\n", True
+    with suppress(Exhausted):
+        next(python_value(stream, pieces.append), None)
+    return "".join(pieces) if stream.text == "\n" else ""

@@ -1,23 +1,25 @@
 """Tells a model of its tools, and of past calls, where the chat template does not or cannot."""
 
-import hashlib
 import json
-from operator import itemgetter
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import count
 from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.request import Conversation, Message, Tool
-from gateway.structure.calls.formats import XML_END, XML_KEY, Arguments, CallFormat
-from gateway.structure.schema.values import python_text
+from trunkline.gateway.request import Conversation, Message, PastCall, Tool
+from trunkline.gateway.structure.calls.formats import Arguments, CallFormat, Tagged
+from trunkline.gateway.structure.grammar.quotes import BARE_KEY, DELIMITER
+from trunkline.gateway.structure.schema.values import Style
 
 
 def with_tools_described(conversation: Conversation, form: CallFormat) -> Conversation:
-    example = _section(form, "TOOL_NAME", '{"parameter": "value"}')
+    example = written_calls(form, [PastCall("", "TOOL_NAME", '{"parameter": "value"}')])
     text = "\n".join(
         [
             "You can call these tools:",
-            *map(_describe, conversation.tools),
+            *map(describe_tool, conversation.tools),
             "",
             "To call one, write exactly this, with its name and arguments:",
             example,
@@ -30,88 +32,82 @@ def with_tools_described(conversation: Conversation, form: CallFormat) -> Conver
     return replace(conversation, messages=(Message("system", text), *messages), tools=())
 
 
-def with_calls_as_text(conversation: Conversation, form: CallFormat) -> Conversation:
-    """Results become the user's turn, several in one, since templates want turns to alternate."""
-    messages: list[Message] = []
-    after_result = False
+def with_calls_as_text(message: Message, form: CallFormat) -> Message:
+    text = f"{message.content}\n{written_calls(form, message.calls)}".lstrip("\n")
+    return replace(message, content=text, calls=())
+
+
+def with_numbered_ids(conversation: Conversation, numbered: str) -> Conversation:
+    """Such a model reads a past call's name from its id, and goes on counting."""
+    ids: dict[str | None, list[str]] = {}  # of the calls that await results; clients reuse ids
+    messages, numbers = [], count()
     for message in conversation.messages:
         if message.calls:
-            calls = (_section(form, call.name, call.arguments) for call in message.calls)
-            text = f"{message.content}\n{form.joiner.join(calls)}".lstrip("\n")
-            messages.append(replace(message, content=text, calls=()))
-        elif message.role == "tool":
-            earlier = messages.pop().content + "\n" if after_result else ""
-            text = f"{earlier}<tool_response>\n{message.content}\n</tool_response>"
-            messages.append(Message("user", text))
-        else:
-            messages.append(message)
-        after_result = message.role == "tool"
+            ids |= {call.id: [] for call in message.calls}
+            calls = []
+            for call in message.calls:
+                ids[call.id].append(own := numbered.format(name=call.name, number=next(numbers)))
+                calls.append(replace(call, id=own))
+            message = replace(message, calls=tuple(calls))
+        elif waiting := ids.get(message.call_id):
+            message = replace(message, call_id=waiting.pop(0))
+        messages.append(message)
     return replace(conversation, messages=tuple(messages))
 
 
-def with_single_calls(conversation: Conversation) -> Conversation:
-    """Each call becomes a message of its own, followed by its result."""
-    messages: list[Message] = []
-    for message, results in _with_results(conversation.messages):
-        if len(message.calls) < 2:
-            messages += message, *results
-            continue
-        places = {call.id: 2 * k for k, call in enumerate(message.calls)}
-        first, *later = message.calls
-        turns = [(0, replace(message, calls=(first,)))]
-        turns += [(2 * k, Message("assistant", calls=(call,))) for k, call in enumerate(later, 1)]
-        turns += [(places.get(r.call_id or "", 2 * k) + 1, r) for k, r in enumerate(results)]
-        messages += (turn for _, turn in sorted(turns, key=itemgetter(0)))
-    return replace(conversation, messages=tuple(messages))
-
-
-def _with_results(messages: tuple[Message, ...]) -> list[tuple[Message, list[Message]]]:
-    groups: list[tuple[Message, list[Message]]] = []
-    for message in messages:
-        if message.role == "tool" and groups:
-            groups[-1][1].append(message)
-        else:
-            groups.append((message, []))
-    return groups
-
-
-def with_ids_of_length(conversation: Conversation, length: int) -> Conversation:
-    """Ids that came from another model, or from a tool server's item, get a stand-in."""
-
-    def fitting(given: str) -> str:
-        digest = hashlib.sha256(given.encode()).hexdigest()
-        return given if len(given) == length else digest[:length]
-
-    def fitted(message: Message) -> Message:
-        if message.role == "tool":
-            return replace(message, call_id=fitting(message.call_id or ""))
-        calls = tuple(replace(call, id=fitting(call.id)) for call in message.calls)
-        return replace(message, calls=calls) if calls else message
-
-    return replace(conversation, messages=tuple(map(fitted, conversation.messages)))
-
-
-def _describe(tool: Tool) -> str:
+def describe_tool(tool: Tool) -> str:
     fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return _json({key: value for key, value in fields.items() if value is not None})
 
 
-def _section(form: CallFormat, name: str, arguments: str) -> str:
-    call = form.head(name) + _arguments(form.arguments, arguments or "{}") + form.after_arguments
-    return form.marker + form.opening + call + form.closing
+def written_calls(form: CallFormat, calls: Iterable[PastCall]) -> str:
+    texts = [_call(form, call) for call in calls]
+    bodies = texts if form.separator is None else [form.separator.join(texts)]
+    return form.joiner.join(form.marker + form.opening + body + form.closing for body in bodies)
 
 
-def _arguments(notation: Arguments, text: str) -> str:
-    if notation is Arguments.JSON:
-        return text
-    try:
-        members = json.loads(text).items()
-    except (ValueError, AttributeError, RecursionError):  # a past call may have been cut off
-        return text
-    if notation is Arguments.KEYWORDS:
-        return ", ".join(f"{key}={python_text(value)}" for key, value in members)
-    values = ((key, value if isinstance(value, str) else _json(value)) for key, value in members)
-    return "".join(key.join(XML_KEY) + value + XML_END for key, value in values)
+def _call(form: CallFormat, call: PastCall) -> str:
+    name = call.name
+    if (call_id := form.call_id) and call_id.numbered:
+        number = call.id.rpartition(call_id.marker)[2]
+        name += call_id.marker + (number if number.isdecimal() else "0")
+    arguments = call.arguments or "{}"
+    if form.arguments is not Arguments.OBJECT or form.style is Style.DELIMITED:
+        with suppress(ValueError, AttributeError, RecursionError):  # it may have been cut off
+            arguments = _arguments(form, json.loads(arguments))
+    return form.before_name + name + form.after_name + arguments + form.after_arguments
+
+
+def _arguments(form: CallFormat, values: dict[str, Any]) -> str:
+    members, style = values.items(), form.style
+    match form.arguments:
+        case Arguments.OBJECT:
+            return _literal(values, style)
+        case Arguments.KEYWORDS:
+            return ", ".join(f"{key}={_literal(value, style)}" for key, value in members)
+        case Tagged() as tagged:
+            return "".join(_element(tagged, key, value) for key, value in members)
+
+
+def _element(tagged: Tagged, key: str, value: Any) -> str:
+    bare = isinstance(value, str)
+    text = tagged.before_string + value if bare else tagged.before_other + _json(value)
+    return tagged.before_key + key + tagged.after_key + text + tagged.after_value
+
+
+def _literal(value: Any, style: Style) -> str:
+    """In Python, whose strings are written as JSON's, or in Gemma's notation."""
+    delimited = style is Style.DELIMITED
+    comma, colon = (",", ":") if delimited else (", ", ": ")
+    if isinstance(value, dict):
+        keys = (k if delimited and BARE_KEY.fullmatch(k) else _literal(k, style) for k in value)
+        items = (_literal(item, style) for item in value.values())
+        return "{" + comma.join(map(colon.join, zip(keys, items, strict=True))) + "}"
+    if isinstance(value, list):
+        return "[" + comma.join(_literal(item, style) for item in value) + "]"
+    if isinstance(value, str):
+        return DELIMITER + value + DELIMITER if delimited else _json(value)
+    return _json(value) if delimited else repr(value)
 
 
 def _json(value: Any) -> str:

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from gateway.structure.schema.model import Schema
-from gateway.structure.schema.shapes import Schemas
+from trunkline.gateway.structure.schema.model import Schema
+from trunkline.gateway.structure.schema.shapes import Schemas
 
 
 @dataclass
 class Parameter:
-    """In XML a string is written bare and any other value as JSON, so the schema tells which."""
+    """Between tags a string is written bare and any other value coded; the schema tells which."""
 
     bare: bool = False
     coded: list[Schemas] = field(default_factory=list)

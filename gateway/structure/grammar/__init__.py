@@ -1,1 +1,1 @@
-"""The means to write a grammar: rules, automata and regular expressions."""
+"""The means to write a grammar in llguidance's Lark: rules, terminals and regular expressions."""

@@ -1,260 +1,250 @@
-"""Regular expressions as automata and as rules.
+"""Reads regular expressions, in the syntax of ECMAScript and of Python at once.
 
-ECMAScript and Python differ on `\\d`, `\\w` and `\\s` beyond ASCII. What is generated here matches
-under both.
+The two differ on `\\d`, `\\w`, `\\s` and `\\b` beyond ASCII, and on `.` and `$` at line breaks.
 """
 
 import re
-from collections.abc import Iterable, Iterator
-from itertools import pairwise, takewhile
+from array import array
+from collections.abc import Iterable
+from enum import Flag, auto
+from functools import cache, lru_cache
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any, Literal, NamedTuple
 
-from gateway.structure.grammar.automata import (
-    Automaton,
-    Move,
-    TooManyStates,
-    as_rule,
-    explore,
-    intersection,
-    opposite,
+import regex
+
+from trunkline.gateway.structure.grammar.chars import (
+    EVERY,
+    LAST,
+    Chars,
+    chars_of,
+    common,
+    complement,
+    merged,
 )
-from gateway.structure.grammar.chars import LAST, Chars, chars_of, complement, merged
-from gateway.structure.grammar.rules import Repeat, Rule, Rules, Symbol, counted, one_of
-from gateway.structure.grammar.work import GrammarError, Work
+from trunkline.gateway.structure.grammar.work import GrammarError, Work
 
 MAX_PATTERN_LENGTH = 16384
-_MAX_POSITIONS = 8192
-_MAX_LOOKING_STATES = 48  # they multiply, and most admit nearly every token
-_UNICODE_CLASS = re.compile(r"(?<!\\)((?:\\\\)*)\\[pP]\{[\w=]+\}")
-_NAMED_GROUP = re.compile(r"(?<!\\)\(\?<(?=[A-Za-z_])")
+_MAX_EXPANDED_LENGTH = 2**18  # `\p{L}` stands for 700 ranges
+_MAX_COUNT = 2**30
 
-_DIGITS = ((0x30, 0x39),)
-_WORD = (*_DIGITS, (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A))
-_SPACES = chars_of(" \t\n\r\f\v")
-_OTHER_SPACES = (
-    (0x1C, 0x1F),
-    (0x2000, 0x200A),
-    *chars_of("\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"),
+_ESCAPE = r"\\(?:[pP]\{[\w=^ -]+\}|[pP][A-Z]|[ux]\{[0-9a-fA-F]{1,6}\}|c[A-Za-z]|{pair}|.)".replace(
+    "{pair}", r"u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 )
-_CATEGORIES = {  # what every dialect puts in a class, and what some dialect may
-    "DIGIT": (_DIGITS, (*_DIGITS, (0x660, LAST))),
-    "WORD": (_WORD, (*_WORD, (0xAA, LAST))),
-    "SPACE": (_SPACES, merged(_SPACES + _OTHER_SPACES)),
-}
+_PIECE = re.compile(
+    rf"{_ESCAPE}|\[\^?(?:{_ESCAPE}|\[:[a-z]+:\]|[^\]\\])*+(\])?|\(\?<(?=[A-Za-z_])", re.DOTALL
+)
+_CLASS_ITEM = re.compile(rf"{_ESCAPE}|\[:[a-z]+:\]|.", re.DOTALL)
+_REST_OF_CLASS = re.compile(r"(?:\\.|[^\[\]\\])*+\]")
+_IS_SET = re.compile(r"\\[dDwWsSpP]|\[:")
+_PROPERTY = re.compile(r"\\[pP]|\[:")
+_KNOWN_ESCAPES = "abfnrtvxuUNdDwWsSAZB"
+
+_ECMA_WORD = ((0x30, 0x39), (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A))
+_ECMA_SPACES = merged(
+    [(9, 13), (0x2000, 0x200A), *chars_of(" \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff")]
+)
+_ECMA_CLASSES = {"d": ((0x30, 0x39),), "w": _ECMA_WORD, "s": _ECMA_SPACES}
 
 
 class NotRegular(Exception):
-    """The pattern is well formed, but uses what no automaton here can follow."""
+    """The pattern is well formed, but uses what no grammar here can follow."""
 
 
-class _Set(NamedTuple):
+class Dialect(Flag):
+    ECMA = auto()
+    PYTHON = auto()
+    BOTH = ECMA | PYTHON  # each class has what both put in it
+
+
+class Class(NamedTuple):
     chars: Chars
 
 
-class _Either(NamedTuple):
-    branches: list[list["_Node"]]
+class Either(NamedTuple):
+    branches: tuple["Nodes", ...]
 
 
-class _Loop(NamedTuple):
-    body: list["_Node"]
+class Loop(NamedTuple):
+    body: "Nodes"
     least: int
     most: int | None
 
 
-_Node = _Set | _Either | _Loop | Literal["^", "$"]
+class Ahead(NamedTuple):
+    body: "Nodes"
+    negated: bool
 
 
-def pattern_automaton(pattern: str, work: Work, *, whole: bool = False) -> Automaton:
-    """The texts that hold a match, or with `whole` those that are one."""
-    tree, flags = _parse(pattern, work)
-    # Look-aheads right after `^`, as Zod and Pydantic write them, are further patterns to obey.
-    anchored = bool(tree) and tree[0] == (_parser.AT, _parser.AT_BEGINNING)
-    looks = list(takewhile(_looks_ahead, tree[1:])) if anchored else []
-    del tree[1 : 1 + len(looks)]
-    result = _Positions(_nodes(tree, flags), whole, work).automaton()
-    for operator, (_, inner) in looks:
-        forbidden = operator.name == "ASSERT_NOT"
-        found = _Positions(["^", *_nodes(inner, flags, forbidden)], False, work).automaton()
-        result = intersection(result, opposite(found, work) if forbidden else found, work)
-        if len(result.moves) > _MAX_LOOKING_STATES:
-            raise TooManyStates
-    return result
+Node = Class | Either | Loop | Ahead | Literal["^", "$", "\\b", "\\B"]
+Nodes = tuple[Node, ...]
 
 
-def pattern_rule(pattern: str, rules: Rules) -> Rule:
-    """The texts that match as a whole."""
+def read_pattern(pattern: str, work: Work, dialect: Dialect = Dialect.BOTH) -> Nodes:
+    text = in_python_syntax(pattern)
+    work.spend(20 + 2 * len(text))
     try:
-        return as_rule(pattern_automaton(pattern, rules.work, whole=True), rules)
-    except TooManyStates:
-        nodes = _nodes(*_parse(pattern, rules.work))
-        first, last = nodes[:1] == ["^"], nodes[-1:] == ["$"]
-        return rules.add([_symbol(node, rules) for node in nodes[first : len(nodes) - last]])
+        tree = _parser.parse(text)
+    except (re.error, OverflowError, ValueError) as error:
+        reason = error.msg if isinstance(error, re.error) else error
+        raise GrammarError(f"has a `pattern` that is no regular expression: {reason}") from None
+    return _Reader(dialect, work).nodes(tree, tree.state.flags)
 
 
-def parsed(pattern: str) -> Any:
-    """Python's own syntax tree, in which a `\\p{...}` stands as `\\w`."""
+def in_python_syntax(pattern: str) -> str:
     if len(pattern) > MAX_PATTERN_LENGTH:
         raise GrammarError(f"has a `pattern` of more than {MAX_PATTERN_LENGTH:,} characters")
+    pieces: list[str] = []
+    position = size = 0
+    while match := _PIECE.search(pattern, position):
+        piece, end = match[0], match.end()
+        if piece[0] == "[" and not match[1]:
+            raise GrammarError("has a `pattern` that is no regular expression: a `[` is not closed")
+        # Python reads `[]a]` as one class, and ECMAScript as an empty one before `a]`.
+        if piece in ("[]", "[^]") and (rest := _REST_OF_CLASS.match(pattern, end)):
+            piece, end = f"{piece[:-1]}\\]{rest[0]}", rest.end()
+        pieces += pattern[position : match.start()], _python_piece(piece)
+        position, size = end, size + len(pieces[-1])
+        if size > _MAX_EXPANDED_LENGTH:
+            raise GrammarError("has a `pattern` with too many Unicode properties")
+    return "".join(pieces) + pattern[position:]
+
+
+def word_chars(dialect: Dialect) -> Chars:
+    return _category("w", dialect)
+
+
+def _python_piece(piece: str) -> str:
+    if piece[0] == "(":
+        return "(?P<"
+    if piece[0] == "\\":
+        return f"[{_python_item(piece)}]" if _PROPERTY.match(piece) else _python_item(piece)
+    negated = piece[1] == "^"
+    items = _CLASS_ITEM.findall(piece, 1 + negated, len(piece) - 1)
+    if not items:
+        return r"[\s\S]" if negated else r"[^\s\S]"
+    written = [re.escape(item) if item in "[&|~" else _python_item(item) for item in items]
+    for index in range(1, len(items) - 1):  # a dash beside a set makes no range
+        if items[index] == "-" and any(_IS_SET.match(items[index + k]) for k in (-1, 1)):
+            written[index] = r"\-"
+    return f"[{'^' * negated}{''.join(written)}]"
+
+
+def _python_item(item: str) -> str:
+    if _PROPERTY.match(item):
+        return "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in _property(item))
+    if len(item) == 12 and item[1] == "u":
+        return bytes.fromhex(item.replace("\\u", "")).decode("utf-16-be")
+    if item[2:3] == "{":
+        return f"\\U{item[3:-1]:0>8}"
+    if len(item) == 3:
+        return f"\\x{ord(item[2]) % 32:02x}"
+    if len(item) == 2 and item[1].isalpha() and item[1] not in _KNOWN_ESCAPES:
+        return {"z": r"\Z", "k": item}.get(item[1], item[1])
+    return item
+
+
+@cache
+def _every_character() -> str:
+    return array("I", range(LAST + 1)).tobytes().decode("utf-32-le", "surrogatepass")
+
+
+@lru_cache(256)
+def _property(name: str) -> Chars:
     try:
-        return _parser.parse(_NAMED_GROUP.sub("(?P<", _UNICODE_CLASS.sub(r"\1\\w", pattern)))
-    except (re.error, OverflowError, ValueError) as error:
-        raise GrammarError(f"has a `pattern` that is no regular expression: {error}") from None
+        flags = regex.ASCII if name[0] == "[" else 0
+        runs = regex.finditer(f"[{name}]+", _every_character(), flags, concurrent=True)
+    except regex.error:
+        raise GrammarError(f"has a `pattern` with the unknown property {name[:40]}") from None
+    return tuple((run.start(), run.end() - 1) for run in runs)
 
 
-def _parse(pattern: str, work: Work) -> tuple[list[tuple[Any, Any]], int]:
-    work.spend(4 * len(pattern))
-    tree = parsed(pattern)
-    if _UNICODE_CLASS.search(pattern):
-        raise NotRegular("Unicode properties")
-    return list(tree), tree.state.flags
+@cache
+def _category(letter: str, dialect: Dialect) -> Chars:
+    if letter.isupper():
+        return complement(_category(letter.lower(), dialect))
+    if dialect is Dialect.ECMA:
+        return _ECMA_CLASSES[letter]
+    runs = re.finditer(rf"\{letter}+", _every_character())
+    return tuple((run.start(), run.end() - 1) for run in runs)
 
 
-def _looks_ahead(item: tuple[Any, Any]) -> bool:
-    operator, value = item
-    return operator.name in ("ASSERT", "ASSERT_NOT") and value[0] > 0
+@cache
+def _case_pairs() -> tuple[tuple[int, int], ...]:
+    cased = (c for low, high in _property(r"\p{Cased}") for c in map(chr, range(low, high + 1)))
+    pairs = [(ord(c), ord(c.swapcase())) for c in cased if len(c.swapcase()) == 1]
+    return (*pairs, *((other, one) for one, other in pairs))
 
 
-def _nodes(tree: Iterable[tuple[Any, Any]], flags: int, wide: bool = False) -> list[_Node]:
-    """What every dialect matches, or with `wide` what any may."""
-    if flags & re.MULTILINE:
-        raise NotRegular("the multi-line flag")
-    nodes: list[_Node] = []
-    for operator, value in tree:
-        match operator.name:
-            case "LITERAL":
-                nodes.append(_class([(operator, value)], flags, wide))
-            case "NOT_LITERAL":
-                nodes.append(
-                    _class([(_parser.NEGATE, None), (_parser.LITERAL, value)], flags, wide)
-                )
-            case "IN":
-                nodes.append(_class(value, flags, wide))
-            case "ANY":
-                breaks = "" if flags & re.DOTALL else "\n" if wide else "\n\r"
-                nodes.append(_Set(complement(chars_of(breaks))))
-            case "BRANCH":
-                nodes.append(_Either([_nodes(branch, flags, wide) for branch in value[1]]))
-            case "SUBPATTERN":
-                nodes += _nodes(value[3], (flags | value[1]) & ~value[2], wide)
-            case "MAX_REPEAT" | "MIN_REPEAT":
-                most = None if value[1] == _parser.MAXREPEAT else value[1]
-                nodes.append(_Loop(_nodes(value[2], flags, wide), value[0], most))
-            case "AT" if wide and value.name == "AT_END":  # Python's also precedes a last break
-                nodes += [_Loop([_Set(chars_of("\n"))], 0, 1), "$"]
-            case "AT" if "BOUNDARY" not in value.name:
-                nodes.append("^" if "BEGINNING" in value.name else "$")
-            case _:
-                raise NotRegular("a look-around, back-reference, word boundary or atomic group")
-    return nodes
+class _Reader:
+    def __init__(self, dialect: Dialect, work: Work) -> None:
+        self._dialect, self._work = dialect, work
+
+    def nodes(self, tree: Iterable[tuple[Any, Any]], flags: int) -> Nodes:
+        nodes: list[Node] = []
+        python = self._dialect is Dialect.PYTHON
+        for operator, value in tree:
+            match operator.name:
+                case "LITERAL":
+                    nodes.append(self._class([(operator, value)], flags))
+                case "NOT_LITERAL":
+                    items = [(_parser.NEGATE, None), (_parser.LITERAL, value)]
+                    nodes.append(self._class(items, flags))
+                case "IN":
+                    nodes.append(self._class(value, flags))
+                case "ANY":
+                    breaks = "" if flags & re.DOTALL else "\n" if python else "\n\r\u2028\u2029"
+                    nodes.append(Class(common(EVERY, complement(chars_of(breaks)))))
+                case "BRANCH":
+                    nodes.append(Either(tuple(self.nodes(branch, flags) for branch in value[1])))
+                case "SUBPATTERN":
+                    nodes += self.nodes(value[3], (flags | value[1]) & ~value[2])
+                case "MAX_REPEAT" | "MIN_REPEAT":
+                    most = None if value[1] >= _MAX_COUNT else value[1]
+                    nodes.append(Loop(self.nodes(value[2], flags), min(value[0], _MAX_COUNT), most))
+                case "ASSERT" | "ASSERT_NOT" if value[0] > 0:
+                    nodes.append(Ahead(self.nodes(value[1], flags), operator.name != "ASSERT"))
+                case "AT" if "BOUNDARY" in value.name:
+                    nodes.append("\\B" if "NON" in value.name else "\\b")
+                case "AT" if flags & re.MULTILINE and "STRING" not in value.name:
+                    raise NotRegular("the multi-line flag")
+                case "AT" if python and value.name == "AT_END":  # it also precedes a last break
+                    nodes.append(Ahead((Loop((Class(chars_of("\n")),), 0, 1), "$"), False))
+                case "AT":
+                    nodes.append("^" if "BEGINNING" in value.name else "$")
+                case _:
+                    raise NotRegular("a look-behind, back-reference or atomic group")
+        return tuple(nodes)
+
+    def _class(self, items: list[tuple[Any, Any]], flags: int) -> Class:
+        chars, steps = _class_chars(tuple(items), bool(flags & re.IGNORECASE), self._dialect)
+        self._work.spend(steps)
+        return Class(chars)
 
 
-def _class(items: list[tuple[Any, Any]], flags: int, wide: bool) -> _Set:
+@lru_cache(1024)
+def _class_chars(
+    items: tuple[tuple[Any, Any], ...], ignore_case: bool, dialect: Dialect
+) -> tuple[Chars, int]:
+    """With the steps that it takes."""
     negated = items[0][0].name == "NEGATE"
-    ranges: list[tuple[int, int]] = []
-    for operator, value in items[negated:]:
-        if operator.name == "CATEGORY":
-            inverse = "_NOT_" in value.name
-            chars = _CATEGORIES[value.name.rpartition("_")[2]][inverse ^ negated ^ wide]
-            ranges += complement(chars) if inverse else chars
-        else:
-            ranges.append(value if operator.name == "RANGE" else (value, value))
-    if flags & re.IGNORECASE:
-        if negated or wide:
-            raise NotRegular("a negated class that ignores case")
-        for start, shift in ((0x41, 0x20), (0x61, -0x20)):
-            letters = [(max(low, start), min(high, start + 25)) for low, high in ranges]
-            ranges += [(low + shift, high + shift) for low, high in letters if low <= high]
-    return _Set(complement(merged(ranges)) if negated else merged(ranges))
+    result, steps = EVERY, 0
+    for one in dialect:
+        ranges: list[tuple[int, int]] = []
+        for operator, value in items[negated:]:
+            if operator.name == "CATEGORY":
+                letter = value.name.rpartition("_")[2][0]
+                ranges += _category(letter if "_NOT_" in value.name else letter.lower(), one)
+            else:
+                ranges.append(value if operator.name == "RANGE" else (value, value))
+        if ignore_case:
+            given = re.compile(f"[{''.join(f'{_u(a)}-{_u(b)}' for a, b in ranges)}]")
+            ranges += [(other, other) for c, other in _case_pairs() if given.match(chr(c))]
+            steps += 200
+        steps += len(ranges) // 4
+        result = common(result, complement(merged(ranges)) if negated else merged(ranges))
+    return result, steps
 
 
-def _symbol(node: _Node, rules: Rules) -> Symbol:
-    match node:
-        case _Set(chars):
-            return one_of(chars) if chars else rules.add()
-        case _Either(branches):
-            return rules.add(*([_symbol(part, rules) for part in branch] for branch in branches))
-        case _Loop([_Set(chars)], least, most) if chars:
-            return counted(one_of(chars), least, most)
-        case _Loop(body, least, most):
-            return Repeat(_rule(body, rules), least, most)
-    raise NotRegular("an anchor inside a pattern this large")
-
-
-def _rule(nodes: list[_Node], rules: Rules) -> Rule:
-    return rules.add([_symbol(node, rules) for node in nodes])
-
-
-class _Positions:
-    """A nondeterministic automaton. Position 0 is the end of a match."""
-
-    def __init__(self, nodes: list[_Node], whole: bool, work: Work) -> None:
-        self._work = work
-        self._whole = whole
-        # What each position consumes or asserts, if anything, and where it goes on.
-        self._tests: list[Chars | str | None] = [None if whole else ((0, LAST),)]
-        self._next: list[list[int]] = [[] if whole else [0]]
-        self._start = self._sequence(nodes, 0)
-        if not whole:
-            self._start = self._node(_Loop([_Set(((0, LAST),))], 0, None), self._start)
-
-    def automaton(self) -> Automaton:
-        start = self._closure([self._start], "^")
-        return explore(start, self._moves, lambda state: 0 in self._closure(state, "$"), self._work)
-
-    def _add(self, test: Chars | str | None, following: list[int]) -> int:
-        self._work.spend(2)
-        if len(self._tests) > _MAX_POSITIONS:
-            raise TooManyStates
-        self._tests.append(test)
-        self._next.append(following)
-        return len(self._tests) - 1
-
-    def _sequence(self, nodes: list[_Node], then: int) -> int:
-        for node in reversed(nodes):
-            then = self._node(node, then)
-        return then
-
-    def _node(self, node: _Node, then: int) -> int:
-        match node:
-            case _Set(chars):
-                return self._add(chars, [then])
-            case _Either(branches):
-                return self._add(None, [self._sequence(branch, then) for branch in branches])
-            case _Loop(body, least, most):
-                start = then
-                if most is None:
-                    start = self._add(None, [then])
-                    self._next[start].append(self._sequence(body, start))
-                for _ in range(least, most or 0):
-                    start = self._add(None, [then, self._sequence(body, start)])
-                for _ in range(least):
-                    start = self._add(None, [self._sequence(body, start)])
-                return start
-            case _:
-                return self._add(node, [then])
-
-    def _closure(self, positions: Iterable[int], anchor: str | None = None) -> frozenset[int]:
-        pending = list(positions)
-        found = set(pending)
-        for position in pending:
-            if self._tests[position] in (None, anchor):
-                pending += (new := [p for p in self._next[position] if p not in found])
-                found.update(new)
-        self._work.spend(len(pending))
-        if 0 in found and not self._whole:  # once there is a match, nothing else matters
-            return frozenset([0])
-        return frozenset(p for p in found if p == 0 or self._tests[p] not in (None, "^"))
-
-    def _moves(self, state: frozenset[int]) -> Iterator[Move[frozenset[int]]]:
-        ranges = [
-            (low, high, self._next[position][0])
-            for position in state
-            if isinstance(chars := self._tests[position], tuple)
-            for low, high in chars
-        ]
-        borders = sorted({border for low, high, _ in ranges for border in (low, high + 1)})
-        self._work.spend(len(borders) * len(ranges) // 8)
-        for start, end in pairwise(borders):
-            if targets := {to for low, high, to in ranges if low <= start <= high}:
-                yield start, end - 1, self._closure(targets)
+def _u(code: int) -> str:
+    return f"\\U{code:08x}"

@@ -1,15 +1,18 @@
-"""Builds a grammar rule by rule, and writes it in xgrammar's EBNF."""
+"""Builds a grammar rule by rule, and writes it in llguidance's Lark.
 
-import json
-from collections import defaultdict
+llguidance splits the text into terminals before it parses, taking the longest and never going back.
+So where one terminal may begin as another does, what follows the shorter must differ from the rest
+of the longer in its first byte.
+"""
+
+import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from json.encoder import encode_basestring
+from typing import NamedTuple, Protocol
 
-from gateway.structure.grammar.chars import Chars, complement, without
-from gateway.structure.grammar.work import Work
+from trunkline.gateway.structure.grammar.work import Work
 
 Rule = int
-_SURROGATES = ((0xD800, 0xDFFF),)
 
 
 class Repeat(NamedTuple):
@@ -18,136 +21,172 @@ class Repeat(NamedTuple):
     most: int | None
 
 
-class FreeText(NamedTuple):
-    """Any text without an excluded string. A trigger in it hands over to that trigger's rule."""
+class Passing(NamedTuple):
+    """A rule that takes a parameter of 64 bits, with an expression for it."""
 
-    excludes: tuple[str, ...] = ()
-    triggers: tuple[tuple[str, Rule], ...] = ()
-    resumes: bool = False  # whether the text goes on after such a rule
+    rule: Rule
+    parameter: str = "_"
 
 
-Symbol = Rule | str | Repeat | FreeText  # a str is a terminal, already written as EBNF
+class Provided(NamedTuple):
+    """Ends an alternative that holds only for some values of its rule's parameter."""
+
+    condition: str
+
+
+Symbol = Rule | str | Repeat | Passing | Provided  # a str is a literal or the name of a terminal
 Symbols = Sequence[Symbol]
+Usable = Callable[[Symbols], bool]  # whether they match any text
+
+EMPTY = '""'
+_PLAIN_SYMBOL = re.compile(r'\w+|"(?:[^"\\]|\\.)*"')
+
+
+class Deferred(Protocol):
+    """A rule whose alternatives depend on which other rules match any text."""
+
+    def viable(self, usable: Usable) -> bool: ...
+
+    def alternatives(self, rules: "Rules", usable: Usable) -> list[Symbols]: ...
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return encode_basestring(text).replace("\x7f", "\\u007f")
 
 
-def one_of(chars: Chars) -> str:
-    # xgrammar's quick paths are for classes that leave out nothing but ASCII.
-    missing = without(complement(chars), _SURROGATES)
-    negated = bool(missing) and missing[-1][1] < 0x80
-    ranges = missing if negated else without(chars, _SURROGATES)
-    written = (_point(a) if a == b else f"{_point(a)}-{_point(b)}" for a, b in ranges)
-    return f"[{'^' * negated}{''.join(written)}]"
-
-
-def counted(terminal: str, least: int, most: int | None) -> str:
-    return f"{terminal}{{{least},{'' if most is None else most}}}"
+def counted(name: str, least: int, most: int | None) -> str:
+    return EMPTY if most == 0 else f"{name}{{{least},{'' if most is None else most}}}"
 
 
 class Rules:
-    """A rule without alternatives matches nothing; whatever needs it is left out of the text."""
+    """Add the rules, `settle` them, and `write`. Two sets with different prefixes can be joined."""
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: Work, prefix: str = "r") -> None:
         self.work = work
+        self.forked = False  # a text may be inside two objects at once, as under `anyOf`
+        self._prefix = prefix
         self._bodies: list[list[Symbols]] = []
-        self._follows: dict[Rule, Symbol] = {}
-        self._longest: dict[Rule, int] = {}
+        self._deferred: dict[Rule, Deferred] = {}
+        self._productive: set[Rule] = set()
+        self._settled = 0  # the rules before this one
+        self._terminals: dict[str, str] = {}  # names, by definition
+        self._definitions: dict[str, str] = {}
 
-    def add(self, *alternatives: Symbols, follow: Symbol = "", longest: int | None = None) -> Rule:
-        """`follow` says what may come next, which spares xgrammar trying other tokens at each
-        step. After `longest` characters the rule ends as soon as it can."""
-        rule = len(self._bodies)
+    def terminal(self, definition: str) -> str:
+        """One symbol for a regular expression in Lark's notation, which has `&` and `~` too."""
+        name = self._terminals.get(definition)
+        if name is None:
+            if _PLAIN_SYMBOL.fullmatch(definition):
+                return definition
+            self.work.spend(10 + len(definition) // 4)
+            name = self._terminals[definition] = f"{self._prefix.upper()}{len(self._terminals)}"
+            self._definitions[name] = definition
+        return name
+
+    def any_of(self, terminals: Iterable[str]) -> str:
+        return self.terminal(" | ".join(dict.fromkeys(terminals)))
+
+    def add(self, *alternatives: Symbols) -> Rule:
+        """A rule without alternatives matches nothing, and whatever needs it is left out."""
         self._bodies.append([])
-        if follow != "":
-            self._follows[rule] = follow
-        if longest is not None:
-            self._longest[rule] = longest
-        self.extend(rule, alternatives)
-        return rule
+        self.extend(len(self._bodies) - 1, alternatives)
+        return len(self._bodies) - 1
 
     def extend(self, rule: Rule, alternatives: Iterable[Symbols]) -> None:
         for symbols in alternatives:
             self.work.spend(4 + len(symbols))
             self._bodies[rule].append(symbols)
 
-    def fuse(self, part: Rule, followed: Callable[[Rule], Rule], limit: int) -> None:
-        """Where `part` is an alternative of the last but one symbol of a rule, put in its place
-        `followed(last)`, which matches both. At most `limit` such rules are made."""
-        fused: dict[tuple[Rule, Rule], Rule] = {}
-        for body in self._bodies[:]:
-            for index, symbols in enumerate(body):
-                match symbols:
-                    case [*start, int(value), int(last)] if [part] in self._bodies[value][:8]:
-                        if (value, last) not in fused and len(fused) < limit:
-                            others = [[*s, last] for s in self._bodies[value] if s != [part]]
-                            fused[value, last] = self.add([followed(last)], *others)
-                        if (value, last) in fused:
-                            body[index] = [*start, fused[value, last]]
+    def defer(self, deferred: Deferred) -> Rule:
+        self._deferred[rule := self.add()] = deferred
+        return rule
 
-    def productive(self) -> set[Rule]:
-        """The rules that match some finite text."""
-        waiting: defaultdict[Rule, list[tuple[Rule, set[Rule]]]] = defaultdict(list)
-        found: list[Rule] = []
-        for rule, body in enumerate(self._bodies):
-            for symbols in body:
-                needs = _needs(symbols)
-                for need in needs:
-                    waiting[need].append((rule, needs))
-                if not needs:
-                    found.append(rule)
-        for rule in found:
-            for parent, needs in waiting.pop(rule, ()):
-                needs.discard(rule)
-                if not needs:
-                    found.append(parent)
-        return set(found)
+    def settle(self) -> None:
+        """Drop the alternatives that match no finite text, since a model would get stuck there."""
+        found = self._productive
 
-    def write(self, root: Rule, productive: set[Rule]) -> str:
-        names = {root: "root"}
-        reached = [root]
+        def usable(symbols: Symbols) -> bool:
+            for symbol in symbols:
+                if type(symbol) is int:
+                    if symbol not in found:
+                        return False
+                elif type(symbol) is Repeat and symbol.least and symbol.rule not in found:
+                    return False
+            return True
+
+        unknown = list(range(self._settled, len(self._bodies)))
+        while True:
+            self.work.spend(2 * len(unknown))
+            unknown.reverse()  # a rule may be made before or after its parts
+            for rule in unknown:
+                deferred = self._deferred.get(rule)
+                if deferred.viable(usable) if deferred else any(map(usable, self._bodies[rule])):
+                    found.add(rule)
+            count, unknown = len(unknown), [rule for rule in unknown if rule not in found]
+            if len(unknown) in (0, count):
+                break
+        if unknown:
+            for body in self._bodies[self._settled :]:
+                body[:] = filter(usable, body)
+        self._settled = len(self._bodies)
+        while self._deferred:
+            rule, deferred = self._deferred.popitem()
+            if rule in found:
+                self.extend(rule, deferred.alternatives(self, usable))
+        found.update(range(self._settled, len(self._bodies)))
+        self._settled = len(self._bodies)
+
+    def matches_any(self, rule: Rule) -> bool:
+        """Of a settled rule."""
+        return bool(self._bodies[rule])
+
+    def write(self, **roots: Rule) -> str:
+        names = {rule: name for name, rule in roots.items()}
+        reached = list(names)
+        parametric: set[Rule] = set()
 
         def name(rule: Rule) -> str:
+            while len(body := self._bodies[rule]) == 1 == len(body[0]) and type(body[0][0]) is int:
+                rule = body[0][0]  # an alias
             if rule not in names:
-                names[rule] = f"r{len(names)}"
+                names[rule] = f"{self._prefix}{rule}"
                 reached.append(rule)
             return names[rule]
 
-        def written(symbol: Symbol) -> str:
-            match symbol:
-                case str():
-                    return symbol
-                case int():
-                    return name(symbol)
-                case Repeat(rule, least, most):
-                    usable = rule in productive and most != 0
-                    return counted(name(rule), least, most) if usable else '""'
-                case FreeText(excludes, triggers, resumes):
-                    cases = "".join(f"({literal(text)}, {name(to)}), " for text, to in triggers)
-                    return (
-                        f"TagDispatch({cases}loop_after_dispatch={json.dumps(resumes)}, "
-                        f"excludes=({', '.join(map(literal, excludes))}))"
-                    )
+        def written(symbols: Symbols) -> str:
+            parts: list[str] = []
+            for symbol in symbols:
+                if isinstance(symbol, str):
+                    if symbol == EMPTY:
+                        continue
+                    if symbol[0] == '"' and parts and parts[-1][0] == '"':  # make them one terminal
+                        symbol = parts.pop()[:-1] + symbol[1:]
+                    parts.append(symbol)
+                elif isinstance(symbol, int):
+                    parts.append(name(symbol))
+                elif isinstance(symbol, Passing):
+                    parametric.add(symbol.rule)
+                    parts.append(f"{name(symbol.rule)}::{symbol.parameter}")
+                elif isinstance(symbol, Provided):
+                    parts = [*(parts or [EMPTY]), f"%if {symbol.condition}"]
+                elif self._bodies[symbol.rule] and symbol.most != 0:
+                    parts.append(counted(name(symbol.rule), symbol.least, symbol.most))
+            return " ".join(parts) or EMPTY
 
         lines = []
         for rule in reached:
-            usable = [symbols for symbols in self._bodies[rule] if _needs(symbols) <= productive]
-            body = " | ".join(" ".join(map(written, symbols)) or '""' for symbols in usable)
-            if rule in self._follows:
-                body = f"({body}) (= {written(self._follows[rule])})"
-            limit = f"[max_chars={self._longest[rule]}]" if rule in self._longest else ""
-            lines.append(f"{names[rule]}{limit} ::= {body}\n")
+            body = " | ".join(map(written, self._bodies[rule]))
+            lines.append(f"{names[rule]}{'::_' * (rule in parametric)}: {body}\n")
+        lines += [f"{name}: {definition}\n" for name, definition in self._definitions.items()]
         return "".join(lines)
 
-
-def _needs(symbols: Symbols) -> set[Rule]:
-    needs = {symbol for symbol in symbols if isinstance(symbol, int)}
-    return needs.union(s.rule for s in symbols if isinstance(s, Repeat) and s.least)
-
-
-def _point(code: int) -> str:
-    if code < 0x80 and chr(code).isalnum():
-        return chr(code)
-    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+    def write_terminal(self, terminal: str) -> str:
+        """A grammar of nothing else."""
+        lines, reached = [f"start: {terminal}\n"], {terminal}
+        pending = list(reached & self._definitions.keys())
+        for name in pending:
+            lines.append(f"{name}: {self._definitions[name]}\n")
+            named = self._definitions.keys() & set(_PLAIN_SYMBOL.findall(self._definitions[name]))
+            pending += named - reached
+            reached |= named
+        return "".join(lines)

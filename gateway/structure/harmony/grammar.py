@@ -1,25 +1,26 @@
 """The grammar of an answer in Harmony: reasoning, a preamble, then one call or the final text."""
 
-from functools import partial
-
-from gateway.errors import ApiError
-from gateway.request import Tool
-from gateway.structure.answers import (
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.request import Tool
+from trunkline.gateway.structure.answers import (
     MAX_WORK,
     Answer,
     AnswerWriter,
-    Element,
+    Grammar,
     Wish,
+    blaming,
     callable_tools,
-    exactly,
+    written,
 )
-from gateway.structure.calls.grammar import CallRules
-from gateway.structure.grammar.rules import FreeText, Rule, Rules, Symbols, literal
-from gateway.structure.grammar.work import Work
-from gateway.structure.harmony.markup import (
+from trunkline.gateway.structure.calls.grammar import CallRules
+from trunkline.gateway.structure.grammar.rules import Repeat, Rule, Rules, Symbols, literal
+from trunkline.gateway.structure.grammar.text import text_without, texts_through
+from trunkline.gateway.structure.grammar.work import Work
+from trunkline.gateway.structure.harmony_markup import (
     ANALYSIS,
     COMMENTARY,
     CONTENT_TYPES,
+    END,
     FINAL,
     MARKS,
     MESSAGE,
@@ -28,64 +29,71 @@ from gateway.structure.harmony.markup import (
     TO,
     recipient,
 )
-from gateway.structure.parser import Layout
-from gateway.structure.thinking import Thinking
-
-_TEXT = {"type": "any_text", "excludes": MARKS}
+from trunkline.gateway.structure.parser import Layout
+from trunkline.gateway.structure.tags import exactly
+from trunkline.gateway.structure.thinking import Thinking
 
 
 def answer_in_channels(writer: AnswerWriter, wish: Wish) -> Answer:
-    work, required = Work(MAX_WORK), wish.tool_choice.mode == "required"
+    rules, required, asked = Rules(Work(MAX_WORK)), wish.tool_choice.mode == "required", wish.format
     tools = callable_tools(wish.tools, wish.tool_choice)
     if spaced := [tool.name for tool in tools if " " in tool.name]:
         raise ApiError(
             f"This model cannot name the tool {spaced[0]!r}; remove the spaces.", param="tools"
         )
-    text = writer.formatted(wish.format, work) if wish.format else Answer(_TEXT, Layout())
-    kinds = CONTENT_TYPES[:2] if wish.format else ()
-    header = _any_of([exactly(FINAL + kind + MESSAGE) for kind in ("", *kinds)])
-    element, calls = _sequence(header, text.element), None
-    if tools:
-        call, calls = writer.calls(tools, work, partial(_one_call, tools), parallel=False)
-        element = call if required else _any_of([call, element])
-        if not (required or wish.format):
-            preamble = _sequence(exactly(COMMENTARY + MESSAGE), _TEXT, exactly(NEXT))
-            element = _sequence({"type": "optional", "content": preamble}, element)
-    return Answer(element, Layout(text.layout.free, calls, text.layout.unheld, channels=True))
+    grammars: list[Grammar] = []
+    endings: list[Symbols] = []
+    calls = None
+    headers = [FINAL + kind + MESSAGE for kind in ("", *(CONTENT_TYPES[:2] if asked else ()))]
+    with blaming("tools" if tools or not asked else asked.field):
+        body, layout = (
+            writer.formatted(asked, rules)
+            if asked
+            else (rules.add([text_without(MARKS, rules)]), Layout())
+        )
+        if not isinstance(body, Rule) and not required:
+            header = {"type": "or", "elements": list(map(exactly, headers))}
+            grammars.append({"type": "sequence", "elements": [header, body]})
+        elif isinstance(body, Rule) and not required:
+            endings.append([rules.any_of(map(literal, headers)), body])
+        if tools:
+            call_rules, calls = writer.calls(tools, rules, parallel=False)
+            endings.append([_one_call(tools, call_rules)])
+        if endings:
+            root = rules.add(*endings)
+            if tools and not (required or asked):
+                root = rules.add([Repeat(_message(COMMENTARY, rules), 0, 1), root])
+            grammars.append(written(rules, root))
+    return Answer(grammars, Layout(layout.free, calls, layout.unheld, channels=True))
 
 
-def after_analysis(answer: Answer, thinking: Thinking) -> Element:
+def after_analysis(grammar: Grammar, _answer: Answer, thinking: Thinking | None) -> Grammar:
     """A budget holds for one message, so with a budget there is no second."""
-    body = _TEXT | {"max_tokens": thinking.budget}
-    message = _sequence(exactly(ANALYSIS + MESSAGE), body, exactly(NEXT))
-    repeat = "star" if thinking.budget is None else "optional"
-    return _sequence({"type": repeat, "content": message}, answer.element)
+    most = 0 if thinking is None else None if thinking.budget is None else 1
+    if isinstance(grammar, str):
+        rules = Rules(Work(MAX_WORK), "t")
+        start = rules.add([Repeat(_message(ANALYSIS, rules), 0, most), "answer"])
+        return rules.write(start=start) + grammar
+    if most == 0:
+        return grammar
+    parts = [exactly(ANALYSIS + MESSAGE), {"type": "any_text", "excludes": MARKS}, exactly(NEXT)]
+    messages = {"type": "optional" if most else "star"}
+    lead = messages | {"content": {"type": "sequence", "elements": parts}}
+    return {"type": "sequence", "elements": [lead, grammar]}
+
+
+def _message(channel: str, rules: Rules) -> Rule:
+    [body] = texts_through([END], rules, [mark for mark in MARKS if mark != END])
+    return rules.add([literal(channel + MESSAGE), body, literal(NEXT.removeprefix(END))])
 
 
 def _one_call(tools: list[Tool], calls: CallRules) -> Rule:
     """The model addresses a tool in several ways, and forcing one would only mislead it."""
-    rules, arguments = calls.rules, calls.finished()
-    channel = _one_of(rules, COMMENTARY, ANALYSIS)
-    kind = _one_of(rules, *(kind + MESSAGE for kind in CONTENT_TYPES))
-
-    def addressed(*after_name: Rule) -> Symbols:
-        named = rules.add()
-        for tool in tools:
-            name = recipient(tool)
-            body = rules.add([FreeText(MARKS)]) if name == PYTHON else arguments[tool.name]
-            rules.extend(named, [[literal(name), *after_name, body]])
-        return [literal(TO), named]
-
-    return rules.add([channel, *addressed(kind)], addressed(channel, kind))
-
-
-def _one_of(rules: Rules, *texts: str) -> Rule:
-    return rules.add(*([literal(text)] for text in texts))
-
-
-def _any_of(elements: list[Element]) -> Element:
-    return {"type": "or", "elements": elements}
-
-
-def _sequence(*elements: Element) -> Element:
-    return {"type": "sequence", "elements": elements}
+    rules, call = calls.rules, calls.rules.add()
+    channel = rules.any_of([literal(COMMENTARY), literal(ANALYSIS)])
+    kind = rules.any_of(literal(kind + MESSAGE) for kind in CONTENT_TYPES)
+    for tool in tools:
+        to = literal(TO + (name := recipient(tool)))
+        body = text_without(MARKS, rules) if name == PYTHON else calls.arguments[tool.name]
+        rules.extend(call, [[rules.terminal(f"({channel} {to} | {to} {channel}) {kind}"), body]])
+    return call

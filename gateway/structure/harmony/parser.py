@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from gateway.structure.harmony.markup import (
+from trunkline.gateway.structure.harmony_markup import (
     ANALYSIS,
     CHANNEL,
     CODE,
@@ -17,9 +17,9 @@ from gateway.structure.harmony.markup import (
     START,
     TO,
 )
-from gateway.structure.parser import Calls, Parser
-from gateway.structure.stream import Exhausted, Needles, Reading
-from gateway.structure.thinking import Thinking
+from trunkline.gateway.structure.parser import Calls, Parser
+from trunkline.gateway.structure.stream import Exhausted, Needles, Reading
+from trunkline.gateway.structure.thinking import Thinking
 
 _HEADER_STARTS = (CHANNEL, TO, START)
 _AFTER_HEADER = Needles(MESSAGE)

@@ -11,9 +11,9 @@ from contextlib import suppress
 import orjson
 from msgspec.structs import replace
 
-from gateway.errors import ApiError
-from gateway.request import Conversation, Message, PastCall
-from gateway.structure.harmony.markup import (
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.request import Conversation, Message, PastCall
+from trunkline.gateway.structure.harmony_markup import (
     ANALYSIS,
     ASSISTANT,
     CALL,
@@ -66,7 +66,8 @@ def _turns(messages: tuple[Message, ...], built_in: set[str]) -> Iterator[str]:
         if message.role == "tool":
             yield _exchange(_answered(waiting, message), message.content, built_in)
             continue
-        yield from _unanswered(waiting, built_in)
+        if message.role in ("user", "assistant"):  # instructions may arrive while a call runs
+            yield from _unanswered(waiting, built_in)
         if message.role != "assistant":
             author = "user" if message.role == "user" else "developer"
             yield START + author + MESSAGE + message.content + END

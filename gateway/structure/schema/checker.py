@@ -5,14 +5,15 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 import regex
 
-from gateway.structure.grammar.patterns import parsed
-from gateway.structure.grammar.work import GrammarError, Work
-from gateway.structure.schema.model import Schema, identity, kind_of
+from trunkline.gateway.structure.grammar.patterns import in_python_syntax, read_pattern
+from trunkline.gateway.structure.grammar.work import GrammarError, Work
+from trunkline.gateway.structure.schema.model import Schema, identity, kind_of
 
 _SEARCH_SECONDS = 0.05
 _BASE_STEPS = 100_000
@@ -51,7 +52,11 @@ class Checker:
     def _finds(self, pattern: str, text: str) -> bool:
         started = time.thread_time()
         try:
-            return bool(searchable(pattern).search(text, timeout=_SEARCH_SECONDS))
+            # As Python reads `\w` and its like, or as ECMAScript does.
+            dialects = (0,) if text.isascii() else (0, regex.ASCII)
+            return any(
+                searchable(pattern, d).search(text, timeout=_SEARCH_SECONDS) for d in dialects
+            )
         except TimeoutError:
             raise GrammarError("has a `pattern` that takes too long to match") from None
         finally:
@@ -87,7 +92,7 @@ class Checker:
             passed = list(self._passing(schema.one_of, value))
             _require(len(passed) == 1, "oneOf")
             evaluated |= passed[0]
-        for negated, keyword in schema.none_of:
+        for negated, keyword, _ in schema.none_of:
             _require(self.broken(negated, value) is not None, keyword)
         return evaluated
 
@@ -142,7 +147,8 @@ def violation(schemas: Iterable[Schema], text: str) -> str | None:
     return keyword and f"`{keyword}` does not hold"
 
 
-def searchable(pattern: str) -> "regex.Pattern[str]":
+@lru_cache(256)
+def searchable(pattern: str, flags: int = 0) -> "regex.Pattern[str]":
     """Compiled by `regex`, whose searches, unlike those of `re`, take a time limit."""
     try:
         counts = [(bool(group), int(count) or 1) for group, count in _COUNT.findall(pattern)]
@@ -150,20 +156,17 @@ def searchable(pattern: str) -> "regex.Pattern[str]":
         nested = math.prod(count for of_group, count in counts if of_group)
         if nested * sum(n for of_group, n in [*counts, (False, 1)] if not of_group) > _MAX_UNROLLED:
             raise GrammarError("has a `pattern` whose counted repeats are too large")
-        return regex.compile(pattern)
+        return regex.compile(in_python_syntax(pattern), flags)
     except (regex.error, ValueError):
-        parsed(pattern)  # says what is wrong, if it can
+        read_pattern(pattern, Work(_BASE_STEPS))  # says what is wrong, if it can
         raise GrammarError("has a `pattern` that is no regular expression") from None
 
 
 def _check_number(schema: Schema, value: int | float) -> None:
     _require(all(value > b or (value == b and not open_) for b, open_ in schema.lower), "minimum")
     _require(all(value < b or (value == b and not open_) for b, open_ in schema.upper), "maximum")
-    step = schema.multiple_of
-    if isinstance(step, float) and math.isfinite(quotient := value / step):
-        _require(quotient.is_integer(), "multipleOf")  # in floating point, as validators do
-    elif step is not None:
-        _require(math.isfinite(value) and Fraction(value) % Fraction(step) == 0, "multipleOf")
+    if (step := schema.multiple_of) is not None:  # in decimal, where 19.99 is a multiple of 0.01
+        _require(Fraction(repr(value)) % Fraction(repr(step)) == 0, "multipleOf")
 
 
 def _require(holds: bool, keyword: str) -> None:

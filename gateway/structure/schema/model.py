@@ -4,6 +4,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from trunkline.gateway.request import InputGrammar
+
 # A schema that admits "number" also lists "integer".
 KINDS = frozenset({"object", "array", "string", "number", "integer", "boolean", "null"})
 
@@ -23,20 +25,26 @@ class Span(NamedTuple):
         return self.least <= count and (self.most is None or count <= self.most)
 
 
+ANY_COUNT = Span()
+
+
 class Negation(NamedTuple):
     schema: "Schema"
     keyword: str  # the one that the user wrote
+    checked: bool = False  # `strict` allows it, also where the grammar cannot hold it
 
 
 @dataclass(eq=False, slots=True)
 class Schema:
     """`$ref` is one of `all_of`; `if` and the dependencies are groups of `any_of`."""
 
+    place: str = ""  # in the user's schema, as a JSON pointer
     kinds: frozenset[str] = KINDS
     implied: frozenset[str] = frozenset()  # the kinds that its other keywords speak of
     values: dict[Hashable, Any] | None = None  # by `identity`
 
     all_of: list["Schema"] = field(default_factory=list)
+    only_refers: bool = False  # it says nothing but `$ref`
     any_of: list[list["Schema"]] = field(default_factory=list)
     one_of: list["Schema"] | None = None
     none_of: list[Negation] = field(default_factory=list)
@@ -45,13 +53,14 @@ class Schema:
     upper: tuple[Bound, ...] = ()
     multiple_of: int | float | None = None
 
-    length: Span = field(default_factory=Span)
+    length: Span = ANY_COUNT
     pattern: str | None = None
     format: str | None = None
+    grammar: InputGrammar | None = None  # no keyword, but a custom tool's
 
     prefix: list["Schema"] = field(default_factory=list)
     items: "Schema | None" = None
-    item_count: Span = field(default_factory=Span)
+    item_count: Span = ANY_COUNT
     unique: bool = False
     contains: "tuple[Schema, Span] | None" = None
     unevaluated_items: "Schema | None" = None
@@ -61,7 +70,7 @@ class Schema:
     additional: "Schema | None" = None
     required: tuple[str, ...] = ()
     names: "Schema | None" = None
-    property_count: Span = field(default_factory=Span)
+    property_count: Span = ANY_COUNT
     unevaluated_properties: "Schema | None" = None
 
 

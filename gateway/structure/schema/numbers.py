@@ -1,22 +1,27 @@
-"""The multiples of a step between two bounds, as an automaton over their digits."""
+"""The multiples of a step between two bounds, as a terminal."""
 
 import math
 from collections.abc import Iterator
-from decimal import Decimal
 from fractions import Fraction
+from functools import cache
 from typing import NamedTuple
 
-from gateway.structure.grammar.automata import MAX_STATES, Automaton, Move, TooManyStates, explore
-from gateway.structure.grammar.work import Work
-from gateway.structure.schema.model import Bound
+from trunkline.gateway.structure.grammar.chars import numerals
+from trunkline.gateway.structure.grammar.patterns import NotRegular
+from trunkline.gateway.structure.grammar.rules import Rules
+from trunkline.gateway.structure.schema.model import Bound
 
 # The digits are bounded so that a number always ends.
-ANY_INTEGER = r"0|-?[1-9]\d{0,19}"
-ANY_NUMBER = r"-?(0|[1-9]\d{0,19})(\.\d{1,17})?([eE][+-]?\d{1,2})?"
-_WHOLE_DIGITS = 20
-_FRACTION_DIGITS = 17
+_WHOLE_DIGITS = 24
+_PLACES = 24
+_EXPONENT = 308  # a double holds 1e308 and 1e-308
+_ANY_INTEGER = "/0|-?[1-9][0-9]{0,23}/"
+_ANY_NUMBER = (
+    r"/-?(0|[1-9][0-9]{0,23})(\.[0-9]{1,24})?([eE][+-]?([01]?[0-9]{1,2}|2[0-7][0-9]))?"
+    r"|-?[1-9](\.[0-9]{1,24})?[eE]([+-]?(2[89][0-9]|30[0-7])|-308)|-?1(\.0)?[eE]\+?308/"
+)
 _EXACT_DIGITS = 15  # what a double holds
-_MAX_PLACES = 4096  # most of which turn out to be alike
+_MAX_REMAINDERS = 32
 
 
 class Numbers(NamedTuple):
@@ -34,120 +39,149 @@ def common_step(steps: list[int | float]) -> Fraction | None:
     return Fraction(numerator, math.gcd(*(step.denominator for step in exact)))
 
 
-def number_automata(numbers: Numbers, work: Work) -> Iterator[tuple[str, Automaton]]:
-    """For each sign, the magnitudes that may follow it."""
-    integral, step = numbers.integral, numbers.step
+def number_terminal(numbers: Numbers, rules: Rules) -> str | None:
+    """None if there is no such number. Raises `NotRegular` for a step that it cannot hold."""
+    integral, lower, upper, step = numbers
+    if not (lower or upper or step):
+        return rules.terminal(_ANY_INTEGER if integral else _ANY_NUMBER)
     if step is not None and integral:
         step = Fraction(step.numerator)
-    integral = integral or (step is not None and step.denominator == 1)
-    low = max((_inside(bound, 1, integral) for bound in numbers.lower), default=None)
-    high = min((_inside(bound, -1, integral) for bound in numbers.upper), default=None)
-    zero = Decimal(0)
+    low = max((_inside(bound, 1, integral) for bound in lower), default=None)
+    high = min((_inside(bound, -1, integral) for bound in upper), default=None)
+    zero, signed = Fraction(0), []
     if high is None or high >= 0:
-        yield "", _Digits(max(low or zero, zero), high, integral, step, False).automaton(work)
+        signed.append(("", max(low or zero, zero), high))
     if low is None or low < 0:
-        least, most = min(high or zero, zero).copy_abs(), low and low.copy_abs()
-        yield "-", _Digits(least, most, integral, step, True).automaton(work)
+        signed.append(('"-" ', max(-(high or zero), Fraction(integral)), low and -low))
+    ways = []
+    for sign, least, most in signed:
+        if step is not None:
+            digits = _multiples(least, most, step, integral, rules)
+        else:
+            plain = _plain(least, most, 0 if integral else _PLACES)
+            digits = _either([*plain, *([] if integral else _scientific(least, most))], rules)
+        ways += [sign + digits] if digits else []
+    return rules.any_of(ways) if ways else None
 
 
-def _inside(bound: Bound, inward: int, integral: bool) -> Decimal:
+def _either(patterns: list[str], rules: Rules) -> str | None:
+    return rules.terminal(f"/{'|'.join(patterns)}/") if patterns else None
+
+
+def _inside(bound: Bound, inward: int, integral: bool) -> Fraction:
     """The outermost decimal that obeys the bound, whether read exactly or as a double."""
     value = bound.value
     if integral:
         whole = math.ceil(value) if inward > 0 else math.floor(value)
-        return Decimal(whole + inward * (bound.exclusive and whole == value))
+        return Fraction(whole + inward * (bound.exclusive and whole == value))
     near = float(value)
     if (near == value and bound.exclusive) or (near < value if inward > 0 else near > value):
-        # Seventeen decimals do not reach the doubles next to zero.
-        near = math.nextafter(near, inward * math.inf) if near else inward * 1e-17
+        near = math.nextafter(near, inward * math.inf)
     if math.isinf(near):  # beyond the largest double
-        return Decimal(inward * 10**309)
-    return Decimal(near if abs(near) >= 2**53 else repr(near))
+        return Fraction(inward * 10**309)
+    return Fraction(near) if abs(near) >= 2**53 else Fraction(repr(near))
 
 
-class _Place(NamedTuple):
-    digits: int  # before the point, or after it
-    in_fraction: bool
-    versus_low: int  # how the digits so far compare with the bound's first digits
-    versus_high: int
-    remainder: int
-    zero: bool
-
-
-class _Digits:
-    def __init__(
-        self,
-        low: Decimal,
-        high: Decimal | None,
-        integral: bool,
-        step: Fraction | None,
-        signed: bool,
-    ) -> None:
-        self._signed = signed
-        self._low, self._low_fraction = _split(low)
-        longest = max(_WHOLE_DIGITS, len(self._low) + 1)
-        self._modulus, self._scale = 1, 0
-        if step is not None:
-            while (step * 10**self._scale).denominator > 1:
-                self._scale += 1
-            self._modulus = int(step * 10**self._scale)
-            longest = max(_EXACT_DIGITS - self._scale, len(self._low))
-        largest = Decimal(10**longest - 1)
-        self._high, self._high_fraction = _split(largest if high is None else min(high, largest))
-        places = max(_FRACTION_DIGITS, len(self._low_fraction), len(self._high_fraction))
-        self._places = 0 if integral else places if step is None else self._scale
-
-    def automaton(self, work: Work) -> Automaton:
-        start = _Place(0, False, 0, 0, 0, True)
-        automaton = explore(start, self._moves, self._is_final, work, _MAX_PLACES)
-        if len(automaton.moves) > MAX_STATES:
-            raise TooManyStates
-        return automaton
-
-    def _moves(self, place: _Place) -> Iterator[Move[_Place]]:
-        count = place.digits
-        if place.in_fraction:
-            low, high, more = self._low_fraction, self._high_fraction, count < self._places
-        else:
-            low, high = self._low, self._high
-            more = count < len(high) and not (count and place.zero)
-            if count and self._places:
-                yield ord("."), ord("."), self._at_point(place)
-        if not more:
-            return
-        low_digit, high_digit = int(low[count : count + 1] or 0), int(high[count : count + 1] or 0)
-        for digit in range(10):
-            versus_low = place.versus_low or _sign(digit - low_digit)
-            versus_high = place.versus_high or _sign(digit - high_digit)
-            if not place.in_fraction and count >= len(low):
-                versus_low = 1
-            if place.in_fraction and (versus_low < 0 or versus_high > 0):
+def _plain(least: Fraction, most: Fraction | None, places: int) -> Iterator[str]:
+    """Patterns for the magnitudes without an exponent."""
+    unit = 10**places
+    low = math.ceil(least * unit)
+    shortest = len(str(low // unit))
+    high = 10 ** max(_WHOLE_DIGITS, shortest + 1) * unit - 1
+    high = high if most is None else min(high, math.floor(most * unit))
+    fraction = rf"(\.[0-9]{{1,{places}}})?" if places else ""
+    longest = len(str(high // unit))
+    if longest > shortest + 1:
+        yield f"[1-9][0-9]{{{shortest},{longest - 2}}}{fraction}"
+    for width in sorted({shortest, longest}):
+        first = max(low, 10 ** (width - 1) * unit if width > 1 else 0)
+        for start, a, b, free in numerals(first, min(high, 10**width * unit - 1), width + places):
+            if len(start) < width:
+                yield f"{start}[{a}-{b}][0-9]{{{free - places}}}{fraction}"
                 continue
-            remainder = (place.remainder * 10 + digit) % self._modulus
-            zero = place.zero and not digit
-            after = _Place(count + 1, place.in_fraction, versus_low, versus_high, remainder, zero)
-            yield 0x30 + digit, 0x30 + digit, after
+            whole, decimals = start[:width], start[width:]
+            yield rf"{whole}\.{decimals}[{a}-{b}][0-9]{{0,{free}}}"
+            if a == 0:  # zeros at the end may be left out
+                stem = decimals.rstrip("0")
+                zeros = len(decimals) - len(stem)
+                yield (
+                    rf"{whole}\.{stem}0{{0,{zeros}}}"
+                    if stem
+                    else rf"{whole}(\.0{{1,{zeros + 1}}})?"
+                )
 
-    def _at_point(self, place: _Place) -> _Place:
-        versus_low = _sign(place.digits - len(self._low)) or place.versus_low
-        versus_high = _sign(place.digits - len(self._high)) or place.versus_high
-        return _Place(0, True, versus_low, versus_high, place.remainder, place.zero)
 
-    def _is_final(self, place: _Place) -> bool:
-        if not place.digits or (place.zero and self._signed):
-            return False
-        end = place if place.in_fraction else self._at_point(place)
-        reaches_low = end.versus_low > 0 or (
-            end.versus_low == 0 and end.digits >= len(self._low_fraction)
+def _scientific(least: Fraction, most: Fraction | None) -> Iterator[str]:
+    """Patterns for the magnitudes with an exponent, and one digit before the point."""
+    ten = Fraction(10)
+    least = max(least, ten**-_EXPONENT)
+    limit = ten**_EXPONENT
+    most = limit if most is None else min(most, limit)
+    if least > most:
+        return
+    low, high = _exponent(least), _exponent(most)
+    for first, last in {(low, low): 0, (low + 1, high - 1): 0, (high, high): 0}:
+        smallest = max(Fraction(1), least / ten**first)
+        mantissas = "|".join(_plain(smallest, min(10 - ten**-_PLACES, most / ten**last), _PLACES))
+        ranges = [(r"\+?", max(first, 0), last), ("-", max(-last, 1), -first)]
+        exponents = "|".join(
+            f"{sign}0?{digits}"
+            for sign, a, b in ranges
+            if a <= b
+            for digits in _plain(Fraction(a), Fraction(b), 0)
         )
-        scaled: int = end.remainder * 10 ** max(self._scale - end.digits, 0)
-        return reaches_low and end.versus_high <= 0 and scaled % self._modulus == 0
+        if mantissas and exponents:
+            yield f"({mantissas})[eE]({exponents})"
 
 
-def _split(value: Decimal) -> tuple[str, str]:
-    whole, _, fraction = format(value.copy_abs(), "f").partition(".")
-    return whole, fraction.rstrip("0")
+def _exponent(value: Fraction) -> int:
+    guess = len(str(value.numerator)) - len(str(value.denominator))
+    return guess - (Fraction(10) ** guess > value)
 
 
-def _sign(difference: int) -> int:
-    return (difference > 0) - (difference < 0)
+def _multiples(
+    least: Fraction, most: Fraction | None, step: Fraction, integral: bool, rules: Rules
+) -> str | None:
+    scale = next(k for k in range(400) if (step * 10**k).denominator == 1)
+    modulus, zeros = int(step * 10**scale), 0
+    while modulus % 10 == 0:
+        modulus, zeros = modulus // 10, zeros + 1
+    width = max(_EXACT_DIGITS - scale - zeros, 1)
+    if integral:
+        width = max(width, _WHOLE_DIGITS - 4 - zeros)
+    least = math.ceil(least / step) * step
+    if most is not None and least > most:
+        return None
+    too_large = least >= 10 ** (width + zeros) or scale > _EXACT_DIGITS
+    if too_large or modulus // math.gcd(modulus, 10) > _MAX_REMAINDERS:
+        raise NotRegular("`multipleOf`")
+    padding = "" if integral else r" /\.0{1,8}/?"
+
+    def digits(options: range, carried: int, count: int, decimal: bool) -> str:
+        """One more digit, and the rest. `carried` is the remainder so far, times ten."""
+        groups: dict[str, str] = {}
+        for digit in options:
+            value = (carried + digit) % modulus
+            ends = value * 10 ** (scale - count * decimal) % modulus == 0
+            if then := rest(value * 10 % modulus, ends, count, decimal):
+                groups[then] = groups.get(then, "") + str(digit)
+        return " | ".join(f"/[{group}]/ {then}" for then, group in groups.items())
+
+    @cache
+    def rest(carried: int, ends: bool, count: int, decimal: bool) -> str:
+        rules.work.spend(20)
+        if decimal and count == scale:
+            return rules.terminal("/0{0,8}/") if ends else ""
+        ways = [f'"{"0" * zeros}"{padding * (not scale)}'] * ends
+        if decimal or count < width:
+            ways.append(digits(range(10), carried, count + 1, decimal))
+        if scale and not decimal and (decimals := digits(range(10), carried, 1, True)):
+            ways.append(f'"." ({decimals})')
+        return rules.any_of(filter(None, ways)) if any(ways) else ""
+
+    zero = f'"0" {rest(0, True, width, False)}' if scale else f'"0"{padding}'
+    multiples = rules.any_of(filter(None, [zero, digits(range(1, 10), 0, 1, False)]))
+    if least == 0 and most is None:
+        return multiples
+    within = _either(list(_plain(least, most, 0 if integral else scale + 8)), rules)
+    return within and rules.terminal(f"{multiples} & {within}")

@@ -1,14 +1,24 @@
 """Reads a JSON Schema of any draft from 4 on. Keywords that it does not know are annotations."""
 
 import sys
+from collections.abc import Hashable
 from typing import Any, TypeVar
-from urllib.parse import unquote
 
-from gateway.structure.grammar.work import GrammarError, Work
-from gateway.structure.schema.model import KINDS, Bound, Negation, Schema, Span, identity
+from trunkline.gateway.structure.grammar.work import GrammarError, Work, located
+from trunkline.gateway.structure.schema.model import (
+    ANY_COUNT,
+    KINDS,
+    Bound,
+    Negation,
+    Schema,
+    Span,
+    identity,
+)
+from trunkline.gateway.structure.schema.references import References
 
 MAX_DEPTH = 32  # subschemas inside one another; a `$ref` starts anew
 _MAX_COUNT = 2**30
+_MAX_PLACE = 200  # characters
 
 T = TypeVar("T")
 Source = dict[str, Any]
@@ -32,6 +42,11 @@ _KEYWORDS_OF = {
     "object": {"properties", "patternProperties", "additionalProperties", "required"}
     | {"propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"},
 }
+_LOGIC = {"$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "not", "if"}
+_LOGIC |= {"dependencies", "dependentRequired", "dependentSchemas"}
+_SCALARS = _KEYWORDS_OF["number"] | _KEYWORDS_OF["string"] | {"format"}
+_LEAF = _SCALARS | {"type", "enum", "const", "$ref"}  # these hold no subschemas
+_BRANCH = (_LOGIC | _KEYWORDS_OF["array"] | _KEYWORDS_OF["object"] | {"$id"}) - _LEAF
 
 
 def read_schema(source: Any, work: Work) -> Schema:
@@ -42,46 +57,63 @@ class _Reader:
     def __init__(self, root: Any, work: Work) -> None:
         self._root = root
         self._work = work
-        self._schemas: dict[int, Schema] = {}  # by the id of their source
+        self._references = References(root, work)
+        self._schemas: dict[Hashable, Schema] = {}
         self._unread: list[tuple[Schema, Source, Any, int]] = []
-        self._base, self._depth = root, 0  # of the schema being read
+        self._base, self._depth, self._place = root, 0, ""  # of the schema being read
 
     def read(self) -> Schema:
-        root = self._schema(self._root, "schema")
+        root = self._schema(self._root, "schema", "")
+        readers = [
+            (_LOGIC, self._read_logic),
+            (_SCALARS, self._read_scalars),
+            (_KEYWORDS_OF["array"], self._read_array),
+            (_KEYWORDS_OF["object"], self._read_object),
+        ]
         for schema, given, base, depth in self._unread:
             self._base, self._depth = base, depth
             self._work.spend(30 + len(given))
-            source = {key: value for key, value in given.items() if value is not None}
+            source = {k: v for k, v in given.items() if v is not None or k == "const"}
             if isinstance(name := source.get("$id"), str) and not name.startswith("#"):
                 self._base = given
-            self._read_values(schema, given)
-            self._read_logic(schema, source)
-            self._read_scalars(schema, source)
-            self._read_array(schema, source)
-            self._read_object(schema, source)
+            self._place = schema.place
+            with located(schema.place):
+                self._read_values(schema, source)
+                for keywords, read in readers:
+                    if not keywords.isdisjoint(source):
+                        read(schema, source)
         return root
 
-    def _schema(self, source: Any, keyword: str, depth: int | None = None) -> Schema:
+    def _schema(self, source: Any, keyword: str, place: str, depth: int | None = None) -> Schema:
         if isinstance(source, bool):
             return Schema(kinds=KINDS if source else frozenset())
         if not isinstance(source, dict):
             raise GrammarError(f"has a `{keyword}` that is not a schema")
-        if id(source) not in self._schemas:
+        key: Hashable = id(source)
+        if _BRANCH.isdisjoint(source):  # most leaves differ only in their descriptions
+            content = repr([item for item in source.items() if item[0] in _LEAF])
+            self._work.spend(3 + len(content) // 64)
+            key = id(self._base), content
+        if key not in self._schemas:
             depth = self._depth + 1 if depth is None else depth
             if depth > MAX_DEPTH:
                 raise GrammarError(f"nests schemas more than {MAX_DEPTH} deep")
-            self._schemas[id(source)] = schema = Schema()
+            self._schemas[key] = schema = Schema(place[-_MAX_PLACE:])
             self._unread.append((schema, source, self._base, depth))
-        return self._schemas[id(source)]
+        return self._schemas[key]
 
     def _one(self, source: Source, keyword: str) -> Schema | None:
-        return self._schema(source[keyword], keyword) if keyword in source else None
+        if keyword not in source:
+            return None
+        return self._schema(source[keyword], keyword, f"{self._place}/{keyword}")
 
     def _many(self, source: Source, keyword: str) -> list[Schema]:
-        return [self._schema(each, keyword) for each in _get(source, keyword, list, [])]
+        listed = enumerate(_get(source, keyword, list, []))
+        return [self._schema(v, keyword, f"{self._place}/{keyword}/{k}") for k, v in listed]
 
     def _named(self, source: Source, keyword: str) -> dict[str, Schema]:
-        return {k: self._schema(v, keyword) for k, v in _get(source, keyword, dict, {}).items()}
+        named = _get(source, keyword, dict, {}).items()
+        return {k: self._schema(v, keyword, f"{self._place}/{keyword}/{k}") for k, v in named}
 
     def _read_values(self, schema: Schema, source: Source) -> None:
         names = source.get("type")
@@ -91,8 +123,9 @@ class _Reader:
                 if (kind := _SYNONYMS.get(str(name), str(name))) not in _TYPES:
                     raise GrammarError(f"has the unknown `type` {str(name)[:40]!r}")
                 schema.kinds |= _TYPES[kind]
-        spoken_of = [kind for kind, words in _KEYWORDS_OF.items() if not words.isdisjoint(source)]
-        schema.implied = frozenset().union(*(_TYPES[kind] for kind in spoken_of))
+        for kind, words in _KEYWORDS_OF.items():
+            if not words.isdisjoint(source):
+                schema.implied |= _TYPES[kind]
         if source.get("enum") is not None:
             self._work.spend(len(_get(source, "enum", list, [])))
             schema.values = {identity(value): value for value in source["enum"]}
@@ -106,8 +139,8 @@ class _Reader:
             if keyword in source:
                 raise GrammarError(f"uses `{keyword}`, which is not supported; use `$ref`")
         if "$ref" in source:
-            target = self._resolve(_get(source, "$ref", str, ""))
-            schema.all_of.append(self._schema(target, "$ref", depth=1))
+            schema.all_of.append(self._referred(_get(source, "$ref", str, "")))
+            schema.only_refers = (_LEAF | _BRANCH) & source.keys() == {"$ref"}
         schema.all_of += self._many(source, "allOf")
         if "anyOf" in source:
             schema.any_of.append(self._many(source, "anyOf"))
@@ -125,25 +158,16 @@ class _Reader:
                 if isinstance(need, list):
                     present.required += _names(need, keyword)
                 else:
-                    present.all_of.append(self._schema(need, keyword))
+                    present.all_of.append(self._schema(need, keyword, f"{self._place}/{keyword}"))
                 absent = Schema(none_of=[Negation(_object_with(name), keyword)])
                 schema.any_of.append([absent, Schema(kinds=_TYPES["object"], all_of=[present])])
 
-    def _resolve(self, reference: str) -> Any:
-        if reference != "#" and not reference.startswith("#/"):
-            raise GrammarError(
-                f"has the `$ref` {reference[:80]!r}; only pointers such as '#/$defs/a' are followed"
-            )
-        steps = unquote(reference).split("/")[1:]
-        for target in (self._base, self._root):
-            try:
-                for step in steps:
-                    key = step.replace("~1", "/").replace("~0", "~")
-                    target = target[int(key) if isinstance(target, list) else key]
-            except (LookupError, TypeError, ValueError):
-                continue
-            return target
-        raise GrammarError(f"has the `$ref` {reference[:80]!r}, which points at nothing")
+    def _referred(self, reference: str) -> Schema:
+        own_base = self._base
+        target, self._base = self._references.resolve(reference, own_base)
+        schema = self._schema(target, "$ref", reference.removeprefix("#"), depth=1)
+        self._base = own_base
+        return schema
 
     def _read_scalars(self, schema: Schema, source: Source) -> None:
         schema.lower = _bounds(source, "minimum", "exclusiveMinimum")
@@ -212,6 +236,8 @@ def _bounds(source: Source, inclusive: str, exclusive: str) -> tuple[Bound, ...]
 
 
 def _span(source: Source, noun: str) -> Span:
+    if f"min{noun}" not in source and f"max{noun}" not in source:
+        return ANY_COUNT
     least, most = _number(source, f"min{noun}"), _number(source, f"max{noun}")
     for keyword, count in ((f"min{noun}", least), (f"max{noun}", most)):
         if count is not None and (count < 0 or count != int(count)):

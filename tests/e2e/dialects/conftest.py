@@ -6,6 +6,7 @@ import anthropic
 import httpx
 import pytest
 from starlette.responses import RedirectResponse
+from tokenizers import Tokenizer
 
 from tests.harness import tool_server
 from tests.harness.server import Server, wait_until
@@ -88,6 +89,7 @@ def server(tiny_model, tools, tmp_path_factory):
     flags = ["--device", "cpu", "--tokenizer-worker-num", 2, "--chat-template", template]
     flags += ["--api-key", "ann-key", "bob-key", "--admin-api-key", "admin-key"]
     flags += ["--max-tool-calls", 3, "--tool-timeout", 4, "--tool-result-characters", 100]
+    flags += ["--background-lease-seconds", 4]
     with Server(tiny_model, *flags, *tools.flags) as server:
         yield server
 
@@ -116,3 +118,23 @@ def stranger(server, doors):
 @pytest.fixture(scope="session")
 def admin(server, doors):
     return doors(server, "admin-key")[1]
+
+
+@pytest.fixture(scope="session")
+def asking(tiny_model):
+    """A request that must call `name` first, and then leans as `bias` says."""
+    tokenizer = Tokenizer.from_file(str(tiny_model / "tokenizer.json"))
+
+    def fields(name, label="calc", bias=None, extra=(), **more):
+        bias = {"<|end_of_text|>": 50} if bias is None else bias  # ends as soon as it may
+        tool = {"type": "mcp", "server_label": label}
+        biases = {tokenizer.token_to_id(token): value for token, value in bias.items()}
+        return {
+            "model": "default",
+            "input": "Add two digits.",
+            "tools": [tool | {"allowed_tools": [name]}],
+            "tool_choice": tool | {"name": name},
+            "extra_body": {"seed": 1, "logit_bias": biases, **dict(extra)},
+        } | more
+
+    return fields

@@ -11,6 +11,8 @@ ODD = [None, True, -1, 0, 1.0, 1.5, 1e-40, 1e308, 2**63, 2**70, "", "nan", "9" *
 ODD += ["x" * 1100, [], [[]], [None], [""], [-1], [{}], {}, {"type": "x"}, {"type": None}]
 TEXT = {"type": "text", "text": "Hi"}
 SAMPLING = {"temperature": 0.5, "top_p": 0.9, "top_k": 5, "seed": 1, "stop": ["x"]}
+NAMESPACE = {"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "g"}]}
+REFERENCE = {"type": "tool_reference", "tool_name": "f"}
 BODIES = {
     "/v1/responses": {
         "model": "default",
@@ -20,6 +22,19 @@ BODIES = {
             {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]},
             {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "c", "output": "1", "status": "completed"},
+            {"type": "additional_tools", "tools": [NAMESPACE]},
+            {
+                "type": "custom_tool_call",
+                "call_id": "d",
+                "name": "g",
+                "namespace": "n",
+                "input": "a",
+            },
+            {
+                "type": "custom_tool_call_output",
+                "call_id": "d",
+                "output": [{"type": "input_image"}],
+            },
         ],
         "tools": [{"type": "function", "name": "f", "parameters": {}, "strict": False}],
         "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "f"}]},
@@ -47,7 +62,9 @@ BODIES = {
             },
             {
                 "role": "user",
-                "content": [{"type": "tool_result", "tool_use_id": "c", "content": [TEXT]}],
+                "content": [
+                    {"type": "tool_result", "tool_use_id": "c", "content": [TEXT, REFERENCE]}
+                ],
             },
         ],
         "tools": [{"name": "f", "description": "d", "input_schema": {"type": "object"}}],

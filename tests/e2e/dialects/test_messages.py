@@ -139,7 +139,8 @@ def test_max_tokens_yields_to_the_context(one):
             "messages[0].content[0]",
         ),
         ({"messages": [{"role": "user", "content": [{"type": "tool_use"}]}]}, "cannot hold"),
-        ({"tools": [{"type": "web_search_20250305", "name": "s"}]}, "web_search_20250305"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"stop_sequences": [""]}, "`stop_sequences`"),
     ],
 )

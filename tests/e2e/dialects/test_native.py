@@ -81,6 +81,13 @@ def test_a_batch_has_settings_for_each_prompt_and_streams_alike(one):
     assert texts == [result["text"] for result in results]
 
 
+def test_every_choice_has_its_prompts_logprobs_once(one):
+    asked = {"text": TEXT, "return_logprob": True, "logprob_start_len": 0}
+    results = one.post("/generate", sampling_params={"n": 3, "max_new_tokens": 2}, **asked)
+    scores = [result["meta_info"]["input_token_logprobs"] for result in results]
+    assert scores == [scores[0]] * 3 and len(scores[0]) == results[0]["meta_info"]["prompt_tokens"]
+
+
 def test_logprobs_are_the_completions(one, tokenizer):
     asked = {"return_logprob": True, "top_logprobs_num": 2, "return_text_in_logprobs": True}
     meta = one.post("/generate", text=TEXT, sampling_params=GREEDY, logprob_start_len=1, **asked)[

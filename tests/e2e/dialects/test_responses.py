@@ -232,7 +232,13 @@ def test_a_deadline_fails_the_stream_with_its_items_closed(one):
 @pytest.mark.parametrize(
     ("fields", "param", "words"),
     [
-        ({"tools": [{"type": "web_search"}]}, "tools[0]", "web_search"),
+        ({"tools": [{"type": "local_shell"}]}, "tools[0]", "local_shell"),
+        (
+            {"tools": [{"type": "web_search"}], "tool_choice": "required"},
+            "tool_choice",
+            "web_search",
+        ),
+        ({"input": [{"role": "user"}]}, "input[0].content", "required"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
         ({"input": [{"type": "shell_call", "id": "1"}]}, "input[0]", "shell_call"),
         (

@@ -6,7 +6,6 @@ import time
 import openai
 import pytest
 from openai.types.responses import Response
-from tokenizers import Tokenizer
 
 from tests.harness.dialects import CITY, check_life_cycle
 from tests.harness.server import wait_until
@@ -14,25 +13,6 @@ from tests.harness.server import wait_until
 CALC = {"type": "mcp", "server_label": "calc"}
 ENDS = {"<|end_of_text|>": 50}  # as soon as the grammar lets it
 CALLS = ENDS | {"<tool_call>": 100}
-
-
-@pytest.fixture(scope="session")
-def asking(tiny_model):
-    """A request that must call `name` first, and then leans as `bias` says."""
-    tokenizer = Tokenizer.from_file(str(tiny_model / "tokenizer.json"))
-
-    def fields(name, label="calc", bias=ENDS, extra=(), **more):
-        tool = {"type": "mcp", "server_label": label}
-        biases = {tokenizer.token_to_id(token): value for token, value in bias.items()}
-        return {
-            "model": "default",
-            "input": "Add two digits.",
-            "tools": [tool | {"allowed_tools": [name]}],
-            "tool_choice": tool | {"name": name},
-            "extra_body": {"seed": 1, "logit_bias": biases, **dict(extra)},
-        } | more
-
-    return fields
 
 
 def streamed(door, **fields):
@@ -58,7 +38,7 @@ def test_a_loop_completes_and_its_items_are_the_next_input(one, other, tools, as
     assert response.status == "completed"
     assert kinds(response) == ["mcp_list_tools", "mcp_call", "message"]
     listing, call, _ = response.output
-    a, b = json.loads(call.arguments).values()
+    a, b = map(json.loads(call.arguments).get, "ab")
     assert tools.log[-1] == ("add", a, b)
     assert (call.server_label, call.name, call.output) == ("calc", "add", str(a + b))
     assert [(t.name, t.description) for t in listing.tools] == [("add", "Adds two digits.")]

@@ -6,17 +6,17 @@ import time
 
 import pytest
 
-from gateway.adapters import registry
-from gateway.adapters.catalog import Catalog
-from gateway.adapters.registry import LEDGER, Registry
-from gateway.errors import ApiError
-from gateway.store.interface import FOR_GOOD
-from gateway.store.records import open_records
-from gateway.store.sqlite import SqliteStore
-from protocol.adapters import Adapter, Preloaded
-from shared.settings.store import StoreSettings
 from tests.harness.redis_server import RedisServer
 from tests.harness.server import wait_until
+from trunkline.gateway.adapters import registry
+from trunkline.gateway.adapters.catalog import Catalog
+from trunkline.gateway.adapters.registry import RECORD, Registry
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.store.interface import FOR_GOOD
+from trunkline.gateway.store.records import open_records
+from trunkline.gateway.store.sqlite import SqliteStore
+from trunkline.protocol.adapters import Adapter, Preloaded
+from trunkline.shared.settings.store import StoreSettings
 
 FLAGGED, A, NEW_A = Adapter("f", "/f", b"0"), Adapter("a", "/a", b"1"), Adapter("a", "/a2", b"2")
 
@@ -103,7 +103,7 @@ async def test_flags_win_over_an_earlier_run_but_not_over_this_one(start):
     await next_run.registry.load(NEW_A, in_place=False)
 
 
-async def test_a_stored_ledger_opens_and_a_dead_gateway_is_not_waited_for(start, tmp_path):
+async def test_a_stored_record_opens_and_a_dead_gateway_is_not_waited_for(start, tmp_path):
     store = SqliteStore(tmp_path, 2**30)
     record = b"""{"version": 1, "record": {"revision": 3,
         "changes": {"a": {"at": 1.5, "folder": "/a", "digest": "MQ=="}},
@@ -120,7 +120,7 @@ async def test_a_store_that_loses_its_data_gets_it_back(start, tmp_path):
     with RedisServer(tmp_path) as redis:
         gateway = await start(store=redis.url)
         await gateway.registry.load(A, in_place=False)
-        await gateway.records.delete(LEDGER, "", "model")
+        await gateway.records.delete(RECORD, "", "model")
         await gateway.registry.unload("f")
         assert (await start(store=redis.url)).adapters == {A}
     with pytest.raises(ApiError, match="store is unavailable"):

@@ -1,8 +1,8 @@
 """Workers that cannot serve adapters, or not the one that a job names."""
 
-from gateway.pool.pool import Pool
-from shared.settings import PoolSettings
 from tests.harness.mesh import Answer, all_whole, states, until, with_mesh
+from trunkline.gateway.pool.pool import Pool
+from trunkline.shared.settings import PoolSettings
 
 
 @with_mesh

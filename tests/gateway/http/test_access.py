@@ -2,9 +2,9 @@
 
 import pytest
 
-from gateway.errors import ApiError
-from gateway.http.access import Access
-from shared.settings.server import ServerSettings
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.http.access import Access
+from trunkline.shared.settings.server import ServerSettings
 
 USERS = {"api_key": ("user", "other")}
 ADMIN = {"admin_api_key": "admin"}

@@ -5,19 +5,19 @@ import gc
 
 import pytest
 
-from gateway.api.fold import fold
-from gateway.api.openai.chat import read_request
-from gateway.errors import ApiError
-from gateway.generation import Generation
-from gateway.output.choice import Choice
-from gateway.output.vocabulary import Vocabulary
-from gateway.prompt.builder import PromptBuilder
-from gateway.request import Caller
-from gateway.structure.parser import Parser
-from protocol.wire import Finish
-from shared.metrics import GatewayMetrics
-from shared.settings import Settings
 from tests.harness.texts import model_files
+from trunkline.gateway.api.base.fold import fold
+from trunkline.gateway.api.openai.chat import read_request
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.generation import Generation
+from trunkline.gateway.output.choice import Choice
+from trunkline.gateway.output.token_decoder import TokenDecoder
+from trunkline.gateway.prompt.builder import PromptBuilder
+from trunkline.gateway.request import Caller
+from trunkline.gateway.structure.parser import Parser
+from trunkline.protocol.wire import Finish
+from trunkline.shared.metrics import GatewayMetrics
+from trunkline.shared.settings import Settings
 
 EOS = "<|end_of_text|>"
 # No grammar holds `uniqueItems`, so the finished call is checked.
@@ -28,7 +28,7 @@ TOOLS = [{"type": "function", "function": {"name": "book", "parameters": DAYS}}]
 @pytest.fixture(scope="module")
 def answer():
     files = model_files("granite")
-    builder, vocabulary = PromptBuilder(files, Settings()), Vocabulary(files.tokenizer)
+    builder, decoder = PromptBuilder(files, Settings()), TokenDecoder(files.tokenizer)
 
     async def hear(said, **fields):
         body = {"messages": [{"role": "user", "content": "Hi"}], **fields}
@@ -36,7 +36,7 @@ def answer():
         prompt = await builder.build(request, request.prompts[0], 10**5, b"")
         generation = Generation(request, None, GatewayMetrics(), lambda _: None)
         ids = files.tokenizer.encode(said).ids
-        choice = Choice(0, prompt, request.options, (ids[-1],), vocabulary, generation)
+        choice = Choice(0, prompt, request.options, (ids[-1],), decoder, generation)
         for id_ in ids:
             choice.token(id_, None)
         choice.finished(Finish.STOP, 0)
@@ -80,7 +80,7 @@ def test_a_stop_token_is_kept_on_request_unless_it_would_break_a_shape(answer, k
 def test_an_abandoned_answer_leaves_nothing_for_the_collector():
     """A gateway collects seldom, so a cycle in each request looks like a leak."""
     files = model_files("granite")
-    builder, vocabulary = PromptBuilder(files, Settings()), Vocabulary(files.tokenizer)
+    builder, decoder = PromptBuilder(files, Settings()), TokenDecoder(files.tokenizer)
     body = {"messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS}
     _, request = read_request(body, Caller("test"))
     ids = files.tokenizer.encode(booking([1, 2])).ids
@@ -93,9 +93,7 @@ def test_an_abandoned_answer_leaves_nothing_for_the_collector():
         before = parsers()
         for cut in range(len(ids)):
             with Generation(request, None, GatewayMetrics(), lambda _: None) as generation:
-                generation.choices = [
-                    Choice(0, prompt, request.options, (), vocabulary, generation)
-                ]
+                generation.choices = [Choice(0, prompt, request.options, (), decoder, generation)]
                 for id_ in ids[:cut]:
                     generation.choices[0].token(id_, None)
         assert parsers() == before

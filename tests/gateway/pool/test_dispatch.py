@@ -7,12 +7,13 @@ import signal
 
 import pytest
 
-from gateway.pool.roster import Amendments
-from protocol.wire import Finish
-from shared.metrics import FAILOVERS
-from shared.transport.addresses import parse_address
 from tests.harness.mesh import Answer, all_whole, states, until, with_mesh
 from tests.harness.toy_worker import CRASH, HANG
+from trunkline.gateway.pool.discovery import WorkerOverrides
+from trunkline.gateway.pool.dispatch import MAX_WAITING_REQUESTS
+from trunkline.protocol.wire import Finish
+from trunkline.shared.metrics import FAILOVERS
+from trunkline.shared.transport.addresses import parse_address
 
 SPREAD = {"load_balance_method": "round_robin"}
 
@@ -54,7 +55,7 @@ async def test_a_hung_loop_is_given_up_although_its_heartbeats_go_on(mesh):
     culprit = Answer(pool, [HANG])
     await until(lambda: not pool.healthy)
     assert "stood still" in pool.workers()[0].reason
-    culprit.ticket.abort()
+    culprit.state.abort()
     await asyncio.sleep(0.6)
     assert not pool.healthy  # it does not welcome the new connection either
     worker.kill()
@@ -74,7 +75,7 @@ async def test_old_and_new_requests_wait_for_the_replacement_and_usage_stays_tru
     worker.kill()
     await until(lambda: not pool.healthy)
     late, aborted = Answer(pool), Answer(pool)
-    aborted.ticket.abort()
+    aborted.state.abort()
     assert pool.info.context_length == 4096
     worker.start(step_seconds=0)
     await all_whole([hit, *twins, late])
@@ -89,7 +90,7 @@ async def test_an_answer_never_continues_on_other_weights(mesh):
     begun, queued = Answer(pool, tokens=4000), Answer(pool)
     await until(lambda: begun.tokens and queued.calls)
     newer = mesh.worker(weights="v2")
-    pool.roster.amend(Amendments(added=(newer.url,)))
+    pool.discovery.set_overrides(WorkerOverrides(added=(newer.url,)))
     await until(lambda: states(pool) == ["ready", "ready"])
     worker.kill()
     await queued.whole()
@@ -171,7 +172,7 @@ async def test_refused_requests_that_queue_elsewhere_do_not_hold_up_replay(mesh)
     first.kill()
     await until(lambda: pool.workers()[1].load.waiting == 2, 10)
     before = len(stream.tokens)
-    blocker.ticket.abort()
+    blocker.state.abort()
     await until(lambda: len(stream.tokens) > before)
     assert not refused.tokens
 
@@ -190,7 +191,7 @@ async def test_workers_that_fail_together_cost_a_request_one_crash(mesh, fate):
         worker.signal(fate)
         await asyncio.sleep(0.05)
     await until(lambda: not pool.healthy)
-    assert [answer.ticket.crashes for answer in answers] == [1] * 9
+    assert [answer.state.crashes for answer in answers] == [1] * 9
     for worker in workers:
         worker.kill()
     workers[0].start(step_seconds=0)
@@ -202,7 +203,7 @@ async def test_a_drain_moves_nothing_to_a_worker_that_has_fallen_silent(mesh):
     draining, silent = mesh.worker(), mesh.worker()
     pool = await mesh.pool(draining, silent, **SPREAD)
     silent.signal(signal.SIGSTOP)
-    await until(lambda: pool._members[parse_address(silent.url)].lagging)
+    await until(lambda: pool._workers[parse_address(silent.url)].lagging)
     (answer,) = await under_way(pool, 1, tokens=200)
     draining.signal(signal.SIGTERM)
     await answer.whole()
@@ -228,17 +229,17 @@ async def test_a_poisonous_request_fails_alone(mesh, size):
 
 
 @with_mesh
-async def test_a_suspect_is_not_blamed_for_another_gateways_poison(mesh):
+async def test_a_quarantined_request_is_not_blamed_for_another_gateways_poison(mesh):
     worker = mesh.worker(step_seconds=0.1, context_length=32768)
     pool, other = await mesh.pool(worker), await mesh.pool(worker)
     innocent = Answer(pool, tokens=8)
-    innocent.ticket.crashes = 2  # so that after this crash, one more on trial would end it
+    innocent.state.crashes = 2  # so that after this crash, one more in quarantine would end it
     worker.kill()
     await until(lambda: not other.healthy)
     poison = Answer(other, [1] * 25000 + [CRASH])  # strikes in its fourth step
     worker.start()
-    await until(lambda: poison.ticket.crashes)
-    poison.ticket.abort()
+    await until(lambda: poison.state.crashes)
+    poison.state.abort()
     worker.start(step_seconds=0)
     await innocent.whole()
 
@@ -265,3 +266,25 @@ async def test_nothing_is_lost_while_workers_die_and_drain_at_random(mesh):
     calm.set()
     await asyncio.gather(*clients)
     assert mesh.metrics.totals()[0][FAILOVERS] > 0
+
+
+@with_mesh
+async def test_a_key_that_fills_the_wait_for_a_worker_leaves_room_for_another(mesh):
+    pool = await mesh.pool(wait=False)
+    crowd = [Answer(pool, tenant="a") for _ in range(MAX_WAITING_REQUESTS + 1)]
+    other = Answer(pool, tenant="b")
+    assert (await crowd[-1].end()).error.status == 429
+    assert not any(answer.error for answer in (*crowd[:-1], other))
+
+
+@with_mesh
+async def test_a_keys_replay_does_not_wait_for_all_of_anothers(mesh):
+    worker = mesh.worker(rows=64, step_seconds=0.05, journal=f"{mesh.folder}/jobs")
+    pool = await mesh.pool(worker, max_replay_tokens=100)
+    answers = [Answer(pool, [n] * 200, 3000, tenant="a") for n in range(16)]
+    answers.append(Answer(pool, tokens=3000, tenant="b"))
+    await until(lambda: all(answer.tokens for answer in answers))
+    worker.kill()
+    worker.start()
+    await until(lambda: len(worker.jobs()) >= 19)
+    assert [job.tenant for job in worker.jobs()[17:19]] == ["a", "b"]

@@ -6,15 +6,15 @@ import time
 
 import pytest
 
-from gateway.pool.pool import Pool
-from protocol.wire import Cancel, Finish
-from shared.child import StartupError
-from shared.metrics import FAILOVERS, GatewayMetrics
-from shared.settings.pool import PoolSettings
-from shared.transport.keys import make_key_pair
 from tests.harness.mesh import Answer, all_whole, states, until, with_mesh
 from tests.harness.server import free_port
 from tests.harness.toy_worker import VOCAB
+from trunkline.gateway.pool.pool import Pool
+from trunkline.protocol.wire import Cancel, Finish
+from trunkline.shared.child import StartupError
+from trunkline.shared.metrics import FAILOVERS, GatewayMetrics
+from trunkline.shared.settings.pool import PoolSettings
+from trunkline.shared.transport.keys import make_key_pair
 
 
 def running(pool):
@@ -23,14 +23,14 @@ def running(pool):
 
 @with_mesh
 async def test_two_gateways_each_get_their_own_tokens(mesh):
-    workers = mesh.worker(), mesh.worker(context_length=2048)
+    workers = mesh.worker(), mesh.worker(context_length=2048, recurrent=True)
     pools = [await mesh.pool(*workers) for _ in range(2)]
     answers = [Answer(pools[n % 2], [n, 7], seed=n, logprobs=n % 3 or None) for n in range(200)]
     await all_whole(answers)
     for n, answer in enumerate(answers):
         values = [logprob and -logprob.value for logprob in answer.logprobs]
         assert values == (answer.tokens if n % 3 else [None] * 20)
-    assert pools[0].info.context_length == 2048
+    assert pools[0].info.context_length == 2048 and pools[0].info.recurrent
 
     stop = answers[0].tokens[5]
     stopped = await Answer(pools[0], [0, 7], stop_token_ids=(stop,)).end()
@@ -55,7 +55,7 @@ async def test_a_bad_job_or_listener_disturbs_no_neighbour(mesh):
     class Leaving(Answer):
         def token(self, token, logprob):
             super().token(token, logprob)
-            self.ticket.abort()
+            self.state.abort()
 
     pool = await mesh.pool(mesh.worker())
     before = Answer(pool, seed=1)
@@ -104,7 +104,7 @@ async def test_a_stalled_gateway_blames_nobody_and_resumes_what_workers_dropped(
     answers = [Answer(pool, tokens=500, seed=n) for n in range(2)]
     await until(lambda: all(answer.tokens for answer in answers))
     time.sleep(2)  # noqa: ASYNC251 - the whole event loop stands still
-    assert [answer.ticket.crashes for answer in answers] == [0, 0]
+    assert [answer.state.crashes for answer in answers] == [0, 0]
     await all_whole(answers)
     assert mesh.metrics.totals()[0][FAILOVERS] == 1
 

@@ -9,12 +9,12 @@ from typing import get_args, get_type_hints
 
 import pytest
 
-from gateway.pool.routing import Route, make_router
-from protocol.sampling import Sampling
-from protocol.wire import Job
-from shared.pages import PAGE_SIZE
-from shared.settings.pool import PoolSettings
 from tests.harness.mesh import Answer, with_mesh
+from trunkline.gateway.pool.routing import Route, make_router
+from trunkline.protocol.sampling import Sampling
+from trunkline.protocol.wire import Job
+from trunkline.shared.pages import PAGE_SIZE
+from trunkline.shared.settings.pool import PoolSettings
 
 PREFIX, TURN, CLIENTS = 1024, 14, 32
 
@@ -34,7 +34,7 @@ async def test_four_small_caches_act_as_one_large_one(mesh, prefixes):
         for _ in range(requests):
             prompt = chance.choice(systems) + [chance.randrange(40000) for _ in range(TURN)]
             answer = Answer(pool, prompt, 2, Route(PREFIX, len(prompt)))
-            served[answer.ticket.withdraw.__self__.url] += 1
+            served[answer.state.withdraw.__self__.url] += 1
             cached.append(min((await answer.whole()).cached, PREFIX))
 
     async def run(requests):

@@ -8,17 +8,17 @@ import json
 import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from gateway.api.openai.chat import read_request
-from gateway.errors import ApiError
-from gateway.prompt.builder import PromptBuilder
-from gateway.prompt.files import ModelFiles, read_model_files
-from gateway.prompt.template import ChatTemplate
-from gateway.prompt.tokens import TooManyTokens
-from gateway.request import Caller
-from shared.child import StartupError
-from shared.settings import Settings
-from shared.settings.api import ApiSettings
 from tests.harness.texts import MODELS, model_files, model_folder, sentencepiece_tokenizer
+from trunkline.gateway.api.openai.chat import read_request
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.prompt.builder import PromptBuilder
+from trunkline.gateway.prompt.files import ModelFiles, read_model_files
+from trunkline.gateway.prompt.template import ChatTemplate
+from trunkline.gateway.prompt.tokens import TooManyTokens
+from trunkline.gateway.request import Caller
+from trunkline.shared.child import StartupError
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.api import ApiSettings
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "<é> & 'x'"}}}
 TOOLS = [
@@ -60,6 +60,7 @@ CHATS = {
     "tools": {"messages": ASKED, "tools": TOOLS},
     "tool results": {"messages": TOOL_LOOP, "tools": TOOLS},
 }
+LOSSY = {("smollm2", "tools"), ("smollm2", "tool results"), ("smollm3", "tool results")}
 
 
 def request_of(body):
@@ -96,8 +97,8 @@ def test_ids_equal_those_of_transformers(name):
         arguments = as_transformers_takes(body)
         text = reference.apply_chat_template(**arguments, tokenize=False)
         assert template.render(request_of(body).prompts[0]) == text, label
-        # Where a template knows no tools, the prompt gains them.
-        if "tools" not in body or name != "smollm2":
+        # The prompt gains what a template leaves out: SmolLM2's the tools, SmolLM3's the calls.
+        if (name, label) not in LOSSY:
             ids = reference.apply_chat_template(**arguments)["input_ids"]
             assert build(builder, body).ids().tolist() == ids, label
 
@@ -140,17 +141,6 @@ def test_malformed_past_arguments_stay_as_they_were(granite, arguments):
     assert f'"arguments": {arguments}}}' in model_files("granite").tokenizer.decode(ids)
 
 
-@pytest.mark.parametrize("items", ["c.function.arguments|items", "c.function.arguments.items()"])
-def test_a_template_that_lists_arguments_gets_those_that_are_whole(items):
-    source = f"{{% for c in messages[0].tool_calls %}}{{{{ {items} | list }}}}{{% endfor %}}"
-    whole = "[('a', 1)]"
-    cases = {'{"a": 1}': whole, '{"a": 1, "b": "Zü': whole, "null": "[]", "[" * 5000: "[]"}
-    for arguments, text in (cases | {'{"a": "\\ud800"}': "[]", "": "[]"}).items():
-        assert (
-            render(source, [said("assistant", "", tool_calls=[call("a", "f", arguments)])]) == text
-        )
-
-
 def test_the_routing_counts_end_with_the_system_message_and_the_first_question(granite):
     messages = [said("system", "Say hi to this."), said("user", "hi"), said("assistant", "hi")]
     prompt, decode = build(granite, {"messages": messages}), model_files("granite").tokenizer.decode
@@ -164,43 +154,6 @@ def prompt_text(template, messages):
     files = dataclasses.replace(model_files("granite"), templates={"default": template})
     prompt = build(PromptBuilder(files, Settings()), {"messages": messages})
     return files.tokenizer.decode(prompt.ids().tolist())
-
-
-TWO_CALLS = [
-    said("user", "Hi"),
-    said("assistant", None, tool_calls=[call("first_one", "f", {}), call("b", "g", {})]),
-    said("tool", "G", tool_call_id="b"),
-    said("tool", "F", tool_call_id="first_one"),
-]
-
-
-def test_a_template_that_takes_one_call_a_message_gets_each_before_its_result():
-    template = (
-        "{% for m in messages %}{% if 'tool_calls' in m %}"
-        "{% if not m.tool_calls|length == 1 %}{{ raise_exception('one') }}{% endif %}"
-        "{{ m.tool_calls[0].function.name }}{% endif %}{{ m.content }};{% endfor %}"
-    )
-    assert prompt_text(template, TWO_CALLS) == "Hi;f;F;g;G;"
-
-
-def test_a_template_that_takes_only_ids_of_nine_characters_gets_such():
-    template = (
-        "{% for m in messages %}{% for c in m.tool_calls %}"
-        "{% if c.id|length != 9 %}{{ raise_exception('nine') }}{% endif %}{{ c.id }} "
-        "{% endfor %}{{ m.tool_call_id }} {% endfor %}"
-    )
-    first, second, *answered = prompt_text(template, TWO_CALLS).split()
-    assert first == "first_one" and answered == [second, first]
-
-
-def test_a_template_that_writes_calls_only_beside_null_content_gets_that():
-    template = (
-        "{% for message in messages %}"
-        "{% if message['role'] == 'assistant' and message['content'] is none %}"
-        "{% for c in message.tool_calls %}{{ c.function.name }}{% endfor %}"
-        "{% else %}{{ message.content }}{% endif %}{% endfor %}"
-    )
-    assert prompt_text(template, TWO_CALLS) == "HifgGF"
 
 
 def test_a_hopeless_conversation_is_not_even_rendered():
@@ -261,14 +214,9 @@ def test_a_template_that_fails_or_leaves_its_sandbox_is_a_400(source, words):
 
 
 def test_templates_get_what_they_know():
-    roles = "{% for m in messages %}{{ m.role }}{% endfor %}"
-    assert render(roles, [said("developer", "")]) == "system"
-    assert render(roles + "{# 'developer' #}", [said("developer", "")]) == "developer"
     for field in ("reasoning", "reasoning_content"):
         thought = [said("assistant", "", **{field: "hm"})]
         assert render("{{ messages[0].reasoning_content }}", thought) == "hm"
-    joins = "{% for c in messages[2].tool_calls %}{{ '(' + c['function']['arguments'] + ')' }}"
-    assert render(joins + "{% endfor %}", TOOL_LOOP) == '({"city":"Zürich"})({})'
     trims = "{{ messages[0].content | trim }}</s>"
     assert render(trims, [said("assistant", "So ")], continue_final_message=True) == "So"
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from tokenizers import AddedToken, Tokenizer, normalizers
 
-from gateway.prompt.tokens import TokenCache, TooManyTokens
-from gateway.prompt.words import splits_before_spaces
 from tests.harness.texts import MODELS, awkward_text, seeded, tokenizer_named
+from trunkline.gateway.prompt.parts import splits_before_spaces
+from trunkline.gateway.prompt.tokens import TokenCache, TooManyTokens
 
 MARKUP = [
     *("<|im_start|>", "<|im_end|>", "<|start_of_role|>", "<|end_of_text|>"),
@@ -100,6 +100,21 @@ def test_a_shared_segment_is_tokenized_once_for_each_salt(cache_of):
         await encode(cache, prompts[0], salt=b"another tenant")
         assert "".join(tokenizer.texts).count(system) == 2
         assert max(map(len, tokenizer.texts)) < len(system) / 10  # in parts, to save memory
+
+    asyncio.run(ask())
+
+
+@pytest.mark.parametrize("words", [5, 2000], ids=["on the loop", "on a thread"])
+def test_one_salt_saves_another_no_work(cache_of, words):
+    tokenizer = Counting(tokenizer_named("smollm2"))
+    cache = cache_of(tokenizer)
+    text = "<|im_start|>" + " ".join(f"secret{k}" for k in range(words))
+
+    async def ask():
+        await encode(cache, text, salt=b"first")
+        alone = list(tokenizer.texts)
+        await asyncio.gather(*(encode(cache, text, salt=salt) for salt in (b"", b"second")))
+        assert sorted(tokenizer.texts) == sorted(alone * 3)
 
     asyncio.run(ask())
 

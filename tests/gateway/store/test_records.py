@@ -2,25 +2,28 @@
 
 import asyncio
 import contextlib
+import shutil
 import signal
 import sqlite3
 import subprocess
 import sys
+from pathlib import Path
 
 import msgspec
 import pytest
 import redis
 
-from gateway.errors import ApiError
-from gateway.store.interface import FOR_GOOD
-from gateway.store.records import Kind, open_records
-from gateway.store.sqlite import SqliteStore
-from shared.child import StartupError
-from shared.settings.store import StoreSettings
 from tests.harness.redis_server import RedisServer
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.store.interface import FOR_GOOD
+from trunkline.gateway.store.records import Kind, open_records
+from trunkline.gateway.store.sqlite import SqliteStore
+from trunkline.shared.child import StartupError
+from trunkline.shared.settings.store import StoreSettings
 
 COUNT = Kind("count", 1, int)
 NOTE = Kind("note", 1, str)
+LISTED = Kind("listed", 1, bytes, pinned=True, listed=True)
 
 pytestmark = pytest.mark.anyio
 
@@ -114,6 +117,55 @@ async def test_a_newer_record_is_refused_by_name_and_left_alone(settings):
         assert await records.get(newer, "", "a") == [1]
 
 
+async def test_a_scan_pages_through_one_tenants_records(settings):
+    async with opened(**settings) as one, opened(**settings) as other:
+        for name in "dbface":
+            await one.put(LISTED, "ann", name, name.encode() + b"\xff")
+        await one.put(LISTED, "ann2", "z", b"")
+        await one.delete(LISTED, "ann", "b")
+        assert await one.keep(LISTED, "ann", "e", -1)
+        assert not await one.keep(LISTED, "ann", "e", 100)
+        assert await other.scan(LISTED, "ann", 2) == {"a": b"a\xff", "c": b"c\xff"}
+        assert list(await other.scan(LISTED, "ann", 9, "b")) == ["c", "d", "f"]
+        assert list(await other.scan(LISTED, "ann", 2, descending=True)) == ["f", "d"]
+        assert list(await other.scan(LISTED, "ann", 9, "d", descending=True)) == ["c", "a"]
+        assert await other.scan(LISTED, "", 9) == {}
+
+
+async def test_pinned_records_neither_go_nor_push_others_out(tmp_path):
+    store = SqliteStore(tmp_path, max_bytes=1 << 20)
+    for n in range(8):
+        await store.put(f"pinned:{n}", bytes(1 << 18), 100)
+    await store.put("small", b"x", 1000)
+    await store.sweep()
+    assert await store.get("small")
+    await store.put("large", bytes(2 << 20), 1000)
+    await store.sweep()
+    assert not await store.get("large")
+    assert len(await store.scan("pinned:", "", 9, False)) == 8
+    await store.close()
+
+
+def test_a_full_disk_still_serves_reads_and_deletes(tmp_path):
+    mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=16m none "$0" && exec "$@"']
+    if not shutil.which("unshare") or subprocess.run([*mount, tmp_path, "true"]).returncode:
+        pytest.skip("needs a mount namespace, for a small disk")
+    scenario = [sys.executable, Path(__file__).with_name("full_disk.py"), tmp_path]
+    subprocess.run([*mount, tmp_path, *scenario], check=True)
+
+
+async def test_a_full_redis_still_serves_reads_and_deletes(redis_server):
+    async with opened(store=redis_server.url) as records:
+        for name in "ab":
+            await records.put(LISTED, "", name, b"x")
+        with redis.Redis.from_url(redis_server.url) as client:
+            client.config_set("maxmemory", 1)
+        for write in records.put(LISTED, "", "c", b""), records.check():
+            assert (await refusal(write)).code == "store_full"
+        assert await records.delete(LISTED, "", "a")
+        assert await records.scan(LISTED, "", 9) == {"b": b"x"}
+
+
 async def test_sweeping_gives_the_disk_back(tmp_path):
     store = SqliteStore(tmp_path, max_bytes=2 << 20)
     await store.put("lasting", b"x", FOR_GOOD)
@@ -134,7 +186,7 @@ async def test_sweeping_gives_the_disk_back(tmp_path):
 def test_processes_may_create_the_file_at_once(tmp_path):
     script = """
 import asyncio, pathlib, sys
-from gateway.store.sqlite import SqliteStore
+from trunkline.gateway.store.sqlite import SqliteStore
 async def main():
     for line in sys.stdin:
         store = SqliteStore(pathlib.Path(line.strip()), 1 << 30)
@@ -208,7 +260,7 @@ async def test_redis_may_die_hang_and_return(redis_server, monkeypatch, caplog):
 
         redis_server.process.send_signal(signal.SIGSTOP)
         with monkeypatch.context() as patch:
-            patch.setattr("gateway.store.redis.PATIENCE", 0.1)
+            patch.setattr("trunkline.gateway.store.redis.PATIENCE", 0.1)
             assert (await refusal(records.get(NOTE, "", "a"))).status == 503
         redis_server.process.send_signal(signal.SIGCONT)
         assert await records.get(NOTE, "", "b") is None  # and not the late answer about "a"

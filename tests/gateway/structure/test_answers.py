@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from gateway.errors import ApiError
-from gateway.request import Format
 from tests.harness.structure import plan
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.request import Format
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,8 @@ def test_json_object_is_any_object_and_stop_strings_cannot_cut_it(writer, planne
 @pytest.mark.parametrize(
     ("kind", "value", "words"),
     [
-        ("regex", "a(?=b)", "look-around"),
+        ("regex", "(?<=a)b", "look-behind"),
+        ("regex", "[" * 16000, "not closed"),
         ("regex", "[a", "no regular expression"),
         ("regex", "(" * 5000 + ")" * 5000, "nested too deeply"),
         ("regex", "a" * 20000, "16,384"),

@@ -7,15 +7,15 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from jsonschema import Draft202012Validator
 
-from gateway.errors import ApiError
-from gateway.request import Conversation, Format, Message, PastCall, Reasoning, Tool
-from gateway.structure.calls.formats import FORMATS, HARMONY, call_format
-from shared.child import StartupError
-from tests.harness.schemas import random_schema
+from tests.harness.schemas import Validator, random_schema
 from tests.harness.structure import Writer, parse, plan
 from tests.harness.texts import model_folder
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.request import Conversation, Format, Message, PastCall, Tool
+from trunkline.gateway.structure.calls.formats import FORMATS, HARMONY, call_format
+from trunkline.gateway.structure.calls.prompting import with_calls_as_text, with_tools_described
+from trunkline.shared.child import StartupError
 
 WEATHER = Tool(
     "weather",
@@ -58,6 +58,34 @@ SAMPLES = {
 }
 SAMPLES["longcat"] = SAMPLES["hermes"].replace("\n<tool_", "\n<longcat_tool_")
 SAMPLES["longcat"] = "<longcat_" + SAMPLES["longcat"][1:].replace("\n</", "\n</longcat_")
+NESTED = '{"days": [1, 2], "rain": true}'
+LISTED = f'[{{"name": "weather", "arguments": {JSON}}}, {{"name": "now", "arguments": {{}}}}]'
+SAMPLES |= {
+    "mistral_ids": SAMPLES["mistral_args"].replace("weather[", "weather[CALL_ID]a1b2c3d4e["),
+    "nemotron_json": f"<TOOLCALL>{LISTED}</TOOLCALL>",
+    "granite": f"<|tool_call|>{LISTED}",
+    "lfm2": f"<|tool_call_start|>[weather(city={CITY!r}, options={ARGUMENTS['options']}), now()]"
+    "<|tool_call_end|>",
+    "seed_oss": f"<seed:tool_call>\n<function=weather>\n<parameter=city>{CITY}</parameter>\n"
+    f"<parameter=options>{ARGUMENTS['options']}</parameter>\n</function>\n</seed:tool_call>\n"
+    "<seed:tool_call>\n<function=now>\n</function>\n</seed:tool_call>",
+    "glm45": f"<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>{CITY}</arg_value>\n"
+    f"<arg_key>options</arg_key>\n<arg_value>{NESTED}</arg_value>\n</tool_call>\n"
+    "<tool_call>now\n</tool_call>",
+    "gemma4": f'<|tool_call>call:weather{{city:<|"|>{CITY}<|"|>,options:{{days:[1, 2],rain:true}}}}'
+    "<tool_call|><|tool_call>call:now{}<tool_call|>",
+    "kimi_k2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:9"
+    f"<|tool_call_argument_begin|>{JSON}<|tool_call_end|><|tool_call_begin|>functions.now:10"
+    "<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
+    "minimax_m2": f'<minimax:tool_call>\n<invoke name="weather">\n<parameter name="city">{CITY}'
+    f'</parameter>\n<parameter name="options">{NESTED}</parameter>\n</invoke>\n'
+    '<invoke name="now">\n</invoke>\n</minimax:tool_call>',
+    "deepseekv4": '<§tool_calls>\n<§invoke name="weather">\n<§parameter name="city" string="true">'
+    f'{CITY}</§parameter>\n<§parameter name="options" string="false">{NESTED}</§parameter>\n'
+    '</§invoke>\n<§invoke name="now">\n\n</§invoke>\n</§tool_calls>'.replace("§", "｜DSML｜"),
+}
+SAMPLES["glm47"] = SAMPLES["glm45"].replace("\n", "")
+SAMPLES["deepseekv32"] = SAMPLES["deepseekv4"].replace("tool_calls", "function_calls")
 each_format = pytest.mark.parametrize("name", [f.names[0] for f in FORMATS if f is not HARMONY])
 
 
@@ -111,7 +139,13 @@ def test_a_cut_off_answer_streams_its_arguments_and_leaks_no_markup(writer, name
     assert parser.feed(sample[: sample.index("Os") + 2])[-1].text == '{"city": "Os'
 
 
-@each_format
+@pytest.mark.parametrize(  # the others differ from one of these only in their tags
+    "name",
+    [
+        *("hermes", "llama3", "mistral", "mistral_ids", "kimi_k2", "deepseekv3", "pythonic"),
+        *("gemma4", "qwen3_coder", "seed_oss", "glm47", "deepseekv4"),
+    ],
+)
 def test_random_calls_of_random_tools_are_valid(writer, name):
     structure, seen = writer.structure(tool_call_parser=name), 0
     for seed in range(10):
@@ -122,7 +156,7 @@ def test_random_calls_of_random_tools_are_valid(writer, name):
         except ApiError as error:
             assert "No object obeys" in error.message
             continue
-        schemas = {tool.name: Draft202012Validator(tool.parameters) for tool in tools}
+        schemas = {tool.name: Validator(tool.parameters) for tool in tools}
         for text in writer.write(answer_plan, seed=seed, steps=300):
             parsed = parse_split_anyhow(answer_plan, text, tries=2)
             valid = all(schemas[tool].is_valid(value) for tool, value in decoded(parsed))
@@ -231,7 +265,7 @@ def test_call_ids_differ_and_suit_the_template(writer):
     assert len(set(ids)) == 2 and all(len(each) == 9 and each.isalnum() for each in ids)
 
 
-UNIQUE = {"properties": {"a": {"uniqueItems": True}}}
+CONTAINS = {"properties": {"a": {"contains": {"const": 1}}}}
 
 
 @pytest.mark.parametrize(
@@ -241,7 +275,7 @@ UNIQUE = {"properties": {"a": {"uniqueItems": True}}}
         ([Tool('a"b')], {}, "tool name", "tools"),
         ([Tool(f"t{k}") for k in range(513)], {}, "at most 512", "tools"),
         ([Tool("f", None, {"type": "string"})], {}, "No object obeys", "tools"),
-        ([Tool("f", None, UNIQUE, strict=True)], {}, "`f` uses `uniqueItems`", "tools"),
+        ([Tool("f", None, CONTAINS, strict=True)], {}, "`f`, at `#/properties/a`", "tools"),
         ([NOW], {"allowed": ("then",)}, "not among", "tool_choice"),
         ([], {"mode": "required"}, "allows no tool", "tool_choice"),
     ],
@@ -266,6 +300,14 @@ def test_bad_tools_are_refused(writer, tools, choice, words, param):
         ("<longcat_tool_call>", None, "longcat"),
         ("<tool_call>", "llama3_json", "llama3"),
         ("", "qwen25", "hermes"),
+        ("", "mistral", "mistral"),
+        ("", "mistral_args", "mistral_args"),
+        ("[TOOL_CALLS] [CALL_ID] [ARGS]", "mistral_args", "mistral_ids"),
+        ("", "glm", "glm45"),
+        ("", "glm47", "glm47"),
+        ("<tool_call>f<arg_key>a</arg_key><arg_value>", "glm45", "glm47"),
+        ("", "minimax-m2", "minimax_m2"),
+        ("", "deepseek_v32", "deepseekv32"),
     ],
 )
 def test_the_format_comes_from_the_flag_or_the_template(template, flag, expected):
@@ -282,15 +324,9 @@ def test_unknown_formats_are_refused(writer):
 @each_format
 def test_a_template_without_tools_is_told_of_them_in_the_format(writer, name):
     structure = writer.structure("{{ messages }} No tools here.", tool_call_parser=name)
-    messages = (
-        Message("user", "Rain?"),
-        Message("assistant", calls=(PastCall("1", "weather", JSON), PastCall("2", "now", ""))),
-        Message("tool", "wet", call_id="1"),
-        Message("tool", "noon", call_id="2"),
-    )
-    adapted = structure.adapt(Conversation(messages, TOOLS), Reasoning())
-    system, _, calls, results = adapted.messages
-    assert "The forecast." in system.content and not adapted.tools
-    assert results.role == "user" and "wet" in results.content and "noon" in results.content
+    told = with_tools_described(Conversation((Message("user", "Rain?"),), TOOLS), structure.form)
+    assert "The forecast." in told.messages[0].content and not told.tools
+    past = PastCall("1", "weather", JSON), PastCall("2", "now", "")
+    calls = with_calls_as_text(Message("assistant", calls=past), structure.form)
     parsed = parse(plan(structure, tools=TOOLS), [calls.content])
     assert decoded(parsed) == [("weather", ARGUMENTS), ("now", {})]

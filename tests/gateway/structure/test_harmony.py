@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 from jsonschema import validate
 
-from gateway.errors import ApiError
-from gateway.prompt.template import ChatTemplate
-from gateway.request import Conversation, Format, Message, PastCall, Reasoning, Tool
 from tests.harness import structure as planning
 from tests.harness.dialects import CITY
 from tests.harness.harmony import TEMPLATE, write_tokenizer
 from tests.harness.structure import Parsed, Writer, parse
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.prompt import history
+from trunkline.gateway.prompt.template import ChatTemplate
+from trunkline.gateway.request import Conversation, Format, Message, PastCall, Reasoning, Tool
 
 TOOLS = [
     Tool("weather", None, CITY, strict=True),
@@ -140,7 +141,7 @@ def test_a_budget_ends_the_analysis(harmony, structure):
 
 def render(structure, *messages, effort=None, **fields):
     conversation = structure.adapt(Conversation(messages, **fields), Reasoning(effort))
-    return structure.render(conversation, ChatTemplate({"default": TEMPLATE}, {}).render)
+    return history.render(conversation, ChatTemplate({"default": TEMPLATE}, {}), structure.form)
 
 
 def test_past_turns_are_written_as_the_format_wants(structure):
@@ -169,6 +170,10 @@ def test_past_turns_are_written_as_the_format_wants(structure):
     assert render(structure, system, *turn, *later, **fields) == (
         f"{opening}{written.replace(THINK, '')}{FINAL}Sunny.<|end|>"
         f"<|start|>developer<|message|>Go on.{NEXT}"
+    )
+    interrupted = render(structure, system, *turn[:3], later[1], turn[3], **fields)
+    assert (
+        interrupted.replace("<|start|>developer<|message|>Go on.<|end|>", "") == opening + written
     )
     with pytest.raises(ApiError, match="no such call"):
         render(structure, turn[0], turn[2])

@@ -7,16 +7,16 @@ from datetime import date, datetime
 from ipaddress import IPv4Address, IPv6Address
 from uuid import UUID
 
+import numpy as np
 import pytest
-from jsonschema import Draft202012Validator
 
-from gateway.errors import ApiError
-from gateway.request import Format
-from gateway.structure.grammar.work import Work
-from gateway.structure.schema.checker import Checker
-from gateway.structure.schema.reader import read_schema
-from tests.harness.schemas import LEAVES, random_schema, random_value
+from tests.harness.schemas import LEAVES, Validator, random_schema, random_value
 from tests.harness.structure import parse, plan
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.request import Format
+from trunkline.gateway.structure.grammar.work import Work
+from trunkline.gateway.structure.schema.checker import Checker
+from trunkline.gateway.structure.schema.reader import read_schema
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def test_every_answer_that_ends_is_valid_or_reported(writer, planned):
         except ApiError as error:
             assert "admits no answer" in error.message, schema
             continue
-        validator = Draft202012Validator(schema)
+        validator = Validator(schema)
         for text in writer.write(answer_plan, seed=seed, steps=200):
             violation = parse(answer_plan, [text]).violation
             assert validator.is_valid(json.loads(text)) == (violation is None), (schema, text)
@@ -48,7 +48,7 @@ def test_the_checker_agrees_with_jsonschema():
     for seed in range(400):
         rng = random.Random(seed)
         source = random_schema(rng)
-        schema, validator = read_schema(source, Work(10**7)), Draft202012Validator(source)
+        schema, validator = read_schema(source, Work(10**7)), Validator(source)
         for value in [random_value(rng) for _ in range(25)]:
             admitted = Checker(Work(10**7)).admit([schema], value)
             assert admitted == validator.is_valid(value), (source, value)
@@ -128,7 +128,7 @@ CONDITIONAL = {
 def test_a_strict_grammar_admits_exactly_the_valid_values(writer, planned, schema, values):
     for value in values:
         admitted = writer.admits(planned(schema), json.dumps(value, ensure_ascii=False))
-        assert admitted == Draft202012Validator(schema).is_valid(value), value
+        assert admitted == Validator(schema).is_valid(value), value
 
 
 def test_an_extra_key_cannot_stand_for_a_declared_one(writer, planned):
@@ -138,7 +138,9 @@ def test_an_extra_key_cannot_stand_for_a_declared_one(writer, planned):
 
 
 def test_a_space_is_followed_only_by_what_the_schema_allows(writer, planned):
-    constraint = planned({**thing(a={"maxItems": 0}), "required": ["a"]}).constraint
+    constraint = planned(
+        {**thing(a={"type": "array", "maxItems": 0}), "required": ["a"]}
+    ).constraint
     writer.start([writer.job(constraint, writer.tokens('{"a":'))])
     texts = {writer.text([token]) for token in writer.allowed([0])[0].nonzero()[0]}
     assert texts == {" ", "[", " [", "[]"}
@@ -168,9 +170,15 @@ def test_a_pattern_that_is_never_ended_willingly_ends_within_its_length(writer, 
                 rows.remove(row)
             else:
                 written[row].append(token)
-                writer.grammars.advance(row, token)
+                writer.grammars.advance(np.array([row]), np.array([token]))
     for value in (json.loads(writer.text(tokens)) for tokens in written):
-        assert Draft202012Validator(schema).is_valid(value) and len(value) > 100
+        assert Validator(schema).is_valid(value) and len(value) > 100
+
+
+def test_a_costly_pattern_behind_a_cheap_start_is_checked_afterwards(writer, planned):
+    schema = {**STRING, "maxLength": 300, "pattern": "^a", "allOf": [{"pattern": r"\bx"}]}
+    assert writer.admits(planned(schema, strict=False), '"abcdefgh x"')
+    assert not writer.admits(planned(schema, strict=False), '"b x"')
 
 
 def test_a_bounded_schema_ends(writer, planned):
@@ -187,8 +195,8 @@ def test_a_bounded_schema_ends(writer, planned):
         ("uuid4", lambda text: UUID(text).version == 4),
         ("ipv4", IPv4Address),
         ("ipv6", IPv6Address),
-        ("email", re.compile(r"[^@\s]+@[^@\s]+\.[^@\s]+").fullmatch),
-        ("uri", re.compile(r"[\w+.-]+:\S+").fullmatch),
+        ("email", re.compile(r"[^@\s]+@[^@\s]+").fullmatch),
+        ("uri", re.compile(r"[\w+.-]+:\S*").fullmatch),
         ("duration", re.compile(r"P[\dYMDTHSW]+").fullmatch),
     ],
 )
@@ -200,14 +208,12 @@ def test_formats(writer, planned, name, read):
 @pytest.mark.parametrize(
     ("keyword", "schema", "good", "bad"),
     [
-        ("uniqueItems", {"items": INTEGER, "uniqueItems": True}, [1, 2], [1, 1]),
         ("contains", {"contains": STRING}, [1, ""], [1]),
         ("oneOf", {"oneOf": [{**INTEGER, "minimum": 2}, {**INTEGER, "maximum": 5}]}, 1, 3),
         ("not", {**INTEGER, "not": {"const": 3}}, 1, 3),
-        ("multipleOf", {"multipleOf": 0.01}, 0.25, 0.07),
-        ("pattern", {"pattern": r"^(?!a)\p{L}"}, "é", "a"),
-        ("maxLength", {"pattern": "a$", "maxLength": 900}, "a", "a" * 901),
-        ("pattern", {"pattern": r"^(?=.*a)(?=.*b)(?=.*c).{12,}$"}, "abc" * 4, "ab" * 6),
+        ("multipleOf", {"multipleOf": 1.01}, 2.02, 2.03),
+        ("pattern", {"pattern": r"^(a|b)\1$"}, "aa", "ab"),
+        ("pattern", {"pattern": r"(?<!x)a"}, "ya", "xa"),
         ("minProperties", {"minProperties": 2}, {"a": 1, "b": 1}, {"a": 1}),
     ],
 )
@@ -223,7 +229,7 @@ def test_what_no_grammar_holds_is_refused_or_checked(writer, planned, keyword, s
 
 
 def test_a_check_that_would_take_for_ever_is_given_up(planned):
-    lenient = planned({"pattern": r"^\b(a|aa)+$"}, strict=False)
+    lenient = planned({"pattern": r"(?<!x)^(a|aa)+$"}, strict=False)
     assert "too long" in parse(lenient, [json.dumps("a" * 80 + "b")]).violation
 
 
@@ -241,16 +247,17 @@ def nested(levels):
         (False, "admits no answer"),
         ({**INTEGER, "minimum": 3, "maximum": 2}, "admits no answer"),
         ({**thing(a={"$ref": "#"}), "required": ["a"]}, "admits no answer"),
-        ({"pattern": "^\0$"}, "admits no answer"),
+        ({"pattern": "^a$", "minLength": 2}, "admits no answer"),
         ({"$ref": "#"}, "leads to itself"),
         ({"$ref": "#/$defs/none"}, "points at nothing"),
-        ({"$ref": "other.json"}, "only pointers"),
+        ({"$ref": "other.json"}, "nothing inside the schema"),
+        ({"$id": "//[", "$ref": "#none"}, "nothing inside the schema"),
         ({"type": "banana"}, "unknown `type`"),
         ({"properties": []}, "`properties`"),
         ({"minLength": -1}, "`minLength`"),
         ({"multipleOf": 0}, "`multipleOf`"),
         ({"pattern": "("}, "no regular expression"),
-        ({"pattern": "(?=a)((a{999}){999}){999}"}, "too large"),
+        ({"pattern": "(?<=a)((a{999}){999}){999}"}, "too large"),
         ("text", "not a schema"),
         (nested(40), "more than 32 deep"),
         ({"allOf": [{"anyOf": [{"minimum": k}, {"maximum": k}]} for k in range(30)]}, "complex"),

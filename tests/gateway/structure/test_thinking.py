@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from gateway.errors import ApiError
-from gateway.request import Conversation, Format, Message, Reasoning, Tool
-from shared.child import StartupError
 from tests.harness.structure import Parsed, parse, plan
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.request import Conversation, Format, Message, Reasoning, Tool
+from trunkline.shared.child import StartupError
 
 TEMPLATE = "{% if enable_thinking is false %}<think>\n\n</think>{% endif %}"
 OPENED, OFF = "assistant\n<think>\n", "assistant\n<think>\n\n</think>\n\n"
@@ -114,3 +114,44 @@ def test_a_resumed_answer_has_the_masks_of_an_unbroken_one(writer, structure, ta
         writer.grammars.advance(np.array([0]), np.array([token]))
     writer.start([writer.job(answer_plan.constraint, tokens[:cut]) for cut in range(len(tokens))])
     assert (writer.allowed(range(len(tokens))) == masks).all()
+
+
+GRANITE = "Think in <think></think> and answer in <response></response>."
+GRANITE_32 = "Begin with 'Here is my thought process:', then write 'Here is my response:'."
+GEMMA = "<|channel>thought\n<channel|>"
+
+
+@pytest.mark.parametrize(
+    ("template", "flag", "text", "answer"),
+    [
+        (GEMMA, "gemma4", "<|channel>thought\nHm.\n<channel|>Yes", "Yes"),
+        (GRANITE, "granite", "<think>Hm.</think> <response>\nA < b </response>\n", "A < b"),
+        (GRANITE, "granite", "<think>Hm.</think><response>a</response> </r", "a</response> </r"),
+        (GRANITE, "granite", "<think>Hm.</think>End with </response>", "End with </response>"),
+        (
+            GRANITE_32,
+            "granite",
+            "Here is my thought process:\nHm.\nHere is my response: Yes",
+            "Yes",
+        ),
+        ("</think>", "minimax-append-think", "<think>Hm.</think>Yes", "Yes"),
+        ("</think>", "minimax_m2_append_think", "<think>Hm.</think>Yes", "Yes"),
+        ("</think> <response>", "nemotron_v3", "<think>Hm.</think><response>", "<response>"),
+    ],
+)
+def test_other_models_tags(writer, template, flag, text, answer):
+    for name, tools in ((None, ()), (flag, [Tool("f")])):
+        answer_plan = plan(writer.structure(template, reasoning_parser=name), tools=tools)
+        assert not tools or writer.admits(answer_plan, text)
+        for pieces in (text, *([text[:cut], text[cut:]] for cut in range(len(text)))):
+            assert parse(answer_plan, pieces) == Parsed(answer, "Hm.")
+
+
+def test_a_model_without_a_switch_gets_its_budget_and_leaks_no_tag(writer):
+    structure = writer.structure("{% if thinking_budget == 0 %}{% endif %}</seed:think>")
+    conversation = Conversation((Message("user", "Hi"),))
+    for effort, given in [("none", {"thinking_budget": 0}), ("high", {})]:
+        assert structure.adapt(conversation, Reasoning(effort)).template_kwargs == given
+    answer_plan = plan(structure, reasoning=Reasoning("none"))
+    assert answer_plan.constraint.budget.tokens == 0 and writer.admits(answer_plan, "Yes")
+    assert parse(answer_plan, "<seed:think></seed:think>Yes") == Parsed("Yes")

@@ -7,13 +7,13 @@ import sys
 
 import pytest
 
-from gateway.errors import ApiError
-from gateway.request import ServerTools
-from gateway.tools import servers
-from gateway.tools.servers import ToolServers
-from shared.settings.tools import ToolSettings
 from tests.harness.server import ROOT, wait_until
 from tests.harness.tool_server import Served, calculator
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.request import ServerTools
+from trunkline.gateway.tools import servers
+from trunkline.gateway.tools.servers import ToolServers
+from trunkline.shared.settings.tools import ToolSettings
 
 
 def test_addresses_take_our_form_and_other_servers():
@@ -30,8 +30,8 @@ def test_addresses_take_our_form_and_other_servers():
 
 def test_without_one_the_extra_is_not_imported():
     code = (
-        "import sys, gateway.app, shared.settings as s;"
-        "gateway.app.ToolServers(s.Settings().tools); assert 'mcp' not in sys.modules"
+        "import sys, trunkline.gateway.app as app, trunkline.shared.settings as s;"
+        "app.ToolServers(s.Settings().tools); assert 'mcp' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 

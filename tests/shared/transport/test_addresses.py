@@ -1,6 +1,6 @@
 import pytest
 
-from shared.transport.addresses import parse_address
+from trunkline.shared.transport.addresses import parse_address
 
 
 @pytest.mark.parametrize(

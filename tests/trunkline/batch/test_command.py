@@ -15,7 +15,7 @@ import pytest
 
 from tests.harness.server import ROOT, free_port, wait_until
 from trunkline.batch import command
-from trunkline.batch.entries import read_entries
+from trunkline.batch.command import read_entries
 from trunkline.batch.results import Results
 from trunkline.batch.sender import Sender
 from trunkline.bench.endpoint import Endpoint, Unusable

@@ -5,8 +5,9 @@ import json
 
 import pytest
 
-from trunkline.batch.entries import read_entries
+from trunkline.batch.command import read_entries
 from trunkline.flags.given import UsageError
+from trunkline.shared.batch_lines import LineReader
 
 BODIES = [{"prompt": "Caf\u00e9\u2028\U0001f600", "max_tokens": 2}, {"prompt": "b", "n": 2}]
 REQUESTS = [
@@ -107,3 +108,11 @@ def test_a_file_of_another_kind_is_named(tmp_path, content, message):
 def test_ids_stay_as_they_are_since_stored_results_resume_by_them(tmp_path):
     digest = hashlib.sha256(b'["r1","/completions"]{"prompt":"b","n":2}').hexdigest()
     assert _read(tmp_path, CLEAN)[1].id == f"batch_req_{digest[:32]}"
+
+
+@pytest.mark.parametrize("content", SAME.values(), ids=SAME)
+def test_a_file_in_pieces_reads_as_the_whole(tmp_path, content):
+    data, reader = content.encode() if isinstance(content, str) else content, LineReader()
+    pieces = [data[:4], *(data[k : k + 1] for k in range(4, len(data)))]
+    entries = [entry for piece in pieces for entry in reader.feed(piece, last=False)]
+    assert entries + reader.feed(b"", last=True) == _read(tmp_path, content)

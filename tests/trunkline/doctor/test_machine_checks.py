@@ -4,9 +4,10 @@ import pytest
 
 from tests.harness.flags import reading
 from trunkline.doctor import command
-from trunkline.doctor.driver import Driver, check_build, check_driver
+from trunkline.doctor.driver import check_build, check_driver
 from trunkline.doctor.packages import check_package
 from trunkline.doctor.toolchain import check_toolchain
+from trunkline.supervision.machine import Driver
 
 OLD, NEW = Driver("550.1", (12, 4)), Driver("580.1", (13, 0))
 

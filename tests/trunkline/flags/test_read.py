@@ -10,14 +10,14 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shared.settings import Settings
-from shared.settings.declare import declared, public_values
 from tests.harness.flags import changes, read, reading
 from trunkline.cli import launch_settings
 from trunkline.flags import foreign
 from trunkline.flags.given import Shape, UsageError
 from trunkline.flags.translate import TRANSLATIONS
 from trunkline.flags.values import shape, value_name
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.declare import declared, public_values
 
 OURS = [flag for item in declared(Settings) for flag in (item.flag, *item.declaration.aliases)]
 THEIRS = [
@@ -136,7 +136,7 @@ def test_forms_of_a_flag(line, expected):
     "flags", ["--ep-size 4", "--ep 4", "--expert-parallel-size 4", "--enable-expert-parallel"]
 )
 def test_each_name_for_expert_parallelism(flags):
-    assert read(f"m --tp 4 {flags}").model.expert_teams == 4
+    assert read(f"m --tp 4 {flags}").model.ep_groups == 4
 
 
 def test_the_variables_that_kubernetes_injects_are_not_ours():
@@ -156,11 +156,29 @@ def test_a_misspelt_variable_gets_a_warning():
     ]
 
 
-def test_vllms_key_variable_locks_nobody_out_and_gets_a_warning():
-    found, (warning,) = reading("m", VLLM_API_KEY="hush")
-    assert found == read("m")
-    assert "set TRUNKLINE_API_KEY" in warning and "hush" not in warning
+def test_vllms_key_variable_is_one_key_unless_any_is_given():
+    assert reading("m", VLLM_API_KEY="a,b\r") == reading("m --api-key a,b")
+    assert reading("m", VLLM_API_KEY="") == reading("m")
     assert reading("m --api-key own", VLLM_API_KEY="hush") == reading("m --api-key own")
+    assert reading("m", TRUNKLINE_API_KEY="own", VLLM_API_KEY="hush") == reading("m --api-key own")
+
+
+def test_openmps_variable_is_the_default_number_of_threads():
+    assert reading("m", OMP_NUM_THREADS=" 3,1") == reading("m --cpu-threads 3")
+    assert reading("m --cpu-threads 2", OMP_NUM_THREADS="3") == reading("m --cpu-threads 2")
+    for useless in ("0", "auto"):
+        found, (warning,) = reading("m", OMP_NUM_THREADS=useless)
+        assert (found, "OMP_NUM_THREADS" in warning) == (read("m"), True)
+
+
+def test_credentials_without_origins_get_a_warning():
+    assert "without --allowed-origins" in reading("m --allow-credentials").warnings[0]
+    assert not reading("m --allow-credentials --allowed-origins https://a.example").warnings
+
+
+@pytest.mark.parametrize(("given", "most"), [(0, 0), (100, 100), (-1, 1024), (200000, 1024)])
+def test_max_logprobs_takes_all_of_vllms_values(given, most):
+    assert read(f"m --max-logprobs {given}").api.top_logprobs == most
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,17 @@
 """How processes divide a machine."""
 
+import os
+import shutil
+import subprocess
+import sys
+
+import pynvml
 import pytest
 
-from shared.child import StartupError
-from shared.settings import Settings
-from shared.settings.model import ModelSettings
-from shared.settings.server import ServerSettings
+from trunkline.shared.child import StartupError
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.model import ModelSettings
+from trunkline.shared.settings.server import ServerSettings
 from trunkline.supervision.machine import Machine, visible_gpus
 
 
@@ -22,11 +28,42 @@ def test_cuda_visible_devices(visible, count):
     assert visible_gpus(0, visible) == 0
 
 
+# The part of the driver's library that is read. `STATUS` is what starting it returns.
+NVML = """
+#include <string.h>
+int nvmlInitWithFlags(unsigned flags) { return STATUS; }
+int nvmlShutdown(void) { return 0; }
+int nvmlSystemGetDriverVersion(char *text, unsigned size) { strcpy(text, "570.86"); return 0; }
+int nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = 12080; return 0; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = 3; return 0; }
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize(
+    ("status", "expected"),
+    [
+        (pynvml.NVML_SUCCESS, "Driver(version='570.86', cuda=(12, 8), gpus=3, problem='') 2"),
+        (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, "reboot, to load the updated driver') 0"),
+        (pynvml.NVML_ERROR_DRIVER_NOT_LOADED, "problem='Driver Not Loaded') 0"),
+    ],
+)
+def test_the_driver_is_read_through_its_library(tmp_path, status, expected):
+    library = tmp_path / "libnvidia-ml.so.1"
+    compiler = ["cc", "-shared", "-fPIC", f"-DSTATUS={status}", "-o", library, "-xc", "-"]
+    subprocess.run(compiler, input=NVML, text=True, check=True)
+    script = "from trunkline.supervision.machine import *\n"
+    script += "print(read_driver(), Machine.detect('auto').gpus)"
+    variables = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0,2"}
+    output = subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
+    assert expected in output
+
+
 def test_asking_for_cuda_without_a_gpu_names_the_variable(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(StartupError, match="CUDA_VISIBLE_DEVICES=''"):
-        Machine.survey("cuda")
-    assert Machine.survey("auto").gpus == 0
+        Machine.detect("cuda")
+    assert Machine.detect("auto").gpus == 0
 
 
 @pytest.mark.parametrize(
@@ -39,15 +76,15 @@ def test_asking_for_cuda_without_a_gpu_names_the_variable(monkeypatch):
     ],
 )
 def test_ranks_take_the_gpus_in_turn_and_know_who_shares(gpus, dp, tp, expected):
-    seats = Machine(16, gpus).seats(settings(tp, dp_size=dp))
-    assert [[(int(s.device[5:]), s.sharers) for s in worker] for worker in seats] == expected
+    placements = Machine(16, gpus).placements(settings(tp, dp_size=dp))
+    assert [[(int(s.device[5:]), s.sharers) for s in worker] for worker in placements] == expected
 
 
 def test_cpu_ranks_divide_the_cores(monkeypatch):
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
-    assert Machine(16, 0).seats(settings(dp_size=2))[0][0].threads == 4
-    assert Machine(2, 0).seats(settings(2, dp_size=2))[0][0].threads == 1
-    assert Machine(16, 0).seats(settings(cpu_threads=3))[0][0].threads == 3
+    assert Machine(16, 0).placements(settings(dp_size=2))[0][0].threads == 4
+    assert Machine(2, 0).placements(settings(2, dp_size=2))[0][0].threads == 1
+    assert Machine(16, 0).placements(settings(cpu_threads=3))[0][0].threads == 3
 
 
 def test_the_number_of_gateways_suits_the_machine():

@@ -6,25 +6,25 @@ import time
 import psutil
 import pytest
 
-from shared.child import Report
-from shared.launch import WorkerLaunch
-from shared.settings import Settings
-from shared.settings.server import ServerSettings
 from tests.harness.server import is_running, wait_until
+from trunkline.shared.child import Report
+from trunkline.shared.launch import WorkerLaunch
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.server import ServerSettings
 from trunkline.supervision.process import Process
 
 CHILD = """
 import os, subprocess, time
-from shared.child import Pulse, report_ready, run_child
-from shared.launch import WorkerLaunch
+from trunkline.shared.child import Watchdog, report_ready, run_child
+from trunkline.shared.launch import WorkerLaunch
 
 def main(launch):
     subprocess.Popen(["sleep", "600"])
-    pulse = Pulse()
-    pulse.beat()
+    watchdog = Watchdog()
+    watchdog.beat()
     report_ready()
     while not os.path.exists(launch.model_folder + "/hang"):
-        pulse.beat()
+        watchdog.beat()
         time.sleep(0.01)
     time.sleep(600)
 

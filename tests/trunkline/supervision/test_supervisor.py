@@ -4,9 +4,9 @@ import socket
 
 import pytest
 
-from shared.launch import GatewayLaunch
-from shared.settings import Settings
 from tests.harness.server import wait_until
+from trunkline.shared.launch import GatewayLaunch
+from trunkline.shared.settings import Settings
 from trunkline.supervision.folder import private_folder
 from trunkline.supervision.port import Port
 from trunkline.supervision.supervisor import GatewayService, back_off

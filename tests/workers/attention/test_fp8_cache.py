@@ -3,19 +3,19 @@
 import pytest
 import torch
 
-from shared.checkpoint import weights_fingerprint
-from shared.child import StartupError
-from shared.launch import WorkerLaunch
-from shared.settings import Settings
-from shared.settings.engine import EngineSettings
-from shared.settings.model import ModelSettings
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.engine import generate, job, open_engine
 from tests.harness.quantized import describe
 from tests.harness.reference import CPU, load
 from tests.workers.models.test_loader import edit_weights
-from workers.fingerprint import served_fingerprint
-from workers.parallel.group import Group
+from trunkline.shared.checkpoint import weights_fingerprint
+from trunkline.shared.child import StartupError
+from trunkline.shared.launch import WorkerLaunch
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.engine import EngineSettings
+from trunkline.shared.settings.model import ModelSettings
+from trunkline.workers.build import build_rank
+from trunkline.workers.parallel.group import Group
 
 ATTENTION = "model.layers.0.self_attn"
 SHAPE = dict(tokenizer=None, num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=2)
@@ -45,9 +45,12 @@ def reference_logprobs(folder, tokens, dtype, k_scale, v_scale):
             keys, values = rounded(keys, k_scale), rounded(values, v_scale)
             return super().update(keys, values, *others, **options)
 
+        def update_compressed_states(self, keys, *others):  # an indexer's
+            return super().update_compressed_states(rounded(keys, 1.0), *others)
+
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
-        logits = model(torch.tensor([tokens]), cache=Rounding()).logits
+        logits = model(torch.tensor([tokens]), cache=Rounding(config=model.config)).logits
     return logits[0].log_softmax(-1)
 
 
@@ -56,6 +59,7 @@ def reference_logprobs(folder, tokens, dtype, k_scale, v_scale):
     [
         ("qwen3", "fp8_e4m3", torch.float8_e4m3fn, BY_HEAD, (K, V)),
         ("gpt_oss", "fp8", torch.float8_e4m3fn, {}, (1.0, 1.0)),
+        ("glm5", "fp8", torch.float8_e4m3fn, {}, (1.0, 1.0)),
         ("qwen3", "fp8_e5m2", torch.float8_e5m2, BY_HEAD, (K, V)),
         ("qwen3", "bf16", torch.bfloat16, BY_HEAD, (1.0, 1.0)),
         ("qwen3", "auto", torch.float32, BY_HEAD, (1.0, 1.0)),
@@ -103,7 +107,7 @@ def test_senseless_scales_are_refused_only_if_they_are_needed(tmp_path, scale):
 
 
 def test_the_same_memory_holds_twice_the_tokens(tmp_path, monkeypatch):
-    monkeypatch.setattr("workers.sizing.host_memory", lambda: 2**22)
+    monkeypatch.setattr("trunkline.workers.build.host_memory", lambda: 2**22)
     folder, pages = tiny_checkpoint(tmp_path, **SHAPE), {}
     for setting in ("auto", "fp8"):
         with open_engine(folder, dtype="bfloat16", kv_cache_dtype=setting) as engine:
@@ -116,7 +120,8 @@ def test_workers_that_round_differently_have_different_fingerprints(tmp_path):
 
     def fingerprint(cache, **model):
         groups = dict(engine=EngineSettings(kv_cache_dtype=cache), model=ModelSettings(**model))
-        return served_fingerprint(WorkerLaunch(Settings(**groups), folder, 0, ""))
+        launch = WorkerLaunch(Settings(**groups), folder, 0, "")
+        return build_rank(launch, Group.single()).identity.model
 
     assert fingerprint("auto") == weights_fingerprint(folder)
     assert fingerprint("fp8") == fingerprint("fp8_e4m3")

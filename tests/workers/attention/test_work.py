@@ -6,16 +6,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from shared.pages import PAGE_SIZE
 from tests.harness.engine import job
-from workers.attention.work import DIRECT, HEADER_SIZE, Header, Tile, WorkPlanner
-from workers.scheduler.request import Request
-from workers.scheduler.scheduler import Limits, Scheduler
+from trunkline.shared.pages import PAGE_SIZE
+from trunkline.workers.attention.work import DIRECT, HEADER_SIZE, Header, Tile, WorkPlanner
+from trunkline.workers.scheduler.limits import Limits
+from trunkline.workers.scheduler.request import Request
+from trunkline.workers.scheduler.scheduler import Scheduler
 
 
-def steps(rng, step_tokens):
+def steps(rng, step_tokens, window):
     limits = Limits(rng.choice([3, 24]), 2000, 2048, step_tokens, 100, 10**6)
-    limits = replace(limits, draft_depth=rng.choice([0, 4]), cheap_tokens=128)
+    limits = replace(limits, draft_depth=rng.choice([0, 4]), cheap_tokens=128, windows=(window,))
     scheduler = Scheduler(limits, offer=lambda _, __, most: most)
     texts = [[n] * rng.choice([3, 260, 400]) for n in range(4)]
     for key in range(rng.choice([1, 3, 20])):
@@ -24,7 +25,7 @@ def steps(rng, step_tokens):
         request = Request(key, "", key, job(prompt, rng.randint(1, 45)), np.array(prompt, np.int32))
         scheduler.add(request)
     while step := scheduler.schedule():
-        yield step.plan, scheduler.rows.page_table
+        yield step.plan, scheduler.tables.table[0]
         rows, depths = step.plan.sample_rows, step.depths
         if depths is not None:
             accepted = depths <= rng.randrange(5)
@@ -38,17 +39,19 @@ def entries(work, which, size):
     return work[at : at + count * size].reshape(count, size).tolist()
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(18))
 def test_each_token_reads_each_of_its_keys_once_within_the_buffers(seed):
     rng = random.Random(seed)
     step_tokens = rng.choice([100, 700])
-    planner = WorkPlanner(Tile(rng.choice([1, 8]), 64, 64, 50), Tile(32, 64, 128, 33))
-    for plan, table in steps(rng, step_tokens):
+    window = (None, None, 100, None, 800, 1100)[seed % 6]
+    planner = WorkPlanner(Tile(rng.choice([1, 8]), 64, 64, 50), Tile(32, 64, 128, 33), window)
+    for plan, table in steps(rng, step_tokens, window):
         tokens, rows = len(plan.tokens), plan.rows.repeat(plan.counts)
-        work = planner.plan(plan, table, use_wide=tokens > 8, skip=None)
+        if (changed := planner.plan(plan, table, use_wide=tokens > 8, skip=None)) is not None:
+            work = changed
         assert len(work) <= planner.most_words(step_tokens)
-        position, slot, partial = work[HEADER_SIZE:][: 3 * tokens].reshape(-1, 3).T
-        assert (position == plan.positions).all() and (slot == plan.slots).all()
+        position, partial = plan.positions, work[HEADER_SIZE:][:tokens]
+        oldest = np.maximum(position - (window or 2048) + 1, 0)
 
         reads = np.zeros((tokens, 2048), np.int8)
         parts = [[] for _ in range(tokens)]
@@ -56,12 +59,13 @@ def test_each_token_reads_each_of_its_keys_once_within_the_buffers(seed):
             for first, count, row, start, end, part in entries(work, which, 6):
                 assert 0 < count <= tile.queries and start % PAGE_SIZE == 0
                 for token in work[work[Header.QUERIES_AT] + first :][:count].tolist():
-                    seen = min(end, position[token] + 1)
-                    pages = slice(start // PAGE_SIZE, -(-seen // PAGE_SIZE))
+                    since, seen = max(start, oldest[token]), min(end, position[token] + 1)
+                    pages = slice(since // PAGE_SIZE, -(-seen // PAGE_SIZE))
                     assert (table[row, pages] == table[rows[token], pages]).all()
-                    reads[token, start:seen] += 1
+                    reads[token, since:seen] += 1
                     parts[token].append(part)
-        assert (reads == (np.arange(2048) <= position[:, None])).all()
+        keys = np.arange(2048)
+        assert (reads == ((oldest[:, None] <= keys) & (keys <= position[:, None]))).all()
 
         merges = {token: (first, n) for token, first, n in entries(work, Header.MERGES, 3)}
         for token, numbers in enumerate(parts):

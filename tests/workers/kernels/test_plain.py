@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from workers.kernels.plain import PlainKernels
+from trunkline.workers.kernels.plain import PlainKernels
 
 WEIGHTS = {
     "float32": lambda noise: noise,

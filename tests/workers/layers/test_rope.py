@@ -5,9 +5,9 @@ import torch
 import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from shared.child import StartupError
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.reference import assert_matches_reference, load
+from trunkline.shared.child import StartupError
 
 ORIGINAL = {"original_max_position_embeddings": 128}
 LONG = {"short_factor": [1 + i / 10 for i in range(8)], "long_factor": [2.0 + i for i in range(8)]}

@@ -3,11 +3,11 @@
 import torch
 
 from tests.harness.reference import BRIEF, load, scheduled_logits, sequences
-from workers.parallel.exchange import AllToAll, Routed
+from trunkline.workers.parallel.exchange import AllToAll, Routed
 
 
 def exchange_tokens(group):
-    """Four experts and a shared one, in two teams. A token holds its sender's rank."""
+    """Four experts and a shared one, in two EP groups. A token holds its sender's rank."""
     exchange = AllToAll(group, 2, 4, 1, torch.device("cpu"))
     x = torch.full((2, 3), group.rank + 1, dtype=torch.bfloat16)
     x[1] = torch.nan  # a graph's padding, routed anywhere

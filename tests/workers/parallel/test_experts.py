@@ -3,18 +3,21 @@
 import pytest
 import torch
 
-from shared.child import StartupError
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.ranks import run_ranks
 from tests.harness.reference import reference_logits, sequences
 from tests.harness.sparse_checkpoints import SPARSE
 from tests.workers.parallel import expert_rank
-from workers.parallel.shares import expert_share
+from trunkline.shared.child import StartupError
+from trunkline.workers.parallel.shares import expert_share
 
 PAIR = {name: {} for name in SPARSE} | {
     "mixtral": {"num_local_experts": 5, "intermediate_size": 48},  # uneven either way
     "deepseek_v2": {"q_lora_rank": None},
     "deepseek_v3": {"attention_bias": True},
+    "minimax_m2": {"num_key_value_heads": 1},  # which both ranks hold, and its norm counts once
+    "llama4": {"num_experts_per_tok": 2},
+    "gemma4_moe": {},
 }
 FOUR = {"deepseek_v2": {}, "gpt_oss": {}}
 # Collectives take most of the time, above all on busy cores.
@@ -65,7 +68,7 @@ def test_each_choice_arrives_at_one_rank_and_padding_at_none(pair):
         assert combined[0].tolist() == [(rank + 1) * 3] * 3
 
 
-def test_two_teams_of_two_count_shared_experts_and_biases_once(tmp_path):
+def test_two_ep_groups_of_two_count_shared_experts_and_biases_once(tmp_path):
     ranks = run_models(tmp_path, 4, FOUR, ep_sizes=[2])
     for name in FOUR:
         assert_all_match(tmp_path, ranks, name, 2)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from shared.child import StartupError
-from workers.parallel.shares import feature_share, head_share, vocabulary_share
+from trunkline.shared.child import StartupError
+from trunkline.workers.parallel.shares import feature_share, head_share, vocabulary_share
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (14, 2), (32, 8), (8, 1), (6, 6), (28, 4)])

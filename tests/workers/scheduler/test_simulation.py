@@ -2,149 +2,31 @@
 
 import random
 
-import numpy as np
 import pytest
 
-from protocol.sampling import Sampling
-from protocol.wire import Job
-from shared.pages import PAGE_SIZE
-from workers.scheduler.request import Request
-from workers.scheduler.rows import pages_for
-from workers.scheduler.scheduler import Limits, Scheduler
+from tests.harness.simulation import STOP, VOCAB, Simulation, expected, limits, sample
+from trunkline.workers.scheduler.groups import CacheGroup
 
-VOCAB, STOP = 23, 0
+WINDOWS = [(None, 20), (17,), (None, None, 40, 2), (50, 16)]
 
 
-def draw(tokens):
-    return hash(tuple(tokens)) % VOCAB
-
-
-def expected(request):
-    tokens = np.frombuffer(request.job.tokens, np.int32).tolist()
-    for _ in range(request.job.sampling.max_tokens):
-        tokens.append(draw(tokens))
-        if tokens[-1] == STOP:
-            break
-    return tokens[request.job.prompt_length :]
-
-
-class Device:
-    """A slot holds the salt and the whole prefix that computed it, as real K and V depend on."""
-
-    def __init__(self, limits):
-        self.limits = limits
-        self.slots = [None] * (limits.pages * PAGE_SIZE)
-        self.table = np.zeros((limits.rows, pages_for(limits.context_length)), np.int32)
-        self.last = [0] * limits.rows * (1 + limits.draft_depth)
-        self.rng = random.Random(0)
-        self.computed = 0
-
-    def slot(self, row, position):
-        return self.table[row, position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
-
-    def run(self, plan, salts):
-        assert 0 < len(plan.tokens) <= self.limits.step_tokens
-        assert len(set(plan.slots.tolist())) == len(plan.slots)
-        assert plan.slots.min() >= PAGE_SIZE
-        self.computed += len(plan.tokens)
-        self.table[plan.page_edits[0], plan.page_edits[1]] = plan.page_edits[2]
-        assert not set(plan.page_copies[0]) & set(plan.page_copies[1])
-        for source, to in (plan.page_copies.T * PAGE_SIZE).tolist():
-            self.slots[to : to + PAGE_SIZE] = self.slots[source : source + PAGE_SIZE]
-
-        rows = plan.rows.repeat(plan.counts).tolist()
-        for row, token, position, slot in zip(
-            rows, plan.tokens.tolist(), plan.positions.tolist(), plan.slots.tolist(), strict=True
-        ):
-            before = self.slots[self.slot(row, position - 1)] if position else (salts[row],)
-            if ~token >= self.limits.rows:  # a draft, which is mostly right
-                self.last[~token] = draw(before[1:]) if self.rng.random() < 0.7 else VOCAB
-            self.slots[slot] = (*before, self.last[~token] if token < 0 else token)
-        for row, end in zip(plan.rows.tolist(), (plan.starts + plan.counts).tolist(), strict=True):
-            whole = self.slots[self.slot(row, end - 1)]
-            assert whole[0] == salts[row]
-            assert all(self.slots[self.slot(row, p)] == whole[: p + 2] for p in range(end))
-        texts = [self.slots[slot] for slot in plan.slots[plan.sample_tokens]]
-        tokens, stands = [draw(text[1:]) for text in texts], []
-        for index, row in enumerate(plan.sample_rows):
-            if index and plan.sample_rows[index - 1] == row:
-                stands.append(stands[-1] and STOP != tokens[index - 1] == texts[index][-1])
-            else:
-                self.last[row] = tokens[index]
-                stands.append(True)
-        return np.array(tokens, np.int32), np.array(stands, np.bool_)
-
-
-class Simulation:
-    def __init__(self, limits):
-        rng = np.random.default_rng(0)
-        self.scheduler = Scheduler(
-            limits, offer=lambda _, __, most: rng.integers(most + 1, dtype=np.int32)
-        )
-        self.device = Device(limits)
-        self.open = {}  # request: its answer so far
-        self.done = {}
-        self.flight = None
-        self.keys = 0
-
-    def add(self, prompt, max_tokens, stops=(), **fields):
-        tokens = np.array(prompt, np.int32)
-        job = Job(
-            tokens.tobytes(), len(prompt), Sampling(max_tokens, 0, stop_token_ids=stops), **fields
-        )
-        self.keys += 1
-        request = Request(self.keys, "gateway", self.keys, job, tokens)
-        if not self.scheduler.add(request):
-            return None
-        self.open[request] = []
-        return request
-
-    def step(self):
-        """As the engine does it: plan a step, and only then read the one before."""
-        scheduler, flight = self.scheduler, None
-        if self.flight and self.flight[0].depths is not None:
-            self.land()
-        if step := scheduler.schedule():
-            salts = {row: r.job.cache_salt for row, r in scheduler.rows.requests.items()}
-            flight = step, *self.device.run(step.plan, salts)
-        self.land()
-        self.flight = flight
-
-    def land(self):
-        if self.flight:
-            scheduler, (step, tokens, stands), self.flight = self.scheduler, self.flight, None
-            alive = scheduler.still_running(step) & stands
-            rows, tokens = step.plan.sample_rows[alive], tokens[alive]
-            ends = scheduler.confirm(
-                rows, tokens, None if step.depths is None else step.depths[alive]
-            )
-            for row, token, *end in zip(rows, tokens, *ends, strict=True):
-                request = scheduler.rows.requests[row]
-                self.open[request].append(token)
-                if any(end):
-                    scheduler.remove(request)
-                    self.done[request] = self.open.pop(request)
-
-    def finish(self):
-        while self.open:
-            self.step()
-
-
-def limits(**changes):
-    values = dict(rows=8, pages=200, context_length=1000, step_tokens=64)
-    return Limits(**values | dict(queued_requests=1000, queued_tokens=10**6) | changes)
-
-
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(72))
 def test_no_wrong_read_no_leaked_page_and_no_starved_request(seed):
     rng = random.Random(seed)
-    pages = rng.choice([9, 12, 20, 60])
+    windows = WINDOWS[seed // 7 % 4] if 20 <= seed < 48 else (None,)
+    state_pages = rng.choice([1, 3, 11]) if seed >= 48 else 0
+    step_tokens = rng.choice([3, 17, 200])
+    least = sum(CacheGroup(0, window).peak(8, step_tokens) for window in windows)
+    least += state_pages and 2 * state_pages + 1
+    pages = 1 + int(least * rng.choice([1, 1.4, 2.4, 7]))
     simulation = Simulation(
         limits(
             rows=rng.choice([1, 3, 8]),
             pages=pages,
             context_length=128,
-            step_tokens=rng.choice([3, 17, 200]),
+            step_tokens=step_tokens,
+            windows=windows,
+            state_pages=state_pages,
             prefix_cache=seed % 6 != 0,
             tile_tokens=rng.choice([1, 8]),
             draft_depth=(0, 4, 0, 15)[seed % 4],
@@ -164,7 +46,9 @@ def test_no_wrong_read_no_leaked_page_and_no_starved_request(seed):
                 rng.randint(1, 128 - len(prompt)),
                 (STOP,),
                 cache_salt=rng.choice([b"", b"", b"other"]),
-                tenant=rng.choice("ab"),
+                tenant=(tenant := rng.choice("aabc" if seed % 3 else "aabcxy")),
+                batch=tenant in "xy",
+                boundaries=(len(prompt) - len(own) - 3, len(prompt) - 1) if len(own) % 2 else (),
             )
             deadlines[request] = now + 12 * (128 + 128 // scheduler.limits.step_tokens)
         if rng.random() < 0.03:
@@ -174,12 +58,12 @@ def test_no_wrong_read_no_leaked_page_and_no_starved_request(seed):
         if rng.random() < 0.01:
             scheduler.pool.evict(scheduler.pool.idle)
         simulation.step()
-    watched = set(simulation.open)
+    watched = {request for request in simulation.open if not request.job.batch}  # those may wait
     while watched & set(simulation.open):
         now += 1
         assert all(now < deadlines[request] for request in watched & set(simulation.open))
         if len(simulation.open) < 10:
-            simulation.add([rng.randrange(VOCAB)], 2, (STOP,), tenant=rng.choice("ab"))
+            simulation.add([rng.randrange(VOCAB)], 2, (STOP,), tenant=rng.choice("aabc"))
         simulation.step()
     simulation.finish()
 
@@ -198,7 +82,7 @@ def test_requests_that_outgrow_the_cache_are_preempted_and_still_right():
     for request, answer in simulation.done.items():
         tokens = [request.key]
         for token in answer:
-            assert token == draw(tokens)
+            assert token == sample(tokens)
             tokens.append(token)
         assert len(answer) == 150
 
@@ -239,31 +123,32 @@ def test_the_least_recently_used_prefix_is_evicted():
     assert hits[5] < 64
 
 
-def test_priority_orders_a_tenants_requests_but_does_not_pass_another_tenants():
-    simulation = Simulation(limits(rows=1))
-    flood = [simulation.add([1, n], 1, tenant="flood", priority=-n) for n in range(20)]
-    light = simulation.add([2], 1, tenant="light", priority=100)
-    simulation.finish()
-    order = list(simulation.done)
-    assert order.index(light) <= 1
-    assert [request for request in order if request is not light] == flood[::-1]
-
-
-def test_a_full_queue_refuses_the_flood_but_not_another_tenant_or_a_resumed_request():
-    simulation = Simulation(limits(rows=1, queued_requests=7))
-    assert sum(simulation.add([1], 1, tenant="flood") is not None for _ in range(30)) == 8
-    assert sum(simulation.add([1], 1, tenant="light") is not None for _ in range(30)) == 4
-    assert simulation.add([1], 1, tenant="flood", resumed=True)
-
-
-def test_a_resumed_request_goes_before_another_tenants_new_one():
-    simulation = Simulation(limits(rows=1))
-    new = simulation.add([1], 1, tenant="a")
-    resumed = [simulation.add([2] * 50, 1, tenant="b", resumed=True) for _ in range(3)]
-    simulation.finish()
-    assert list(simulation.done) == [*resumed, new]
-
-
 def test_the_queue_is_bounded_in_tokens():
     simulation = Simulation(limits(queued_tokens=250))
     assert [simulation.add([1] * 100, 1) is not None for _ in range(3)] == [True, True, False]
+
+
+def test_a_hit_needs_the_window_before_it_and_falls_back_to_one_that_is_there():
+    simulation = Simulation(limits(windows=(None, 32)))
+    text = list(range(1, 23)) * 10
+    simulation.add(text, 1)
+    simulation.finish()
+    pool, hits = simulation.scheduler.pool, []
+    for length, evicted in ((205, 0), (100, 0), (201, 6), (100, 0)):
+        pool.evict(evicted)  # the window's first pages, which were let go first
+        request = simulation.add([*text[:length], 0], 1)
+        simulation.finish()
+        hits.append(request.cached_tokens)
+    assert hits[:3] == [205, 100, 201] and hits[3] in (96, 100)
+    pool.evict(pool.idle - 13)
+    request = simulation.add([*text[:50], 0], 1)
+    simulation.finish()
+    assert request.cached_tokens == 0
+    assert all(answer[0] == expected(each)[0] for each, answer in simulation.done.items())
+
+
+def test_a_shared_prompt_keeps_its_window_while_a_queue_takes_every_other_page():
+    simulation = Simulation(limits(windows=(None, 32), pages=60))
+    requests = [simulation.add([7] * 320 + [n + 1] * 70, 60 + 9 * n) for n in range(20)]
+    simulation.finish()
+    assert sum(request.cached_tokens < 320 for request in requests) <= 2

@@ -1,1 +1,1 @@
-"""A GPU's products with `Packed` weights, for dense layers and for experts."""
+"""A GPU's products with quantized weights, for dense layers and for experts."""

@@ -8,12 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workers.kernels.grouping import find_job, list_pairs, weighted_sum
-from workers.kernels.interface import Experts
-from workers.kernels.packed import BLOCK, Packed, Rounded
-from workers.kernels.quantized.experts import kind_of
-from workers.kernels.quantized.rounding import round_rows
-from workers.kernels.stacks import Stacks
+from trunkline.workers.kernels.grouping import find_job, list_pairs, weighted_sum
+from trunkline.workers.kernels.interface import Experts
+from trunkline.workers.kernels.quant_weight import BLOCK, QuantActivation, QuantWeight, Stacks
+from trunkline.workers.kernels.quantized.activations import quantize_rows
+from trunkline.workers.kernels.quantized.experts import kind_of
 
 LEAST_LOAD = 48  # pairs for each expert. Below it, our own product is as fast and needs no copies
 GATHER_ROWS, GATHER_COLUMNS = 16, 512
@@ -62,46 +61,62 @@ def _gather(
         tl.store(rows + place * HIDDEN + k, values, mask=listed & (k < HIDDEN))
 
 
-def suited(experts: Experts) -> tuple[Packed, Packed] | None:
+def suited(experts: Experts) -> tuple[QuantWeight, QuantWeight] | None:
     """Both weights, if they are whole blocks throughout and the activation is a plain SiLU."""
     weights = []
     for matrices in (experts.gate_up, experts.down):
         if not isinstance(matrices, Stacks) or len(matrices.stacks) > 1:
             return None
         weight, (_, outputs, inputs) = matrices.stacks[0].weight, matrices.shape
-        if not isinstance(weight, Packed) or kind_of(weight) not in ("8 bits", "8 bits in blocks"):
+        if not isinstance(weight, QuantWeight) or kind_of(weight) not in (
+            "8 bits",
+            "8 bits in blocks",
+        ):
             return None
         if weight.span != BLOCK or outputs % BLOCK or inputs % BLOCK:
             return None
         weights.append(weight)
-    silu = (experts.alpha, experts.up_offset, experts.limit) == (1, 0, None)
+    silu = experts.gated and (experts.alpha, experts.up_offset, experts.limit) == (1, 0, None)
     biased = experts.gate_up_bias is not None or experts.down_bias is not None
-    return (weights[0], weights[1]) if silu and not biased else None
+    return (weights[0], weights[1]) if silu and not (biased or experts.gelu) else None
 
 
 def run(
-    x: Tensor, rounded: Rounded | None, ids: Tensor, weights: Tensor, gate_up: Packed, down: Packed
+    x: Tensor,
+    quantized: QuantActivation | None,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: QuantWeight,
+    down: QuantWeight,
 ) -> Tensor:
     """As `Kernels.experts`."""
     (tokens, hidden), pairs = x.shape, ids.numel()
     count, groups = len(down) // hidden, hidden // BLOCK
     counts, lists = list_pairs(ids, count)
-    rounded = rounded or round_rows(x, "e4m3", BLOCK)
-    rows, scales = rounded.values.new_empty(pairs, hidden), rounded.scales.new_empty(pairs, groups)
+    quantized = quantized or quantize_rows(x, "e4m3", BLOCK)
+    rows, scales = (
+        quantized.values.new_empty(pairs, hidden),
+        quantized.scales.new_empty(pairs, groups),
+    )
     places, firsts = torch.empty_like(ids), torch.empty_like(counts)
     _gather[(count + pairs // GATHER_ROWS,)](
-        rounded.values, rounded.scales, counts, lists, rows, scales, places, firsts,
+        quantized.values, quantized.scales, counts, lists, rows, scales, places, firsts,
         tokens, count, ids.shape[1], hidden, groups, GATHER_ROWS, GATHER_COLUMNS,
         triton.next_power_of_2(groups), max(triton.next_power_of_2(count), 256),
     )  # fmt: skip
     features = _product(rows, scales, gate_up, counts, firsts, x.dtype)
-    active = round_rows(features, "e4m3", BLOCK, gated=True)
+    active = quantize_rows(features, "e4m3", BLOCK, gated=True)
     results = _product(active.values, active.scales.contiguous(), down, counts, firsts, x.dtype)
     return weighted_sum(results, ids, weights, count, places)
 
 
 def _product(
-    rows: Tensor, scales: Tensor, weight: Packed, counts: Tensor, firsts: Tensor, dtype: torch.dtype
+    rows: Tensor,
+    scales: Tensor,
+    weight: QuantWeight,
+    counts: Tensor,
+    firsts: Tensor,
+    dtype: torch.dtype,
 ) -> Tensor:
     count, inputs = len(counts), weight.inputs
     outputs = len(weight) // count

@@ -1,7 +1,10 @@
-"""The experts' grouped product over packed weights.
+"""The experts' grouped product over quantized weights.
 
 Weights are the matrix instruction's first operand and pairs its second. The first may come from
 registers, where weights are unpacked, and the second may be as narrow as a decoding step is.
+
+This beats sgl-kernel's grouped products in small steps, since those need the tokens copied into
+expert order and leave the activation to another kernel.
 """
 
 import torch
@@ -9,12 +12,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workers.kernels.grouping import activate, find_job
-from workers.kernels.packed import BLOCK, Packed, Rounded
-from workers.kernels.quantized.rounding import round_rows
-from workers.kernels.quantized.unpack import load_tile
-from workers.kernels.stacks import Stack, Stacks
-from workers.kernels.tiles import Kind, packed_tile
+from trunkline.workers.kernels.grouping import activate, find_job, squared_relu
+from trunkline.workers.kernels.quant_weight import (
+    BLOCK,
+    QuantActivation,
+    QuantWeight,
+    Stack,
+    Stacks,
+)
+from trunkline.workers.kernels.quantized.activations import quantize_rows
+from trunkline.workers.kernels.quantized.unpack import load_tile
+from trunkline.workers.kernels.tiles import Kind, quant_tile
 
 
 @triton.jit
@@ -52,7 +60,7 @@ def _widened_dot(
 
 
 @triton.jit
-def _rounded_dot(
+def _quantized_dot(
     xs: tl.tensor,
     listed: tl.tensor,
     x_scales: tl.tensor,  # [BLOCK_M] each pair's first. There is one, or one for each BLOCK_K
@@ -99,6 +107,7 @@ def _product(
     K: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
+    factors: tl.tensor,
     order: tl.tensor,  # [stacked, K] or None
     members: tl.tensor,  # [stacked]
     bias: tl.tensor,  # [experts, N], or [experts, 2 * N] for the gate and up
@@ -112,6 +121,7 @@ def _product(
     alpha: float,
     up_offset: float,
     limit: float,
+    GELU: tl.constexpr,
     ROLE: tl.constexpr,
     N: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -139,7 +149,7 @@ def _product(
 
     if x_scales is not None:
         own = x_scales + pair // width
-        total = _rounded_dot(
+        total = _quantized_dot(
             xs, listed, own, x_rows, values, scales, rows, ELEMENT, K, GROUP, SPAN, BLOCK_K
         )
     else:
@@ -148,26 +158,32 @@ def _product(
         total = _widened_dot(
             xs, listed, order, values, scales, zeros, rows, ELEMENT, K, GROUP, SPAN, BLOCK_K
         )
+    if factors is not None:
+        total *= tl.load(factors + rows)[:, None]
     if bias is not None:
-        bias += expert * (N if ROLE == "down" else 2 * N) + (N if ROLE == "up" else 0)
+        bias += expert * (N if ROLE == "down" or ROLE == "ungated" else 2 * N) + (
+            N if ROLE == "up" else 0
+        )
         total += tl.load(bias + within)[:, None]
 
     column = first + tl.arange(0, BLOCK_N // BOTH)[None, :]
     cells, real = out + pair[:, None] * N + column, listed & (column < N)
     if ROLE == "gate_up":
         gate, up = total.T.reshape(BLOCK_M, BLOCK_N // 2, 2).split()
-        result = activate(gate, up, alpha, up_offset, limit)
+        result = activate(gate, up, alpha, up_offset, limit, GELU)
     elif ROLE == "up":  # an earlier launch left the gate here
         gate = tl.load(cells, mask=real).to(tl.float32)
-        result = activate(gate, total.T, alpha, up_offset, limit)
+        result = activate(gate, total.T, alpha, up_offset, limit, GELU)
         tl.debug_barrier()
+    elif ROLE == "ungated":
+        result = squared_relu(total.T)
     else:
         result = total.T
     tl.store(cells, result, mask=real)
 
 
-def kind_of(weight: Tensor | Packed) -> Kind:
-    """Weights are widened unless the checkpoint rounds activations, and 8 bits can take them."""
+def kind_of(weight: Tensor | QuantWeight) -> Kind:
+    """Weights are widened unless the checkpoint quantizes activations, and 8 bits can take them."""
     if isinstance(weight, Tensor):
         return "widened"
     if weight.values.dtype == torch.int16:  # W4AFP8 too, which is slower in FP8 at every size
@@ -179,26 +195,26 @@ def kind_of(weight: Tensor | Packed) -> Kind:
 
 def multiply(
     x: Tensor,  # [tokens or pairs, inputs]
-    rounded: Rounded | None,  # `x`, if that has been done
+    quantized: QuantActivation | None,  # `x`, if that has been done
     matrices: Stacks,
     bias: Tensor | None,
     out: Tensor,  # [pairs, outputs]
     listed: tuple[Tensor, Tensor],
-    activation: tuple[float, float, float],
+    activation: tuple[float, float, float, bool],
 ) -> None:
     pairs, outputs = out.shape
     for stack in matrices.stacks:
         weight, stacked, kind = stack.weight, len(stack.members), kind_of(stack.weight)
-        tile = packed_tile(kind, pairs / len(matrices))
+        tile = quant_tile(kind, pairs / len(matrices))
         inputs, x_scales, step = x, None, tile.inputs
-        if isinstance(weight, Packed) and kind not in ("widened", "4 bits"):
+        if isinstance(weight, QuantWeight) and kind not in ("widened", "4 bits"):
             group = weight.inputs
             if weight.group < group:
                 group = step = min(weight.group & -weight.group, BLOCK)
             form = weight.values.dtype, triton.cdiv(weight.inputs, group)
-            if rounded is None or (rounded.values.dtype, rounded.scales.shape[1]) != form:
-                rounded = round_rows(x, "int8" if weight.element == "int8" else "e4m3", group)
-            inputs, x_scales = rounded.values, rounded.scales
+            if quantized is None or (quantized.values.dtype, quantized.scales.shape[1]) != form:
+                quantized = quantize_rows(x, "int8" if weight.element == "int8" else "e4m3", group)
+            inputs, x_scales = quantized.values, quantized.scales
         most_tiles = min(pairs, stacked + pairs // tile.rows)
         _product[(most_tiles * triton.cdiv(len(weight) // stacked, tile.outputs),)](
             inputs,
@@ -226,6 +242,6 @@ def multiply(
 
 def _operands(stack: Stack) -> tuple[object, ...]:
     weight = stack.weight
-    if isinstance(weight, Packed):
-        return *weight.operands, weight.order, stack.members
-    return weight, None, None, None, weight.shape[1], 1, 1, None, stack.members
+    if isinstance(weight, QuantWeight):
+        return *weight.operands, weight.factors, weight.order, stack.members
+    return weight, None, None, None, weight.shape[1], 1, 1, None, None, stack.members

@@ -1,4 +1,4 @@
-"""Chooses the kernel for a packed weight, by its scheme and the step's size."""
+"""Chooses the kernel for a quantized weight, by its scheme and the step's size."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,16 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
-from workers.kernels.interface import Kernels
-from workers.kernels.packed import BLOCK, Packed, Rounded, Rounding
-from workers.kernels.quantized.matvec import MOST_INPUTS, matvec
-from workers.kernels.quantized.product import Tiling, expand, gather, product
-from workers.kernels.quantized.rounding import round_rows
+from trunkline.workers.kernels.interface import Kernels
+from trunkline.workers.kernels.quant_weight import (
+    BLOCK,
+    ActivationType,
+    QuantActivation,
+    QuantWeight,
+)
+from trunkline.workers.kernels.quantized.activations import quantize_rows
+from trunkline.workers.kernels.quantized.matvec import MOST_INPUTS, matvec
+from trunkline.workers.kernels.quantized.product import Tiling, expand, gather, product
 
 
 class _Choice(NamedTuple):
@@ -31,28 +36,28 @@ _UNPACKING = (
     _Choice(384, Tiling(128, 256, 128, 1, 8, 3), 1),
     _Choice(512, Tiling(256, 128, 128, 1, 8, 3), 1),
 )
-_ROUNDED = (
+_W8A8 = (
     _Choice(16, Tiling(16, 64, 256, 1, 4, 4), 2),
     _Choice(32, Tiling(32, 64, 256, 1, 4, 4), 2),
     _Choice(64, Tiling(64, 64, 256, 1, 4, 3), 2),
 )
-_ROUNDED_GROUPS = (
+_W8A8_GROUPS = (
     _Choice(16, Tiling(16, 64, BLOCK, 1, 4, 4), 4),
     _Choice(32, Tiling(32, 64, BLOCK, 1, 4, 4), 2),
     _Choice(64, Tiling(64, 128, BLOCK, 1, 4, 4), 1),
 )
-_ROUNDED_LARGE = Tiling(64, 128, 128, 1, 4, 4)  # for shapes that no library takes
+_W8A8_LARGE = Tiling(64, 128, 128, 1, 4, 4)  # for shapes that no library takes
 _TORCH_TOKENS = 512  # from here on its FP8 product is faster than sgl-kernel's
 _LEAST_SPLIT = 512  # inputs
 
 
-class PackedCuda:
+class CudaQuantKernels:
     def __init__(self, plain: Kernels, capability: tuple[int, int], multiprocessors: int) -> None:
         self._plain = plain
         self._capability = capability
         self._multiprocessors = multiprocessors
 
-    def check(self, weight: Packed) -> None:
+    def check(self, weight: QuantWeight) -> None:
         needed = (8, 9) if weight.element == "e4m3" else (8, 0)
         if self._capability < needed:
             raise ValueError(
@@ -61,7 +66,7 @@ class PackedCuda:
                 f"{self._capability[1]}"
             )
 
-    def rounds(self, weight: Packed, tokens: int, *, experts: bool) -> bool:
+    def quantizes_input(self, weight: QuantWeight, tokens: int, *, experts: bool) -> bool:
         """8-bit products need both sides alike, and one scale for each step of their loop."""
         return (
             (tokens > 1 or experts)
@@ -72,20 +77,20 @@ class PackedCuda:
         )
 
     def add_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, reader: Packed
-    ) -> Rounded:
-        return round_rows(x, _kind(reader), reader.group, add_norm=(residual, weight, eps))
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, reader: QuantWeight
+    ) -> QuantActivation:
+        return quantize_rows(x, _kind(reader), reader.group, add_norm=(residual, weight, eps))
 
-    def gate(self, x: Tensor, reader: Packed) -> Rounded:
-        return round_rows(x, _kind(reader), reader.group, gated=True)
+    def gate(self, x: Tensor, reader: QuantWeight) -> QuantActivation:
+        return quantize_rows(x, _kind(reader), reader.group, gated=True)
 
     def linear(
-        self, x: Tensor | Rounded, weight: Packed, bias: Tensor | None, *, gated: bool
+        self, x: Tensor | QuantActivation, weight: QuantWeight, bias: Tensor | None, *, gated: bool
     ) -> Tensor:
-        if isinstance(x, Tensor) and self.rounds(weight, len(x), experts=False):
-            x = round_rows(x, _kind(weight), weight.group)
-        if isinstance(x, Rounded):
-            return self._rounded(x, weight, bias, gated)
+        if isinstance(x, Tensor) and self.quantizes_input(weight, len(x), experts=False):
+            x = quantize_rows(x, _kind(weight), weight.group)
+        if isinstance(x, QuantActivation):
+            return self._in_8_bits(x, weight, bias, gated)
         if weight.order is not None:
             x = gather(x, weight.order)
         if len(x) == 1 and weight.inputs <= MOST_INPUTS:
@@ -95,17 +100,21 @@ class PackedCuda:
         out = functional.linear(x, expand(weight, x.dtype), bias)
         return self._plain.gate(out) if gated else out
 
-    def _rounded(self, x: Rounded, weight: Packed, bias: Tensor | None, gated: bool) -> Tensor:
+    def _in_8_bits(
+        self, x: QuantActivation, weight: QuantWeight, bias: Tensor | None, gated: bool
+    ) -> Tensor:
         grouped = weight.group < weight.inputs
-        tiling = self._tiling(_ROUNDED_GROUPS if grouped else _ROUNDED, weight, len(x.values))
+        tiling = self._tiling(_W8A8_GROUPS if grouped else _W8A8, weight, len(x.values))
         if tiling is None and (out := self._by_library(x, weight, bias)) is not None:
             return self._plain.gate(out) if gated else out
-        tiling = tiling or _ROUNDED_LARGE
+        tiling = tiling or _W8A8_LARGE
         if grouped:
             tiling = tiling._replace(inputs=weight.group)
         return product(x, weight, bias, gated, tiling)
 
-    def _by_library(self, x: Rounded, weight: Packed, bias: Tensor | None) -> Tensor | None:
+    def _by_library(
+        self, x: QuantActivation, weight: QuantWeight, bias: Tensor | None
+    ) -> Tensor | None:
         operators, operands = torch.ops.sgl_kernel, (x.values, weight.values.T, x.scales)
         out: Tensor | None = None
         if weight.group == weight.inputs and weight.span == 1 and len(weight) % 16 == 0:
@@ -126,7 +135,9 @@ class PackedCuda:
                 out += bias
         return out
 
-    def _tiling(self, choices: tuple[_Choice, ...], weight: Packed, tokens: int) -> Tiling | None:
+    def _tiling(
+        self, choices: tuple[_Choice, ...], weight: QuantWeight, tokens: int
+    ) -> Tiling | None:
         choice = next((choice for choice in choices if tokens <= choice.most_tokens), None)
         if choice is None:
             return None
@@ -139,6 +150,6 @@ class PackedCuda:
         return tiling._replace(splits=max(min(wanted, weight.inputs // _LEAST_SPLIT), 1))
 
 
-def _kind(weight: Packed) -> Rounding:
+def _kind(weight: QuantWeight) -> ActivationType:
     assert weight.activations is not None
     return weight.activations

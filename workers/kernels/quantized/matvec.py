@@ -1,12 +1,19 @@
-"""One token times a packed weight. Reading the weight is all the work, so nothing is rounded."""
+"""One token times a quantized weight. Reading that is all the work, so the token keeps 16 bits."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from workers.kernels.chain import can_chain, let_next_start, wait
-from workers.kernels.packed import Packed
-from workers.kernels.quantized.unpack import e2m1, load_groups, rows_at, widen_scales
+from trunkline.workers.device.traits import traits_of
+from trunkline.workers.kernels.pdl import let_next_start, wait
+from trunkline.workers.kernels.quant_weight import QuantWeight
+from trunkline.workers.kernels.quantized.unpack import (
+    e2m1,
+    load_groups,
+    rows_at,
+    widen_pairs,
+    widen_scales,
+)
 
 MOST_INPUTS = 32768  # beyond this, a row does not fit in a program's registers
 
@@ -32,7 +39,7 @@ def _add_field(
     Masked in place, a field below bit 24 is a subnormal float, worth its integer times 2^-149. So
     a weight costs one AND and one multiply-add, and it is `x` that is scaled, once for all rows.
     """
-    if ELEMENT == "e2m1":
+    if ELEMENT != "uint4":
         total += e2m1(words >> BIT) * x
     else:
         SHIFT: tl.constexpr = 0 if BIT < 24 else 8
@@ -53,14 +60,15 @@ def _matvec(
     K: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
+    factors: tl.tensor,
     N: tl.constexpr,
     GATED: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    CHAIN: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program's weights are whole rows, in its registers before its input exists."""
-    let_next_start(CHAIN)
+    let_next_start(PDL)
     row = rows_at(tl.program_id(0) * ROWS + tl.arange(0, ROWS), N, GATED)
     NARROW: tl.constexpr = values.dtype.element_ty == tl.int16
     RUN: tl.constexpr = 32 if NARROW else 16  # the inputs in one thread's load
@@ -72,7 +80,7 @@ def _matvec(
         inside = word < K // 8
         sources = values.to(tl.pointer_type(tl.int32)) + row[:, None] * (K // 8) + word
         words = tl.load(sources, mask=inside, other=0, eviction_policy="evict_first")
-        wait(CHAIN)
+        wait(PDL)
         pairs = x.to(tl.pointer_type(tl.int32)) + word // 4 * 16 + word % 4
         products, inputs = tl.zeros(words.shape, tl.float32), tl.zeros(word.shape, tl.float32)
         for j in tl.static_range(4):
@@ -80,26 +88,33 @@ def _matvec(
             products = _add_field(products, words, low, 4 * j, ELEMENT)
             products = _add_field(products, words, high, 4 * j + 16, ELEMENT)
             inputs += low + high
+            if ELEMENT == "nvfp4" and j == 1:  # a unit's halves have a scale each
+                early, products = products, tl.zeros(words.shape, tl.float32)
     else:
         k = tl.arange(0, BLOCK_K)[None, :]
         sources = values + row[:, None] * K + k
         stored = tl.load(sources, mask=k < K, other=0.0, eviction_policy="evict_first")
-        wait(CHAIN)
+        wait(PDL)
         # In two loads, so that each thread gets the inputs of its own weights.
         half = tl.arange(0, BLOCK_K // 2)
         k = half // 8 * 16 + half % 8
         both = tl.join(tl.load(x + k, k < K, 0.0), tl.load(x + k + 8, k < K, 0.0))
         inputs = both.reshape(BLOCK_K // 16, 8, 2).permute(0, 2, 1).reshape(1, BLOCK_K)
         inputs = inputs.to(tl.float32)
-        products = stored.to(tl.bfloat16 if ELEMENT == "int8" and CHAIN else tl.float16) * inputs
+        products = stored.to(tl.bfloat16 if ELEMENT == "int8" and PDL else tl.float16) * inputs
 
     runs = tl.sum(products.reshape(ROWS, BLOCK_K // RUN, 4 if NARROW else RUN), 2)
     if ELEMENT == "uint4":
         runs *= 2.0**49
     if ELEMENT == "uint4" or zeros is not None:
         runs -= zero * tl.sum(inputs.reshape(1, BLOCK_K // RUN, 4 if NARROW else RUN), 2)
-    scale = widen_scales(scale)
-    total = tl.sum(runs * scale, 1) if GROUP < K else tl.sum(runs, 1) * scale.reshape(ROWS)
+    if ELEMENT == "nvfp4":
+        first, second = widen_pairs(scale)
+        runs = tl.sum(early.reshape(ROWS, BLOCK_K // RUN, 4), 2) * first + runs * second
+        total = tl.sum(runs, 1) * tl.load(factors + row)
+    else:
+        scale = widen_scales(scale)
+        total = tl.sum(runs * scale, 1) if GROUP < K else tl.sum(runs, 1) * scale.reshape(ROWS)
     if bias is not None:
         total += tl.load(bias + row)
     if GATED:
@@ -109,15 +124,15 @@ def _matvec(
     tl.store(out + n, total, mask=n < N)
 
 
-def matvec(x: Tensor, weight: Packed, bias: Tensor | None, gated: bool) -> Tensor:
+def matvec(x: Tensor, weight: QuantWeight, bias: Tensor | None, gated: bool) -> Tensor:
     block_k, narrow = triton.next_power_of_2(weight.inputs), weight.values.itemsize == 2
     loads = block_k // (32 if narrow else 16)  # of 16 bytes, in a row
     # Two loads of each row for a thread, and rows enough to share the work of reading `x`.
     warps, rows = min(max(loads // 64, 1), 16), (4 if narrow else 2) * max(64 // loads, 1)
-    outputs, chain = len(weight) >> gated, can_chain(x.device)
+    outputs, pdl = len(weight) >> gated, traits_of(x.device).pdl
     out = x.new_empty((1, outputs))
     _matvec[(triton.cdiv(len(weight), rows),)](
-        x, out, bias, *weight.operands, outputs, int(gated), rows, block_k, chain,
-        num_warps=warps, launch_pdl=chain,
+        x, out, bias, *weight.operands, weight.factors, outputs, int(gated), rows, block_k, pdl,
+        num_warps=warps, launch_pdl=pdl,
     )  # fmt: skip
     return out

@@ -1,4 +1,4 @@
-"""Several tokens times a packed weight, on the tensor cores.
+"""Several tokens times a quantized weight, on the tensor cores.
 
 The weight is the left operand, so it is unpacked in registers and a tile may be only 16 tokens
 wide. Such a step has too few tiles to keep the memory busy, so the inputs are split as well.
@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workers.kernels.chain import can_chain, let_next_start, prefetch, wait
-from workers.kernels.packed import Packed, Rounded
-from workers.kernels.quantized.unpack import load_groups, load_tile, rows_at, unpack_tile
+from trunkline.workers.device.traits import traits_of
+from trunkline.workers.kernels.pdl import let_next_start, prefetch, wait
+from trunkline.workers.kernels.quant_weight import QuantActivation, QuantWeight
+from trunkline.workers.kernels.quantized.unpack import load_groups, load_tile, rows_at, unpack_tile
 
 PREFETCH_BYTES = 8 << 20  # of a weight, pulled into L2 while earlier kernels run
 SUM_BLOCK, GATHER_BLOCK = 512, 512
@@ -32,7 +33,7 @@ class Tiling(NamedTuple):
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
     x: tl.tensor,  # [tokens, K]
-    x_scales: tl.tensor,  # [groups, tokens] if `x` is rounded, else None
+    x_scales: tl.tensor,  # [groups, tokens] if `x` is quantized, else None
     out: tl.tensor,  # [SPLITS, tokens, N]
     bias: tl.tensor,
     tokens: int,
@@ -43,6 +44,7 @@ def _product(
     K: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
+    factors: tl.tensor,
     N: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -51,9 +53,9 @@ def _product(
     SPLIT_K: tl.constexpr,  # inputs in each split
     PREFETCH: tl.constexpr,  # bytes of each row
     THREADS: tl.constexpr,
-    CHAIN: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    let_next_start(CHAIN)
+    let_next_start(PDL)
     m, k = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_K)
     row = rows_at(tl.program_id(1) * ROWS + tl.arange(0, ROWS), N, GATED)
     begin = tl.program_id(2) * SPLIT_K
@@ -71,7 +73,7 @@ def _product(
     MOST_RUN: tl.constexpr = max(BLOCK_K * ROWS // THREADS, 32)
     RUN: tl.constexpr = min(GROUP & -GROUP, MOST_RUN) if x_scales is None else BLOCK_K
     ahead = load_groups(scales, zeros, ELEMENT, K, GROUP, SPAN, row, begin, BLOCK_K, RUN)
-    wait(CHAIN)
+    wait(PDL)
 
     WHOLE: tl.constexpr = K % BLOCK_K == 0
     EXACT: tl.constexpr = x.dtype.element_ty == tl.int8 and GROUPS == 1
@@ -99,6 +101,8 @@ def _product(
             total += tl.dot(tile, inputs) * (groups[0] * x_scale[None, :])
     if x_scales is not None and GROUPS == 1:
         total = total * (ahead[0] * x_ahead[None, :])
+    if factors is not None:
+        total *= tl.load(factors + row)[:, None]
 
     if bias is not None:
         total += tl.load(bias + row)[:, None]
@@ -121,16 +125,16 @@ def _sum_splits(
     SPLITS: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAIN: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    let_next_start(CHAIN)
+    let_next_start(PDL)
     token, n = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total, up = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     if bias is not None:
         total += tl.load(bias + n, mask=n < N)
         if GATED:
             up += tl.load(bias + N + n, mask=n < N)
-    wait(CHAIN)
+    wait(PDL)
     for split in tl.static_range(SPLITS):
         cells = splits + (split * tokens + token) * (N << GATED) + n
         total += tl.load(cells, mask=n < N)
@@ -151,6 +155,7 @@ def _expand(
     K: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
+    factors: tl.tensor,
     N: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -159,6 +164,8 @@ def _expand(
     DTYPE: tl.constexpr = out.dtype.element_ty
     start = tl.program_id(0) * BLOCK_K
     tile = load_tile(values, scales, zeros, ELEMENT, K, GROUP, SPAN, row, start, BLOCK_K, DTYPE)
+    if factors is not None:
+        tile *= tl.load(factors + row)[:, None]
     k = start + tl.arange(0, BLOCK_K)[None, :]
     tl.store(out + row[:, None] * K + k, tile, mask=k < K)
 
@@ -171,22 +178,26 @@ def _gather(
     SIZE: tl.constexpr,
     K: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAIN: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    let_next_start(CHAIN)
+    let_next_start(PDL)
     token, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     source = tl.load(order + k, mask=k < K, other=-1)
-    wait(CHAIN)
+    wait(PDL)
     inputs = tl.load(x + token * SIZE + source, mask=source >= 0, other=0.0)
     tl.store(out + token * K + k, inputs, mask=k < K)
 
 
 def product(
-    x: Tensor | Rounded, weight: Packed, bias: Tensor | None, gated: bool, tiling: Tiling
+    x: Tensor | QuantActivation,
+    weight: QuantWeight,
+    bias: Tensor | None,
+    gated: bool,
+    tiling: Tiling,
 ) -> Tensor:
-    """A rounded `x` has the weight's own groups, and with several a tile's inputs are one."""
+    """A quantized `x` has the weight's own groups, and with several a tile's inputs are one."""
     inputs, x_scales = (x, None) if isinstance(x, Tensor) else (x.values, x.scales)
-    tokens, rows, chain = len(inputs), len(weight), can_chain(inputs.device)
+    tokens, rows, pdl = len(inputs), len(weight), traits_of(inputs.device).pdl
     split_k = triton.cdiv(weight.inputs, tiling.inputs * tiling.splits) * tiling.inputs
     splits = triton.cdiv(weight.inputs, split_k)
     out = results = inputs.new_empty((tokens, rows >> gated), dtype=x.dtype)
@@ -195,33 +206,33 @@ def product(
     own_bias, own_gate = (bias, gated) if splits == 1 else (None, False)
 
     early = 0
-    if chain and tokens <= tiling.tokens:
+    if pdl and tokens <= tiling.tokens:
         early = min(weight.values.nbytes, PREFETCH_BYTES) // (rows * splits) // 128 * 128
     _product[(triton.cdiv(tokens, tiling.tokens), triton.cdiv(rows, tiling.rows), splits)](
-        inputs, x_scales, results, own_bias, tokens, *weight.operands, rows >> own_gate,
-        int(own_gate), tiling.tokens, tiling.rows, tiling.inputs, split_k, early, 32 * tiling.warps,
-        chain, num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=chain,
+        inputs, x_scales, results, own_bias, tokens, *weight.operands, weight.factors,
+        rows >> own_gate, int(own_gate), tiling.tokens, tiling.rows, tiling.inputs, split_k, early,
+        32 * tiling.warps, pdl, num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=pdl,
     )  # fmt: skip
     if splits > 1:
         _sum_splits[(tokens, triton.cdiv(out.shape[1], SUM_BLOCK))](
-            results, out, bias, tokens, out.shape[1], splits, gated, SUM_BLOCK, chain,
-            launch_pdl=chain,
+            results, out, bias, tokens, out.shape[1], splits, gated, SUM_BLOCK, pdl,
+            launch_pdl=pdl,
         )  # fmt: skip
     return out
 
 
-def expand(weight: Packed, dtype: torch.dtype) -> Tensor:
+def expand(weight: QuantWeight, dtype: torch.dtype) -> Tensor:
     """The weight in plain numbers, its columns still in their packed order."""
     out = weight.values.new_empty((len(weight), weight.inputs), dtype=dtype)
     grid = triton.cdiv(weight.inputs, EXPAND_INPUTS), triton.cdiv(len(weight), EXPAND_ROWS)
-    _expand[grid](out, *weight.operands, len(weight), EXPAND_ROWS, EXPAND_INPUTS)
+    _expand[grid](out, *weight.operands, weight.factors, len(weight), EXPAND_ROWS, EXPAND_INPUTS)
     return out
 
 
 def gather(x: Tensor, order: Tensor) -> Tensor:
-    """`x` in the order of a packed weight's columns."""
-    out, chain = x.new_empty((len(x), len(order))), can_chain(x.device)
+    """`x` in the order of a quantized weight's columns."""
+    out, pdl = x.new_empty((len(x), len(order))), traits_of(x.device).pdl
     _gather[(len(x), triton.cdiv(len(order), GATHER_BLOCK))](
-        x, order, out, x.shape[1], len(order), GATHER_BLOCK, chain, launch_pdl=chain
+        x, order, out, x.shape[1], len(order), GATHER_BLOCK, pdl, launch_pdl=pdl
     )
     return out

@@ -1,4 +1,4 @@
-"""Turns a tile of a packed weight into numbers, inside a Triton kernel."""
+"""Turns a tile of a quantized weight into numbers, inside a Triton kernel."""
 
 import triton
 import triton.language as tl
@@ -12,6 +12,7 @@ def _unpacking(element: str, bfloat: bool) -> str:
 
     An integer goes into the low bits of a float whose last bit is worth 1. An E2M1 code goes where
     a float's own exponent meets its mantissa, and a power of two then corrects the exponent.
+    NVFP4 has no zero points, and $5 is the scale of its first two pairs.
     """
     fma = "fma.rn.bf16x2" if bfloat else "fma.rn.f16x2"
     if element == "uint4":
@@ -23,8 +24,9 @@ def _unpacking(element: str, bfloat: bool) -> str:
             f"and.b32 a, a, 0x000F000F; shl.b32 b, a, 12; shl.b32 a, a, {shift};"
             f"lop3.b32 a, a, b, {0x80008000 | 0x70007 << shift}, 0xA8; {fma} a, a, factor, none;"
         )
+    scales = ["$5", "$5", "$6", "$6"] if element == "nvfp4" else ["$6"] * 4
     fields = "".join(
-        [f"shr.b32 a, word, {4 * j}; {place} {fma} ${j}, a, $6, none;" for j in range(4)]
+        [f"shr.b32 a, word, {4 * j}; {place} {fma} ${j}, a, {scales[j]}, none;" for j in range(4)]
     )
     constants = f"mov.b32 word, $4; mov.b32 factor, {factor}; mov.b32 none, 0x80008000;"
     return f"{{ .reg .b32 a, b, word, factor, none; {constants} {fields} }}"
@@ -42,6 +44,16 @@ def widen_scales(stored: tl.tensor) -> tl.tensor:
     if stored.dtype == tl.uint8:
         stored = (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     return stored.to(tl.float32)
+
+
+@triton.jit
+def widen_pairs(stored: tl.tensor) -> tl.tuple:
+    """The two E4M3 scales in each int16. By shifts, since older GPUs cannot convert that type."""
+    KEPT: tl.constexpr = -(1 << 31) | 0x7F << 20  # the sign, and seven bits about the point
+    both = stored.to(tl.int32)
+    first = (both << 24 >> 4 & KEPT).to(tl.float32, bitcast=True)
+    second = (both << 12 & KEPT).to(tl.float32, bitcast=True)
+    return first * 2.0**120, second * 2.0**120
 
 
 @triton.jit
@@ -76,7 +88,7 @@ def e2m1(code: tl.tensor) -> tl.tensor:
 @triton.jit
 def _field(packed: tl.tensor, J: tl.constexpr, ELEMENT: tl.constexpr) -> tl.tensor:
     code = packed.to(tl.int32) >> (4 * J)
-    return e2m1(code) if ELEMENT == "e2m1" else (code & 15).to(tl.float32)
+    return (code & 15).to(tl.float32) if ELEMENT == "uint4" else e2m1(code)
 
 
 @triton.jit
@@ -98,13 +110,16 @@ def unpack_tile(
         k = start // 4 + tl.arange(0, BLOCK_K // 4)[None, :]
         packed = tl.load(values + rows[:, None] * (K // 4) + k, mask=(k < K // 4) | WHOLE, other=0)
         packed = packed.reshape(N, RUNS, BLOCK_K // RUNS // 4)
+        early = scale  # of a unit's first half
+        if ELEMENT == "nvfp4":
+            early, scale = widen_pairs(groups[0][:, :, None])
         if _INTERPRETED:
-            a = ((_field(packed, 0, ELEMENT) - zero) * scale).to(DTYPE)
-            b = ((_field(packed, 1, ELEMENT) - zero) * scale).to(DTYPE)
+            a = ((_field(packed, 0, ELEMENT) - zero) * early).to(DTYPE)
+            b = ((_field(packed, 1, ELEMENT) - zero) * early).to(DTYPE)
             c = ((_field(packed, 2, ELEMENT) - zero) * scale).to(DTYPE)
             d = ((_field(packed, 3, ELEMENT) - zero) * scale).to(DTYPE)
         else:
-            bias = -zero - (128 if tl.bfloat16 == DTYPE else 1024)
+            bias = early if ELEMENT == "nvfp4" else -zero - (128 if tl.bfloat16 == DTYPE else 1024)
             a, b, c, d = tl.inline_asm_elementwise(
                 _unpacking(ELEMENT, tl.bfloat16 == DTYPE),
                 "=&r,=&r,=&r,=&r,r,r,r",
@@ -144,7 +159,7 @@ def load_tile(
     BLOCK_K: tl.constexpr,  # 32 or more
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """[outputs, BLOCK_K] weights, scaled. Those past the last input are zeros."""
+    """[outputs, BLOCK_K] weights, scaled but for `factors`. Zeros past the last input."""
     RUN: tl.constexpr = min(GROUP & -GROUP, BLOCK_K)
     groups = load_groups(scales, zeros, ELEMENT, K, GROUP, SPAN, rows, start, BLOCK_K, RUN)
     return unpack_tile(values, groups, ELEMENT, K, rows, start, BLOCK_K, DTYPE)

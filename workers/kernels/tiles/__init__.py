@@ -35,10 +35,10 @@ _FEW, _MANY = Tile(16, 64, 64, 4, 3), Tile(64, 64, 64, 4, 3)
 UNTUNED = Tuning(1, [Choice(2048, 1024, 4, _FEW, _FEW), Choice(2048, 1024, 64, _MANY, _MANY)])
 
 
-# How packed weights are multiplied: widened to 16 bits, or by activations rounded to 8.
+# How quantized weights are multiplied: widened to 16 bits, or by activations quantized to 8.
 Kind: TypeAlias = Literal["widened", "4 bits", "8 bits", "8 bits in blocks"]
 # For loads of up to 20, up to 96, and more. Chosen on an H100, among those that need under 100 KB.
-_PACKED: Mapping[Kind, tuple[Tile, Tile, Tile]] = {
+_QUANTIZED: Mapping[Kind, tuple[Tile, Tile, Tile]] = {
     "widened": (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 3), Tile(128, 128, 64, 4, 3)),
     "4 bits": (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 128, 64, 4, 3)),
     "8 bits": (Tile(16, 64, 128, 4, 4), Tile(64, 128, 128, 4, 3), Tile(128, 128, 128, 4, 3)),
@@ -50,8 +50,8 @@ _PACKED: Mapping[Kind, tuple[Tile, Tile, Tile]] = {
 }
 
 
-def packed_tile(kind: Kind, load: float) -> Tile:
-    return _PACKED[kind][(load > 20) + (load > 96)]
+def quant_tile(kind: Kind, load: float) -> Tile:
+    return _QUANTIZED[kind][(load > 20) + (load > 96)]
 
 
 def tuning_file(device_name: str) -> Path:

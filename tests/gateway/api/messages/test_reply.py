@@ -8,10 +8,10 @@ from anthropic.lib.streaming._messages import accumulate_event
 from anthropic.types import Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
-from gateway.api.messages.reply import Reply
-from gateway.events import CallArguments, CallOpened, Ended, Text, Thought, Usage
-from gateway.prompt.arguments import whole_object
-from protocol.anthropic import MessagesBody, Thinking
+from trunkline.gateway.api.messages.reply import Reply
+from trunkline.gateway.events import CallArguments, CallOpened, Ended, Text, Thought, Usage
+from trunkline.gateway.prompt.arguments import whole_object
+from trunkline.protocol.anthropic import MessagesBody, Thinking
 
 EVENT = TypeAdapter(RawMessageStreamEvent)
 ARGUMENTS = r'{"a": [1, {"b": "x\"]},\\"}, [], "y"], "c": -12.5e3, "d": true, "e": {}, "f": null}'

@@ -1,0 +1,145 @@
+"""One sequence that the pool has taken, with all that another worker needs to carry it on."""
+
+import logging
+from array import array
+from collections.abc import Callable
+from typing import Literal, Protocol, TypeAlias
+
+from msgspec.structs import replace
+
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.pool.routing import Route
+from trunkline.protocol.sampling import Logprob
+from trunkline.protocol.wire import Finish, Job, WorkerInfo
+
+Stage: TypeAlias = Literal["held", "queued", "running"]
+
+log = logging.getLogger(__name__)
+
+
+class Listener(Protocol):
+    """Called on the event loop, never from inside `submit`. It may abort or submit requests.
+
+    `accepted` and `prompt_logprobs` come at most once. Unless the request is aborted, exactly one
+    of `finished` and `failed` ends it. `flush` follows each run of calls.
+    """
+
+    def accepted(self) -> None: ...
+
+    def prompt_logprobs(self, logprobs: list[Logprob], /) -> None: ...
+
+    def token(self, token: int, logprob: Logprob | None, /) -> None: ...
+
+    def finished(self, reason: Finish, cached_tokens: int, /) -> None: ...
+
+    def failed(self, error: ApiError, /) -> None: ...
+
+    def flush(self) -> None: ...
+
+
+class RequestState:
+    """Outside the pool, call only `abort`, and read only what it reports of its progress."""
+
+    __slots__ = (
+        "accepted",
+        "admitted_at",
+        "cached_tokens",
+        "crashes",
+        "declined",
+        "ended",
+        "generated",
+        "job",
+        "listener",
+        "number",
+        "pages_from",
+        "preemptions",
+        "prefilling",
+        "prompt_scored",
+        "refused_by",
+        "reported",
+        "route",
+        "stranded",
+        "weights",
+        "withdraw",
+    )
+
+    def __init__(self, job: Job, listener: Listener, route: Route) -> None:
+        self.job = job
+        self.listener = listener
+        self.route = route
+        self.generated = array("i")  # every token that the listener has had
+        self.cached_tokens = 0  # of the prompt, on the worker that produced the first token
+        self.accepted = False
+        self.reported: Stage = "held"  # no worker has a held one
+        self.admitted_at: float | None = None  # when it first ran; an older worker does not say
+        self.preemptions = 0
+        self.prompt_scored = False
+        self.ended = False
+        self.number = -1  # of the current attempt
+        self.withdraw: Callable[[RequestState], None] | None = None  # from wherever it is now
+        self.weights = ""  # the fingerprint of the worker that had it last
+        self.crashes = 0  # of workers, in a row, before it advanced
+        self.refused_by: tuple[str, ...] = ()
+        self.stranded = 0.0  # seconds without any worker that could take it
+        self.declined = False  # by a decode worker, which lacks too much of the prompt
+        self.prefilling = False  # the current attempt is for one token, before a KV transfer
+        self.pages_from = ""  # the prefill worker that computed it, until its next worker is lost
+
+    def abort(self) -> None:
+        """Free it at once. The listener hears nothing more, but for a `flush` already due."""
+        self.ended = True
+        withdraw, self.withdraw = self.withdraw, None
+        if withdraw:
+            withdraw(self)
+
+    @property
+    def length(self) -> int:
+        return len(self.job.tokens) // 4 + len(self.generated)
+
+    @property
+    def stage(self) -> Stage:
+        unannounced = self.reported == "queued" and self.generated and self.admitted_at is None
+        return "running" if unannounced else self.reported
+
+    def fits(self, worker: WorkerInfo) -> bool:
+        """One answer never mixes the output of different weights."""
+        begun = self.generated or self.prompt_scored
+        if begun and worker.weights_fingerprint != self.weights:
+            return False
+        return self.length < worker.context_length
+
+    def outcome(self) -> Finish | None:
+        """How it ends, if the worker sent the last token but died before saying so."""
+        if not self.generated:
+            return None
+        if self.generated[-1] in self.job.sampling.stop_token_ids:
+            return Finish.STOP
+        answer = self.length - self.job.prompt_length
+        return Finish.LENGTH if answer >= self.job.sampling.max_tokens else None
+
+    def next_job(self, context_length: int) -> Job:
+        """The job that carries on from the last delivered token."""
+        job = self.job
+        max_tokens = min(job.sampling.max_tokens, context_length - job.prompt_length)
+        sampling = replace(
+            job.sampling,
+            max_tokens=max_tokens,
+            min_tokens=min(job.sampling.min_tokens, max_tokens),
+            prompt_logprobs=job.sampling.prompt_logprobs and not self.prompt_scored,
+        )
+        tokens = job.tokens + self.generated.tobytes()
+        return replace(job, tokens=tokens, sampling=sampling, resumed=self.accepted)
+
+    def end(self, result: Finish | ApiError) -> None:
+        """End it for a reason that is not in a worker's output."""
+        if self.ended:
+            return
+        self.abort()
+        try:
+            if isinstance(result, ApiError):
+                self.listener.failed(result)
+            else:
+                self.listener.finished(result, self.cached_tokens)
+            self.listener.flush()
+        except Exception:
+            log.exception("A request's listener failed")

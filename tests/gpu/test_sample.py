@@ -1,0 +1,67 @@
+"""The fused sampler gives the plain one's very tokens, and the formula's distribution."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.harness.sampling import FILTERS, assert_follows_formula, make_params
+from trunkline.workers.sampling.logits_processors import TOO_EARLY
+from trunkline.workers.sampling.sample import NO_TOKEN, plain_sample
+
+EDGES = [
+    dict(temperature=0.0),
+    dict(temperature=1e-5),
+    dict(temperature=1e30, top_p=0.5),
+    dict(top_k=1),
+    dict(top_k=3000, top_p=0.99),
+    dict(top_p=0.0),
+    dict(min_p=1.0),
+]
+
+
+def both(logits, params, masks):
+    from trunkline.workers.sampling.kernels import fused_sample
+
+    results = []
+    for sample in (fused_sample, plain_sample):
+        last = torch.full((len(params),), 7, dtype=torch.int32, device=logits.device)
+        results.append(sample(logits, params, masks, last).cpu())
+        assert torch.equal(last.cpu(), results[-1].clamp(min=0))
+    return results
+
+
+@pytest.mark.interpretable
+@pytest.mark.parametrize("adjusted", [False, True])
+def test_same_tokens_as_the_plain_sampler(device, dtype, adjusted):
+    vocab, each = (128256, 24) if device.type == "cuda" else (5003, 2)
+    params = np.concatenate([make_params(each, seed=n, **f) for n, f in enumerate(FILTERS + EDGES)])
+    params["row"] = np.arange(len(params))
+    params["mask"][::2] = np.arange(len(params[::2])) % 3
+    rng = torch.Generator().manual_seed(0)
+    logits = (torch.randn((len(params), vocab), generator=rng) * 3).to(device, dtype)
+    if adjusted:
+        logits = logits.float()
+        logits[:, ::5] += TOO_EARLY
+    masks = torch.randint(-(2**31), 2**31, (3, -(-vocab // 32)), generator=rng).int()
+    masks[1, 1:] = 0  # fewer tokens than top-k
+    masks[2] = 0
+    fused, plain = both(logits, params, masks.to(device))
+    assert (plain == NO_TOKEN).sum() == (params["mask"] == 2).sum()
+    # Rounding may move the edge of a nucleus, or a near tie.
+    assert (fused != plain).sum() <= len(params) // 100
+
+
+@pytest.mark.interpretable
+def test_logits_that_are_not_numbers_give_no_token(device, dtype):
+    logits = torch.full((2, 100), float("nan"), dtype=dtype, device=device)
+    logits[1] = float("inf")
+    for tokens in both(logits, make_params(2, top_p=0.5, top_k=3), None):
+        assert tokens.tolist() == [NO_TOKEN] * 2
+
+
+@pytest.mark.parametrize("filters", FILTERS, ids=str)
+def test_samples_follow_the_formula(device, filters):
+    from trunkline.workers.sampling.kernels import fused_sample
+
+    logits = torch.randn(128256, generator=torch.Generator().manual_seed(0)) * 4
+    assert_follows_formula(fused_sample, logits.to(device), filters, 30000)

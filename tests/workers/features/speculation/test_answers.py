@@ -1,0 +1,259 @@
+"""Whatever drafts, the answer is the one without speculation."""
+
+import json
+import threading
+from collections import Counter
+
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from tests.harness.checkpoints import tiny_checkpoint
+from tests.harness.drafting import acceptance, blurred_copy, looping_jobs, predicting_checkpoint
+from tests.harness.engine import generate, job, open_engine
+from tests.harness.engine_cases import Reference, logits_processors, prompt_logprobs
+from tests.harness.tokenizer import write_byte_tokenizer
+from trunkline.protocol.constraints import Budget, Constraint
+from trunkline.protocol.wire import Finish
+from trunkline.shared.child import StartupError
+from trunkline.workers.sampling import masks
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return write_byte_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, tokenizer):
+    folder = tmp_path_factory.mktemp("models")
+    return predicting_checkpoint(folder, tokenizer=tokenizer, max_position_embeddings=1024)[0]
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return Reference(folder, tolerance=1e-3)
+
+
+@pytest.fixture(scope="module")
+def blurred(folder):
+    draft = blurred_copy(folder, folder.with_name("draft"))
+    return dict(speculative_algorithm="STANDALONE", speculative_draft_model_path=str(draft))
+
+
+@pytest.fixture(params=["NGRAM", "STANDALONE", "NEXTN"])
+def drafting(request, blurred):
+    return blurred if request.param == "STANDALONE" else dict(speculative_algorithm=request.param)
+
+
+def constraint(format_):
+    return Constraint(json.dumps({"type": "structural_tag", "format": format_}))
+
+
+@pytest.fixture(scope="module")
+def varied(folder, reference):
+    """Jobs of every kind, and their answers without speculation."""
+    end = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id("<|end|>")
+    digits = {"type": "regex", "pattern": "([01]{2},){6,12}"}
+    pairs = '(/[01]+/ "," | /[23]/ /[01]+/ ";"){6,12}'
+    thought = {"type": "any_text", "max_tokens": 11}
+    thinking = {"type": "tag", "begin": "<", "content": thought, "end": ">"}
+    few = dict.fromkeys((3, 4, 5), 20.0)
+    hot = dict(temperature=3.0, stop_token_ids=(end,))
+    options = [
+        dict(logit_bias=few, logprobs=2),
+        dict(logit_bias=few, frequency_penalty=0.3, repetition_penalty=1.02),
+        dict(temperature=3.0, presence_penalty=1.0, frequency_penalty=1.0, top_k=30),
+        dict(temperature=3.0, stop_token_ids=tuple(range(40)), min_tokens=21),
+        dict(temperature=3.0, top_p=0.9, prompt_logprobs=True),
+        dict(constraint=constraint(digits), **hot),
+        dict(constraint=constraint(digits), frequency_penalty=0.5, logprobs=0, **hot),
+        *[
+            dict(
+                constraint=each,
+                logit_bias=bias,
+                **hot,
+            )
+            for bias in ({}, {70: 50.0})
+            for each in (
+                constraint({"type": "sequence", "elements": [thinking, digits]}),
+                Constraint(lark=(f"start: /<[^>]*>/ {pairs}",), budget=Budget(11, "<", ">")),
+            )
+        ],
+        dict(constraint=Constraint(constraint(digits).grammar, lark=(f"start: {pairs}",)), **hot),
+    ]
+    shared = reference.prompt(37, "shared")
+    jobs = [
+        job(shared + reference.prompt(n, n), 58 + n, seed=n, **each)
+        for n, each in enumerate(options)
+    ]
+    with open_engine(folder, overlap=False) as engine:
+        return jobs, generate(engine, jobs)
+
+
+def test_masks_that_are_filled_ahead_change_no_answer(folder, varied, monkeypatch):
+    jobs, expected = varied
+    threads = set()  # that wait for the device, and would open a context on the first GPU
+    monkeypatch.setattr(masks, "make_current", lambda _: threads.add(threading.current_thread()))
+    settings = dict(max_total_tokens=176, chunked_prefill_size=14, max_running_requests=5)
+    with open_engine(folder, **settings) as engine:
+        answers = generate(engine, jobs)
+        assert engine.scheduler.preemptions > 2
+    assert threads and threading.main_thread() not in threads
+    assert [(each.tokens, each.end) for each in answers] == [(a.tokens, a.end) for a in expected]
+
+
+@pytest.mark.parametrize("crowded", [False, True])
+def test_every_kind_of_answer_is_unchanged(folder, drafting, varied, crowded):
+    jobs, expected = varied
+    assert {answer.end.reason for answer in expected} == {Finish.STOP, Finish.LENGTH}
+    settings = dict(max_total_tokens=176, chunked_prefill_size=14) if crowded else {}
+    with open_engine(folder, overlap=crowded, max_running_requests=3, **drafting, **settings) as e:
+        answers, rate = acceptance(e, jobs)
+        assert (e.scheduler.preemptions > 0) == crowded
+    assert 0 < rate < 1
+    for answer, plain in zip(answers, expected, strict=True):
+        assert (answer.tokens, answer.end) == (plain.tokens, plain.end)
+        values = [[each.value for each in one.logprobs] for one in (answer, plain)]
+        assert values[0] == pytest.approx(values[1], abs=1e-3)
+
+
+def test_matches_transformers(folder, reference, blurred):
+    with open_engine(folder, **blurred) as engine:
+        logits_processors(engine, reference)
+        prompt_logprobs(engine, reference)
+    prompts, jobs, adjust = looping_jobs(reference)
+    with open_engine(folder, speculative_algorithm="NGRAM") as engine:
+        for prompt, answer in zip(prompts, acceptance(engine, jobs)[0], strict=True):
+            reference.assert_greedy(prompt, answer, adjust)
+
+
+@pytest.mark.parametrize("family", ["gemma4", "llama4", "glm4_moe", "glm5"])
+def test_drafts_over_shared_layers_chunks_and_glms_prediction_layer(tmp_path, family):
+    if family.startswith("glm"):
+        folder, _ = predicting_checkpoint(tmp_path, family, tokenizer=None)
+    else:
+        folder = tiny_checkpoint(tmp_path, family, tokenizer=None)
+    reference = Reference(folder, tolerance=1e-3)
+    prompts, jobs, adjust = looping_jobs(reference)
+    algorithm = "NEXTN" if family.startswith("glm") else "NGRAM"
+    with open_engine(folder, speculative_algorithm=algorithm) as engine:
+        for prompt, answer in zip(prompts, acceptance(engine, jobs)[0], strict=True):
+            reference.assert_greedy(prompt, answer, adjust)
+
+
+def test_sampled_answers_have_the_models_distribution(folder, reference, blurred):
+    """Pearson's test on whole three-token answers, against transformers' probabilities."""
+    prompt, chances, samples = reference.prompt(6, 0), {(): 1.0}, 300
+    for _ in range(3):
+        tops = {text: reference.logits([*prompt, *text])[-1].topk(2) for text in chances}
+        chances = {
+            (*text, token): chances[text] * chance
+            for text, top in tops.items()
+            for token, chance in zip(
+                top.indices.tolist(), top.values.softmax(0).tolist(), strict=True
+            )
+        }
+    jobs = [job(prompt, 3, temperature=1.0, top_k=2, seed=seed) for seed in range(samples)]
+    with open_engine(folder, max_running_requests=5, **blurred) as engine:
+        answers, rate = acceptance(engine, jobs)
+        assert engine.load().drafted_tokens > samples / 2
+    counts = Counter(tuple(answer.tokens) for answer in answers)
+    assert 0.1 < rate < 0.9
+    assert counts.keys() <= chances.keys()
+    statistic = sum(
+        (counts[text] - samples * p) ** 2 / (samples * p) for text, p in chances.items()
+    )
+    assert statistic < 24.3  # 7 degrees of freedom, p = 0.001
+
+
+def test_a_model_that_drafts_for_itself_is_never_wrong(folder, reference):
+    """So the draft's KV is whole: after accepted drafts, prefix hits and copied pages."""
+    itself = dict(speculative_algorithm="STANDALONE", speculative_draft_model_path=str(folder))
+    with open_engine(folder, chunked_prefill_size=20, **itself) as engine:
+        prompts = [reference.prompt(length, 0) for length in (9, 40, 59)]
+        for temperature in (0.0, 1.0):
+            jobs = [job(prompt, 40, temperature=temperature) for prompt in prompts]
+            assert acceptance(engine, jobs)[1] == 1
+
+
+def test_the_prediction_layer_matches_transformers(folder, reference, monkeypatch):
+    from safetensors.torch import load_file
+
+    from trunkline.workers.sampling.sampler import Sampler
+
+    whole = Reference(folder.with_name("plain"), 0).model.model
+    stored = load_file(folder / "model.safetensors")
+    whole.layers, whole.config.num_hidden_layers = whole.layers[2:], 1
+    whole.norm.weight.data = stored["model.layers.2.shared_head.norm.weight"]
+
+    def predict(states, tokens):
+        inputs = [("enorm", whole.embed_tokens(torch.tensor(tokens))), ("hnorm", states)]
+        normed = [
+            torch.rms_norm(x, x.shape[1:], stored[f"model.layers.2.{name}.weight"], 1e-6)
+            for name, x in inputs
+        ]
+        joined = torch.cat(normed, 1) @ stored["model.layers.2.eh_proj.weight"].T
+        return whole(inputs_embeds=joined[None], use_cache=False).last_hidden_state[0, -1:]
+
+    guesses, guess = [], Sampler.guess
+
+    def record(sampler, logits, rows, positions, cells):
+        guess(sampler, logits, rows, positions, cells)
+        drafts = sampler._last_tokens[torch.from_numpy(cells)].tolist()
+        guesses.extend(zip(rows, positions, cells // 2, logits, drafts, strict=True))
+
+    monkeypatch.setattr(Sampler, "guess", record)
+    prompts = [reference.prompt(length, length) for length in (7, 29)]
+    settings = dict(speculative_algorithm="NEXTN", max_running_requests=2, chunked_prefill_size=16)
+    with open_engine(folder, **settings) as engine:
+        answers, _ = acceptance(engine, [job(each, 24, temperature=4.0) for each in prompts])
+    assert max(depth for _, _, depth, _, _ in guesses) == 4
+
+    texts = [prompt + answer.tokens for prompt, answer in zip(prompts, answers, strict=True)]
+    chains = {}
+    with torch.no_grad():
+        states = [reference.model.model(torch.tensor([t])).last_hidden_state[0] for t in texts]
+        for row, position, depth, logits, draft in guesses:
+            if depth == 1:
+                chains[row] = states[row][: position - 1], texts[row][1:position]
+            state = predict(*chains[row])
+            assert (reference.model.lm_head(state)[0] - logits).abs().max() < 1e-3
+            chains[row] = torch.cat([chains[row][0], state]), [*chains[row][1], draft]
+
+
+def test_drafts_back_off_as_the_batch_grows_or_acceptance_falls(
+    folder, reference, tokenizer, tmp_path
+):
+    def drafts_per_token(draft, requests):
+        settings = dict(speculative_algorithm="STANDALONE", speculative_draft_model_path=str(draft))
+        with open_engine(folder, **settings) as engine:
+            generate(engine, [job(reference.prompt(3, n), 60) for n in range(requests)])
+            return engine.load().drafted_tokens / (60 * requests)
+
+    # Also with a vocabulary of another size.
+    stranger = tiny_checkpoint(
+        tmp_path, tokenizer=tokenizer, vocab_size=200, max_position_embeddings=8192
+    )
+    assert drafts_per_token(folder, 1) > 0.75
+    assert 0.4 < drafts_per_token(folder, 8) < 0.55
+    assert drafts_per_token(folder, 16) == 0
+    assert 0 < drafts_per_token(stranger, 1) < 0.25
+
+
+@pytest.mark.parametrize(
+    ("draft", "message"),
+    [
+        (dict(max_position_embeddings=64), "pass --context-length 64"),
+        (dict(tokenizer="smollm2"), "draft-model-path: the draft's tokenizer is not"),
+        (None, "NEXTN needs a DeepSeek-V3"),
+    ],
+)
+def test_a_drafter_that_cannot_work_is_refused(tokenizer, tmp_path, draft, message):
+    served = tiny_checkpoint(tmp_path / "served", tokenizer=tokenizer)
+    settings = dict(speculative_algorithm="STANDALONE" if draft else "NEXTN")
+    if draft:
+        path = tiny_checkpoint(tmp_path / "draft", **dict(tokenizer=tokenizer) | draft)
+        settings["speculative_draft_model_path"] = str(path)
+    with pytest.raises(StartupError, match=message), open_engine(served, **settings):
+        pass

@@ -1,0 +1,122 @@
+"""A model as a worker would build it, on torch's meta device. No weights are fetched."""
+
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from trunkline.doctor.finding import first_line
+from trunkline.shared.checkpoint import locate
+from trunkline.shared.child import StartupError
+from trunkline.shared.settings.model import ModelSettings
+from trunkline.shared.tensor_index import StoredTensor, index_tensors, weight_files
+from trunkline.supervision.model_folder import read_config
+from trunkline.workers.device.traits import HOST
+from trunkline.workers.kernels.interface import QuantKernels
+from trunkline.workers.kernels.plain import PlainKernels
+from trunkline.workers.layers.factory import Adapt
+from trunkline.workers.models.loader import Loaded, ModelConfig, allocate_model
+from trunkline.workers.parallel.group import Group, Whole
+from trunkline.workers.weights.allocator import Allocator
+from trunkline.workers.weights.checkpoint import Listing
+from trunkline.workers.weights.dummy import RandomTensors
+
+META = torch.device("meta")
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")  # also those that are refused
+
+
+class UnlistedError(StartupError):
+    """The Hub did not give the weights' headers."""
+
+
+class LastRank(Group):
+    """Where shares are uneven it has a larger one, so it answers for all the ranks."""
+
+    def __init__(self, ranks: int) -> None:
+        super().__init__(ranks - 1, ranks, HOST, ())
+
+    def minima(self, values: NDArray[Whole]) -> NDArray[Whole]:
+        return values
+
+
+@dataclass(frozen=True)
+class ListedModel:
+    """A checkpoint's configs, and the names, types and shapes of its tensors."""
+
+    config: ModelConfig
+    stored: Listing
+    bare: bool  # a folder of configs alone, which are taken at their word
+
+    @classmethod
+    def read(
+        cls,
+        settings: ModelSettings,
+        download_dir: str | None,
+        overrides: dict[str, Any] | None,
+        *,
+        headers: bool = True,
+    ) -> "ListedModel":
+        """Without `headers`, tensors are listed only to settle a doubt. Raises StartupError."""
+        name = settings.model_path
+        folder = locate(name, settings.revision, weights=False, cache=download_dir)
+        local = Path(name).expanduser().is_dir() and not settings.dummy
+        bare = local and not any(file.suffix in _WEIGHTS for file in folder.iterdir())
+        tensors = cache(partial(_list_tensors, name, folder))
+        try:
+            written = read_config(folder, overrides)
+            config = ModelConfig.parse(written, folder, None if bare else tensors, settings)
+        except ValueError as error:
+            raise StartupError(f"{name} cannot be served: {error}") from None
+        listed = headers and not (bare or settings.dummy)
+        return cls(config, Listing(tensors()) if listed else RandomTensors(META), bare)
+
+    def allocate(
+        self,
+        settings: ModelSettings,
+        group: Group,
+        capability: tuple[int, int] | None,
+        adapt: Adapt | None = None,
+        *,
+        predicts: bool = False,
+    ) -> Loaded:
+        """For a GPU of this compute capability, or the CPU. Raises StartupError as loading does."""
+        config, kernels = self.config, PlainKernels()
+        if capability:
+            kernels.quant = _quant_kernels(kernels, capability)
+        elif isinstance(self.stored, RandomTensors):  # the CPU would dequantize each matrix anyway
+            config = replace(config, stored_as=None)
+        source = config.source(self.stored, settings)
+        dtype = config.dtype(settings, half_precision=capability is not None)
+        weights = Allocator(source, kernels, dtype, META, config.family.ignores)
+        loaded = allocate_model(config.family, settings, weights, group, adapt, predicts=predicts)
+        loaded.parameters.used(source, source.stored.tensors)
+        return loaded
+
+
+def _quant_kernels(plain: PlainKernels, capability: tuple[int, int]) -> QuantKernels:
+    try:
+        from trunkline.workers.kernels.quantized.linear import CudaQuantKernels
+    except ImportError as error:
+        raise StartupError(f"it cannot be sized without Triton: {first_line(error)}") from None
+    return CudaQuantKernels(plain, capability, multiprocessors=1)
+
+
+def _list_tensors(model: str, folder: Path) -> dict[str, StoredTensor]:
+    present = all((folder / name).is_file() for name in weight_files(folder))
+    if present or Path(model).expanduser().is_dir():
+        return index_tensors(folder)
+    from huggingface_hub import get_safetensors_metadata
+
+    try:  # reads only the files' headers
+        files = get_safetensors_metadata(model, revision=folder.name).files_metadata
+    except Exception as error:  # the Hub client lets its HTTP library's own errors through
+        raise UnlistedError(f"{model}'s weights cannot be listed: {first_line(error)}") from None
+    tensors = {}
+    for file, header in files.items():
+        for name, one in header.tensors.items():
+            start, end = one.data_offsets
+            tensors[name] = StoredTensor(Path(file), one.dtype, (*one.shape,), start, end - start)
+    return tensors

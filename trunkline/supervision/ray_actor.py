@@ -1,0 +1,69 @@
+"""What a Ray actor runs: one worker, or one node's gateways, under the usual supervisor."""
+
+import os
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+
+import ray
+
+from trunkline.shared.child import StartupError
+from trunkline.shared.logs import configure_logging
+from trunkline.shared.settings import Settings
+from trunkline.supervision.folder import private_folder
+from trunkline.supervision.local import LocalDeployment
+from trunkline.supervision.machine import Machine
+from trunkline.supervision.port import Port
+
+
+@dataclass(frozen=True)
+class Status:
+    ready: bool = False
+    address: str | None = None  # a worker's endpoint, or the gateways' URL
+    restarts: dict[str, int] = field(default_factory=dict)
+    failure: str | None = None
+
+
+class RayNodeActor:
+    def __init__(self, kind: str, index: int, settings: Settings, directory: str) -> None:
+        configure_logging(settings.server, "trunkline")
+        with suppress(OSError):  # relative paths keep their meaning where the folder exists
+            os.chdir(directory)
+        self._kind = kind
+        self._index = index
+        self._settings = settings
+        self._cleanup = ExitStack()
+        self._folder = self._cleanup.enter_context(private_folder())
+        self._local: LocalDeployment | None = None
+        self._workers: list[str] | None = None
+
+    def check(self, workers: list[str], restarts: dict[str, int]) -> Status:
+        """One tick, with the whole deployment's workers and restarts."""
+        if workers != self._workers:
+            self._workers = workers
+            (self._folder / "workers.new").write_text("\n".join(workers))
+            (self._folder / "workers.new").replace(self._folder / "workers")
+        try:
+            local = self._local = self._local or self._open()
+            local.check(restarts)
+        except StartupError as error:
+            return Status(failure=str(error))
+        return Status(local.ready, local.url or local.endpoints[0], local.restarts)
+
+    def close(self, drain: bool) -> None:
+        if self._local:
+            if drain:
+                self._local.drain(hurry=lambda: False)
+            self._local.kill()
+        self._cleanup.close()
+
+    def _open(self) -> LocalDeployment:
+        settings = self._settings
+        if self._kind == "worker":
+            local = LocalDeployment(settings, Machine.detect(settings.model.device), self._folder)
+            port = Port(ray.util.get_node_ip_address(), 0)
+            local.add_workers([f"tcp://{port.authority}"], self._index)
+        else:
+            local = LocalDeployment(settings, Machine.detect("cpu"), self._folder)
+            port = Port(settings.server.host, settings.server.port)
+            local.add_gateways(port, [f"file://{self._folder}/workers"])
+        return local

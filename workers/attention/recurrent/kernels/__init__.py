@@ -1,0 +1,1 @@
+"""Triton kernels over the state of `workers.kv_cache.state`."""

@@ -1,0 +1,33 @@
+"""Settings that no model could be served with. A worker asks before it loads; the doctor too."""
+
+from trunkline.shared.child import StartupError
+from trunkline.shared.settings import Settings
+
+_FP8_E4M3 = (8, 9)
+
+
+def check_settings(settings: Settings, capability: tuple[int, int] | None) -> None:
+    """For a GPU of this compute capability, or the CPU. Raises StartupError."""
+    if settings.kv_offload.enabled and settings.engine.disable_radix_cache:
+        raise StartupError(
+            "The hierarchical cache extends the prefix cache; leave out --disable-radix-cache."
+        )
+    if settings.kv_offload.enabled:
+        from trunkline.workers.features.kv_offload.build import check_host_size
+
+        check_host_size(settings)
+    if capability is None:
+        split = settings.disaggregation
+        transfers = split.enabled or split.prefill_workers
+        if transfers and split.disaggregation_transfer_backend == "cuda_ipc":
+            raise StartupError("--disaggregation-transfer-backend cuda_ipc needs a GPU; use auto")
+        return
+    if settings.model.dtype == "float32":
+        raise StartupError(
+            "The GPU's kernels take bfloat16 or float16; change --dtype or --device."
+        )
+    if settings.engine.cache_type == "fp8_e4m3" and capability < _FP8_E4M3:
+        raise StartupError(
+            "--kv-cache-dtype fp8_e4m3 needs a GPU of compute capability 8.9 or later; use "
+            "fp8_e5m2 on this one."
+        )

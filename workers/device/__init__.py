@@ -1,0 +1,1 @@
+"""The one place that asks which device this is: its traits, memory, streams and transfers."""

@@ -1,0 +1,48 @@
+"""What a device can do. Other code asks for the trait that it needs, not for the kind of device."""
+
+import sys
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+HOST = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The defaults are the CPU's, on which tests also run kernels in Triton's interpreter."""
+
+    name: str = "CPU"
+    asynchronous: bool = False  # it runs behind the host, on streams, and reads pinned memory
+    half_precision: bool = False  # it computes faster in 16 bits than in 32
+    collectives: str = "gloo"
+    capability: tuple[int, int] = (0, 0)
+    multiprocessors: int = 4
+    shared_memory: int = sys.maxsize  # bytes for one program
+
+    @property
+    def hopper(self) -> bool:
+        return self.capability[0] == 9
+
+    @property
+    def pdl(self) -> bool:
+        """Whether a kernel may start while the one before it still runs."""
+        return self.capability >= (9, 0)
+
+
+@cache
+def traits_of(device: torch.device) -> Traits:
+    if device.type != "cuda":
+        return Traits()
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return Traits(
+        name=gpu.name,
+        asynchronous=True,
+        half_precision=True,
+        collectives="nccl",
+        capability=(gpu.major, gpu.minor),
+        multiprocessors=gpu.multi_processor_count,
+        shared_memory=gpu.shared_memory_per_block_optin,
+    )

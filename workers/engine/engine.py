@@ -1,0 +1,256 @@
+"""Jobs in, tokens out: joins the scheduler, the runner, the sampler and the features."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from trunkline.protocol.wire import Finish, Finished, Job, Load, Output, Refusal, Refused
+from trunkline.workers.engine.jobs import checked_tokens, decline
+from trunkline.workers.engine.outputs import Outputs
+from trunkline.workers.engine.pending import PendingRequests
+from trunkline.workers.features.grammar import GrammarGate
+from trunkline.workers.features.interface import Feature
+from trunkline.workers.features.rank import Rank
+from trunkline.workers.features.speculation.speculator import Speculator
+from trunkline.workers.grammar.grammars import Grammars
+from trunkline.workers.sampling.masks import MaskBuffer
+from trunkline.workers.sampling.prompts import PromptScorer
+from trunkline.workers.sampling.sample import NO_TOKEN
+from trunkline.workers.sampling.sampler import PendingTokens, Sampler
+from trunkline.workers.scheduler.plan import Ints
+from trunkline.workers.scheduler.request import Request
+from trunkline.workers.scheduler.scheduler import Scheduler, Step
+
+
+@dataclass(frozen=True, slots=True)
+class _InflightStep:
+    step: Step
+    pending: PendingTokens
+    drafts: Ints | None
+
+
+class Engine:
+    """With `overlap`, step N+1 is launched before step N's tokens are read."""
+
+    def __init__(self, rank: Rank, grammars: Grammars, *, overlap: bool) -> None:
+        limits, runner = rank.limits, rank.runner
+        speculator = next((each for each in rank.features if isinstance(each, Speculator)), None)
+        self.features: tuple[Feature, ...] = (GrammarGate(grammars), *rank.features)
+        offer = speculator.offer if speculator else None
+        self.scheduler = Scheduler(limits, self._restoring, offer)
+        self._vocab_size = rank.vocab_size
+        self._runner = runner
+        self._grammars = grammars
+        self._change_pages = rank.change_pages
+        self._speculator = speculator
+        self._overlap = overlap
+        self._sampler = Sampler(rank.sample, limits.rows, rank.vocab_size, runner.last_tokens)
+        self._masks = MaskBuffer(grammars, limits, rank.vocab_size, runner.last_tokens.device)
+        self._scorer = PromptScorer(runner)
+        self._outputs = Outputs(limits.rows)
+
+        self._keys = itertools.count()
+        self._requests: dict[tuple[str, int], Request] = {}
+        self._pending = PendingRequests(self.features)
+        self._inflight: _InflightStep | None = None
+        self._stalled = False  # the last turn could run nothing, and nothing was in flight
+        self._computed_tokens = self._output_tokens = 0
+        for feature in self.features:
+            feature.start(self.scheduler)
+
+    @property
+    def idle(self) -> bool:
+        return not (self._requests or self._inflight or any(each.busy for each in self.features))
+
+    @property
+    def runnable(self) -> bool:
+        """Whether `step` has more to do than poll the features."""
+        queued = len(self._requests) > len(self._pending)
+        return self._inflight is not None or (queued and not self._stalled)
+
+    def submit(self, gateway: str, number: int, job: Job) -> None:
+        limits = self.scheduler.limits
+        try:
+            tokens = checked_tokens(job, self._vocab_size, limits.context_length)
+        except ValueError as error:
+            self._refuse(gateway, number, Refusal.INVALID, str(error))
+            return
+        reuses_cache = not job.sampling.prompt_logprobs
+        request = Request(next(self._keys), gateway, number, job, tokens, reuses_cache)
+        if declined := decline(request, self.scheduler):
+            self._outputs.to(gateway).refused.append(declined)
+            return
+        self._requests[gateway, number] = request
+        most = limits.queued_requests + limits.rows
+        if not self._pending.holds(request):
+            self._enqueue(request)
+        elif not job.resumed and self._pending.over_share(request, most):
+            self.abort(gateway, number)
+            self._refuse(gateway, number, Refusal.OVERLOADED, "The queue is full.")
+
+    def abort(self, gateway: str, number: int) -> None:
+        if request := self._requests.get((gateway, number)):
+            if not self._pending.remove(request):
+                self.scheduler.remove(request)
+            self._forget(request)
+
+    def abort_all(self, gateway: str) -> None:
+        for number in [number for owner, number in self._requests if owner == gateway]:
+            self.abort(gateway, number)
+        self._outputs.forget(gateway)
+
+    def flush_cache(self) -> None:
+        for feature in self.features:
+            feature.flush()
+        self.scheduler.pool.evict(self.scheduler.pool.idle)
+
+    def close(self) -> None:
+        for feature in self.features:
+            feature.close()
+
+    def load(self) -> Load:
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        groups = len(scheduler.limits.groups)  # gateways count pages as if of all layers
+        load = Load(
+            running=len(scheduler.rows.requests),
+            waiting=scheduler.waiting.requests + len(self._pending),
+            waiting_tokens=scheduler.waiting.tokens,
+            used_pages=(pool.capacity - pool.available) // groups,
+            cached_pages=pool.idle // groups,
+            preemptions=scheduler.preemptions,
+            computed_tokens=self._computed_tokens,
+            output_tokens=self._output_tokens,
+            recomputed_tokens=scheduler.snapshots.recomputed_tokens,
+        )
+        for feature in self.features:
+            feature.report(load)
+        return load
+
+    def step(self) -> dict[str, Output]:
+        """Launch one step, and return what there is to tell each gateway."""
+        for request, refused in self._pending.released():
+            if refused is None:
+                self._enqueue(request)
+            else:
+                self._forget(request)
+                self._outputs.to(request.gateway).refused.append(refused)
+        if self._inflight and self._inflight.step.depths is not None:
+            self._process_output()  # where its rows go on depends on how many drafts hold
+        step = self.scheduler.schedule()
+        self._stalled = step is None and self._inflight is None
+        inflight = self._launch(step) if step else None
+        self._process_output()
+        self._inflight = inflight
+        if not self._overlap:
+            self._process_output()
+        return self._outputs.take(self.load())
+
+    def _launch(self, step: Step) -> _InflightStep:
+        for request in step.admitted:
+            self._admit(request)
+        for feature in self.features:
+            feature.prepare(step)
+        if step.changes:
+            self._change_pages(step.changes)
+        speculator, rows = self._speculator, self.scheduler.rows
+        if speculator:
+            speculator.draft(step, self._sampler)
+        self._runner.forward(step.plan)
+        self._computed_tokens += len(step.plan.tokens)
+        self._scorer.score(step.plan)
+        drafts = speculator.drafts(step, rows) if speculator else None
+        pending = self._sample(step, drafts)
+        if speculator:
+            speculator.observe(step, rows)
+        if step.snapshots:
+            self._change_pages(step.snapshots)
+        return _InflightStep(step, pending, drafts)
+
+    def _sample(self, step: Step, drafts: Ints | None) -> PendingTokens:
+        plan, masks = step.plan, None
+        if not len(plan.sample_rows):
+            return self._sampler.skip()
+        logits = self._runner.logits(plan.sample_tokens)
+        constrained = self._masks.constrained[plan.sample_rows]
+        if constrained.any():
+            self._process_output()  # masks follow from its tokens; the forward pass runs meanwhile
+            wanted = constrained & self.scheduler.still_running(step)
+            masks = self._masks.fill(step, wanted, drafts)
+        positions = plan.positions[plan.sample_tokens] + 1
+        pending = self._sampler.sample(logits, plan.sample_rows, positions, step.depths, masks)
+        if masks and self._overlap and drafts is None:
+            going_on = wanted & (positions + 1 < self.scheduler.rows.limit[plan.sample_rows])
+            self._masks.fill_ahead(plan.sample_rows, going_on, pending.tokens)
+        return pending
+
+    def _restoring(self, request: Request) -> bool:
+        return any(feature.restoring(request) for feature in self.features)
+
+    def _enqueue(self, request: Request) -> None:
+        if self.scheduler.add(request):
+            self._outputs.to(request.gateway).accepted.append(request.number)
+        else:
+            self._forget(request)
+            self._refuse(request.gateway, request.number, Refusal.OVERLOADED, "The queue is full.")
+
+    def _refuse(self, gateway: str, number: int, reason: Refusal, message: str) -> None:
+        self._outputs.to(gateway).refused.append(Refused(number, reason, message))
+
+    def _admit(self, request: Request) -> None:
+        self._sampler.admit(request)
+        self._masks.admit(request)
+        self._scorer.admit(request)
+        self._outputs.admit(request)
+        if request.cached_tokens:
+            self._outputs.to(request.gateway).cached_tokens[request.number] = request.cached_tokens
+
+    def _process_output(self) -> None:
+        """Wait for the step in flight, pass its tokens on, and end the requests that they end."""
+        inflight, self._inflight = self._inflight, None
+        if inflight is None:
+            return
+        step, (tokens, by_sample) = inflight.step, inflight.pending.wait()
+        alive = self.scheduler.still_running(step)
+        if self._speculator and inflight.drafts is not None:
+            alive = self._speculator.verify(step, inflight.drafts, tokens, alive)
+        sampled = alive & (tokens != NO_TOKEN)
+        failed = step.plan.sample_rows[alive ^ sampled].tolist()
+        rows, tokens = step.plan.sample_rows[sampled], tokens[sampled]
+        depths = None if step.depths is None else step.depths[sampled]
+
+        stopped, full = self.scheduler.confirm(rows, tokens, depths)
+        ended = stopped | full
+        self._masks.advance(rows, tokens, depths)
+        if depths is not None:
+            self._sampler.count_accepted(rows, depths)
+        for request, scores in self._scorer.take(rows):
+            self._outputs.to(request.gateway).prompt_logprobs[request.number] = scores
+        samples = np.flatnonzero(sampled).tolist() if by_sample else ()
+        logprobs = {at: by_sample[each] for at, each in enumerate(samples) if each in by_sample}
+        self._outputs.add_tokens(rows, tokens, logprobs)
+        self._output_tokens += len(tokens)
+        for row, stop in zip(rows[ended].tolist(), stopped[ended].tolist(), strict=True):
+            self._finish(row, Finish.STOP if stop else Finish.LENGTH)
+        for row in failed:
+            request = self.scheduler.rows.requests[row]
+            cause = self._grammars.failure(request.key)
+            if not cause and request.job.constraint is not None:
+                cause = "No token can continue this answer. Does its grammar need a stop token?"
+            message = cause or "No token can continue this answer."
+            self._finish(row, Finish.ERROR, message, of_grammar=bool(cause))
+
+    def _finish(
+        self, row: int, reason: Finish, message: str = "", *, of_grammar: bool = False
+    ) -> None:
+        request = self.scheduler.rows.requests[row]
+        self.scheduler.remove(request)
+        self._forget(request)
+        finished = Finished(request.number, reason, message, of_grammar)
+        self._outputs.to(request.gateway).finished.append(finished)
+
+    def _forget(self, request: Request) -> None:
+        self._requests.pop((request.gateway, request.number), None)
+        self._scorer.drop(request)
+        for feature in self.features:
+            feature.drop(request)

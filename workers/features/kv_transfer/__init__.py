@@ -1,0 +1,1 @@
+"""A decode worker leases pages from a prefill worker, and copies them."""

@@ -1,0 +1,34 @@
+"""What a process has once its model is loaded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trunkline.workers.features.interface import Feature
+from trunkline.workers.kv_cache.cache import KVCache
+from trunkline.workers.kv_cache.identity import CacheIdentity
+from trunkline.workers.parallel.group import Group
+from trunkline.workers.parallel.rpc import RankRPC
+from trunkline.workers.runner.interface import Runner
+from trunkline.workers.sampling.sample import SampleFunction
+from trunkline.workers.scheduler.limits import Limits
+from trunkline.workers.scheduler.plan import PageChanges
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One process's share of the model, ready to run."""
+
+    runner: Runner
+    sample: SampleFunction
+    limits: Limits
+    vocab_size: int
+    rpc: RankRPC
+    cache: KVCache
+    identity: CacheIdentity
+    change_pages: Callable[[PageChanges], None]  # on every rank
+    features: tuple[Feature, ...] = ()
+    pages_at: str = ""  # where other workers may fetch its pages
+
+    @property
+    def group(self) -> Group:
+        return self.rpc.group

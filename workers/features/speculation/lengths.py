@@ -1,0 +1,46 @@
+"""How many tokens are worth drafting for each request, by how its recent drafts have fared."""
+
+import math
+
+import numpy as np
+
+from trunkline.workers.scheduler.limits import Limits
+from trunkline.workers.scheduler.plan import Flags, Ints
+
+HOPE = 0.75  # the acceptance assumed without evidence; it counts as one trial
+MEMORY = 0.97  # evidence fades by this each step, so a request that has backed off tries again
+# A step with drafts must end before the next is planned, which costs about this share of a step.
+LEAST_GAIN = 0.1
+
+
+class Lengths:
+    """The device is idle while drafts are chosen, so `update` does the arithmetic beforehand."""
+
+    def __init__(self, limits: Limits, least_chance: float) -> None:
+        self._log_least = math.log(least_chance)
+        self._depths = np.arange(limits.draft_depth + 1)
+        self._hits = np.zeros(limits.rows)
+        self._trials = np.zeros(limits.rows)
+        self._worth = np.zeros(limits.rows, np.int32)
+        self._gains = np.zeros((limits.rows, len(self._depths)))  # tokens, by the number of drafts
+
+    def choose(self, rows: Ints, most: Ints) -> Ints:
+        return np.minimum(self._worth[rows], most)
+
+    def worthwhile(self, rows: Ints, counts: Ints) -> bool:
+        return bool(self._gains[rows, counts].sum() >= LEAST_GAIN * len(rows))
+
+    def reset(self, row: int) -> None:
+        self._hits[row] = self._trials[row] = 0
+
+    def record(self, rows: Ints, held: Flags) -> None:
+        np.add.at(self._trials, rows, 1)
+        np.add.at(self._hits, rows[held], 1)
+
+    def update(self, rows: Ints) -> None:
+        """Each draft holds only if all before it do, so its chance is a power of the acceptance."""
+        self._hits *= MEMORY
+        self._trials *= MEMORY
+        rate = (self._hits[rows] + HOPE) / (self._trials[rows] + 1)
+        self._worth[rows] = self._log_least / np.log(rate)
+        self._gains[rows] = (rate[:, None] ** self._depths).cumsum(axis=1) - 1

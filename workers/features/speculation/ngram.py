@@ -1,0 +1,64 @@
+"""Drafts from the request's own text: what followed its last few tokens when they last occurred."""
+
+import numpy as np
+from torch import Tensor
+
+from trunkline.workers.device.transfer import upload_into
+from trunkline.workers.sampling.sampler import Sampler
+from trunkline.workers.scheduler.limits import Limits
+from trunkline.workers.scheduler.plan import Ints
+from trunkline.workers.scheduler.rows import Rows
+from trunkline.workers.scheduler.scheduler import Step
+
+MATCH_LENGTHS = (2, 4, 8)  # tokens; the longest that matches is trusted
+
+
+class NgramDrafter:
+    least_chance = 0.15
+
+    def __init__(self, limits: Limits, last_tokens: Tensor) -> None:
+        self._cells = last_tokens[limits.rows :]
+        self._drafts = np.zeros((limits.draft_depth, limits.rows), np.int32)
+        self._offsets = np.arange(limits.draft_depth), np.arange(limits.draft_depth) + 1
+
+    def offer(self, state: Rows, rows: Ints, most: Ints) -> Ints:
+        counts = most.copy()
+        for index in np.flatnonzero(most).tolist():
+            row = rows.item(index)
+            text = state.tokens[row, : state.confirmed.item(row)]
+            if start := continuation(text):
+                # The first token of it stands for one in flight. A short one is a repeating loop.
+                skip = state.known.item(row) - len(text)
+                self._drafts[:, row] = text[start:].take(self._offsets[skip], mode="wrap")
+            else:
+                counts[index] = 0
+        return counts
+
+    def draft(self, step: Step, sampler: Sampler) -> None:
+        """Straight into the plan, since the device is idle until that is launched."""
+        if step.depths is not None:
+            tokens, rows = step.plan.tokens, self._drafts.shape[1]
+            drafted = ~tokens >= rows
+            tokens[drafted] = self._drafts.take(~tokens[drafted] - rows)
+
+    def read(self) -> Ints:
+        upload_into(self._cells, self._drafts.ravel())
+        return self._drafts
+
+    def observe(self, step: Step, state: Rows) -> None:
+        pass
+
+
+def continuation(text: Ints) -> int:
+    """Where the latest earlier occurrence of the text's ending ends, or 0 if there is none."""
+    packed, size = text.tobytes(), text.itemsize
+    found, end = 0, len(packed) - size
+    for length in MATCH_LENGTHS:
+        ending = packed[-length * size :]
+        while (at := packed.rfind(ending, 0, end)) > 0 and at % size:
+            end = at + len(ending) - 1  # it straddles tokens
+        if at < 0:
+            break
+        end = at + len(ending)  # a longer match is one of these too, so it ends no later
+        found = end // size
+    return found

@@ -1,0 +1,98 @@
+"""Whether one rank's pages mean the same to another, be they in a file or on a socket."""
+
+import hashlib
+from itertools import groupby
+
+import msgspec
+import torch
+
+from trunkline.shared.checkpoint import resolve, weights_fingerprint
+from trunkline.shared.launch import WorkerLaunch
+from trunkline.workers.kv_cache.cache import KVCache
+
+
+class CacheIdentity(msgspec.Struct, frozen=True):
+    """All that a page's bytes depend on, beside its tokens and its salt."""
+
+    model: (
+        str  # the checkpoint's fingerprint, then any setting that rounds its weights or its cache
+    )
+    ranks: int
+    rank: int
+    layout: str
+    context_length: int | None = None  # as the flag gives it; some kinds of RoPE depend on it
+    # A peer of the first release names neither, and is taken to agree.
+    dtype: str | None = None  # of the computation, which an 8-bit cache's layout does not show
+    draft: str | None = None  # the fingerprint of a draft model; empty without one
+
+    def difference(self, other: "CacheIdentity") -> tuple[str, object, object] | None:
+        """What makes the two incompatible, with this one's value and the other's."""
+        for what, own, theirs in (
+            ("model's fingerprint", self.model, other.model),
+            ("--tp-size", self.ranks, other.ranks),
+            ("rank", self.rank, other.rank),
+            ("layout of a page", self.layout, other.layout),
+            ("--context-length", self.context_length or "unset", other.context_length or "unset"),
+            ("--dtype", self.dtype, other.dtype),
+            ("draft model's fingerprint", self.draft, other.draft),
+        ):
+            if own != theirs and None not in (own, theirs):
+                return what, own, theirs
+        return None
+
+    def digest(self) -> bytes:
+        """Equal for two ranks of this release just when they have no `difference`."""
+        fields = self.model, self.layout, self.dtype, self.context_length or 0
+        lines = *fields, f"{self.rank}/{self.ranks}", self.draft
+        return hashlib.sha256("\n".join(map(str, lines)).encode()).digest()
+
+
+def identify(
+    launch: WorkerLaunch, cache: KVCache, dtype: torch.dtype, *, native: bool = True
+) -> CacheIdentity:
+    settings = launch.settings
+    dummy, method = settings.model.dummy, settings.model.quantization
+    model = [weights_fingerprint(launch.model_folder, dummy=dummy)]
+    if method and (method == "fp8" or dummy):  # other values only name a real checkpoint's own
+        model.append(method)
+    if settings.engine.cache_type != "auto":
+        model.append(f"kv-{settings.engine.cache_type}")
+    if not native:  # a family of ours may keep a head's values in another order
+        model.append("transformers")
+    draft = ""
+    if name := settings.speculation.speculative_draft_model_path:
+        folder = resolve(name, None, weights=not dummy, cache=settings.checkpoint.download_dir)
+        draft = weights_fingerprint(folder, dummy=dummy)
+    return CacheIdentity(
+        model="+".join(model),
+        ranks=settings.model.tp_size,
+        rank=launch.rank,
+        layout=describe_layers(cache) + _describe_groups(cache) + _describe_states(cache),
+        context_length=settings.model.context_length,
+        dtype=str(dtype).removeprefix("torch."),
+        draft=draft,
+    )
+
+
+def describe_layers(cache: KVCache) -> str:
+    """As in `cuda torch.bfloat16[36, 2, 8, 16, 128]`: runs of layers, and their pages' shapes."""
+    shapes = (
+        (layer.network, layer.dtype, cache.operators.page_shape(layer.spec))
+        for layer in cache.layout.layers
+    )
+    runs = (f"{dtype}{[len([*run]), *shape]}" for (_, dtype, shape), run in groupby(shapes))
+    return " ".join([cache.operators.kind, *runs])
+
+
+def _describe_groups(cache: KVCache) -> str:
+    layout = cache.layout
+    if len(layout.windows) == 1:
+        return ""
+    places = repr([(place.group, layout.page_offset(place)) for place in layout.places])
+    return f" in {len(layout.windows)} groups ({hashlib.sha256(places.encode()).hexdigest()[:16]})"
+
+
+def _describe_states(cache: KVCache) -> str:
+    fields = [(*field,) for _, layout in cache.layout.states for field in vars(layout).values()]
+    digest = hashlib.sha256(repr(fields).encode()).hexdigest()[:16]
+    return f" and {len(cache.layout.states)} states ({digest})" if fields else ""

@@ -1,0 +1,154 @@
+"""The pages that each row holds, in a table for each cache group."""
+
+from collections.abc import Container
+
+import numpy as np
+
+from trunkline.shared.pages import PAGE_BYTES, PAGE_SIZE, PrefixHash
+from trunkline.workers.scheduler.groups import CacheGroup, pages_for
+from trunkline.workers.scheduler.limits import Limits
+from trunkline.workers.scheduler.pages import NO_PAGE, PagePool
+from trunkline.workers.scheduler.plan import Ints
+from trunkline.workers.scheduler.prefix import Hit, PrefixLookup, digests_after
+
+
+class PageTables:
+    """A group without a window takes a prompt's pages at once. One with a window takes them step by
+    step, and lets go of those that no later token can see.
+    """
+
+    def __init__(self, limits: Limits, pool: PagePool) -> None:
+        self._pool = pool
+        self._groups = limits.groups
+        self._caching = limits.prefix_cache
+        self._state_pages = limits.state_pages
+        self.sliding = [group for group in limits.groups if group.window]
+        self.table = np.zeros(limits.table_shape, np.int32)  # [tables, rows, pages]
+        self.room = np.zeros(limits.rows, np.int32)  # the tokens that all groups have pages for
+        self.published = np.zeros(limits.rows, np.int32)  # leading pages that are the cache's
+        self.passed = np.zeros(limits.rows, np.int32)  # leading pages whose tokens are done with
+        self.shared = np.zeros(limits.rows, np.int32)  # leading pages that others held before it
+        self._counts = np.zeros((len(limits.groups), limits.rows), np.int32)
+        self._hashes: dict[int, PrefixHash] = {}  # of each row's published pages
+        # Where a row parts from others that are running, and the windows that it keeps there.
+        # Without those, a popular prefix would be evicted from under its next request.
+        self._forks: dict[int, tuple[int, list[int]]] = {}
+        self._edits: list[int] = []  # flat indices into `table`
+
+    def occupy(self, row: int, length: int, lookup: PrefixLookup, hit: Hit) -> None:
+        """Give `row` the hit's pages, and new ones for its state and some or all other tokens."""
+        self._forks[row] = (fork := lookup.in_use()), []
+        self.shared[row] = min(fork, hit.end)
+        for group in self._groups:
+            for page in hit.anchors(group):
+                self._pool.hold(page)
+        for group, cached in zip(self._groups, hit.cached, strict=True):
+            first, count = group.first(hit.end), hit.end + 1 if group.window else pages_for(length)
+            self.table[group.index, row, first:count] = cached + self._pool.allocate(
+                count - hit.end
+            )
+            self._counts[group.index, row] = count
+            self._edits += range(
+                self._cell(group.index, row, first), self._cell(group.index, row, count)
+            )
+        self.room[row] = count * PAGE_SIZE  # the last group has the fewest
+        self.published[row] = self.passed[row] = hit.end
+        self._hashes[row] = lookup.hash_at(hit.end)
+        if self._state_pages:
+            self.table[-1, row, : self._state_pages] = self._pool.allocate(self._state_pages)
+            first = self._cell(len(self._groups), row, 0)
+            self._edits += range(first, first + self._state_pages)
+
+    def state(self, row: int) -> list[int]:
+        pages: list[int] = self.table[-1, row, : self._state_pages].tolist()
+        return pages
+
+    def vacate(self, row: int, but: Container[int] = ()) -> None:
+        """The caller disposes of the state's pages, and of those in `but`."""
+        pool, published, passed = self._pool, self.published.item(row), self.passed.item(row)
+        for group in reversed(self._groups):
+            count = self._counts.item(group.index, row)
+            first = group.first(passed) if group.window else max(published - 1, 0)
+            self._let_go(group, row, first, count, but)
+        for page in self._forks.pop(row)[1]:
+            pool.release(page)
+        del self._hashes[row]
+
+    def lacking(self, rows: Ints, ends: Ints) -> Ints:
+        """[groups, rows] the pages that these rows still need, for so many tokens each."""
+        short: Ints = (ends + (PAGE_SIZE - 1)) // PAGE_SIZE - self._counts[:, rows]
+        return np.maximum(short, 0)
+
+    def grow(self, rows: Ints, lacking: Ints) -> None:
+        counts, more = self._counts[:, rows], lacking.ravel()
+        firsts = np.add.outer(np.arange(len(counts)) * len(self.room), rows) * self.table.shape[2]
+        cells = ((firsts + counts).ravel() - (more.cumsum() - more)).repeat(more)
+        cells += np.arange(len(cells))
+        self.table.put(cells, self._pool.allocate(len(cells)))
+        self._edits += cells.tolist()
+        self._counts[:, rows] = counts = counts + lacking
+        self.room[rows] = counts[-1] * PAGE_SIZE
+
+    def slide(self, row: int, passed: int) -> None:
+        """Let go of what only the tokens of the row's first `passed` pages could see."""
+        fork, kept = self._forks[row]
+        before, self.passed[row] = self.passed.item(row), passed
+        for group in self.sliding:
+            start, stop = group.first(before), group.first(passed)
+            for page in self.table[
+                group.index, row, max(start, group.first(fork)) : min(stop, fork)
+            ]:
+                self._pool.hold(int(page))
+                kept.append(int(page))
+            self._let_go(group, row, start, stop)
+
+    def publish(self, row: int, tokens: Ints, computed: int) -> None:
+        """Offer the cache the full pages among `tokens`, with which the row begins.
+
+        Where the cache already has a twin, the row takes that and frees its own, unless the step
+        being planned still writes its own; then it tries again later.
+        """
+        first = self.published.item(row)
+        if not self._caching or first >= len(tokens) // PAGE_SIZE:
+            return
+        pool, prefix, tokens = self._pool, self._hashes[row], tokens[first * PAGE_SIZE :]
+        digests, packed = list(digests_after(prefix, tokens)), tokens.tobytes()
+        names = [digests, *([*map(group.name, digests)] for group in self._groups[1:])]
+        count, written = len(digests), max(computed // PAGE_SIZE - first, 0)
+        for own in names:
+            if any(map(pool.find, own[written:count])):
+                count = next(at for at in range(written, count) if pool.find(own[at]))
+
+        for group, own in zip(self._groups, names, strict=True):
+            pages, tree = self.table[group.index, row], not group.window
+            parent = pages.item(first - 1) if tree and first else NO_PAGE
+            for at, page in enumerate(pages[first : first + count].tolist()):
+                content = packed[at * PAGE_BYTES : (at + 1) * PAGE_BYTES]
+                if (kept := pool.publish(page, parent, own[at], content)) != page:
+                    pages[first + at] = kept
+                    self._edits.append(self._cell(group.index, row, first + at))
+                if tree:
+                    parent = kept
+        prefix.update(packed[: count * PAGE_BYTES])
+        self.published[row] = first + count
+
+    def take_edits(self) -> Ints | None:
+        """The cells changed since the last call: [2, edits] flat index, page."""
+        if not self._edits:
+            return None
+        cells = np.array(self._edits, np.int32)
+        self._edits.clear()
+        return np.array((cells, self.table.take(cells)))
+
+    def _let_go(
+        self, group: CacheGroup, row: int, start: int, stop: int, but: Container[int] = ()
+    ) -> None:
+        pages = self.table[group.index, row, start:stop].tolist()
+        cached = max(self.published.item(row) - start, 0)
+        for page in pages[:cached]:
+            self._pool.release(page)
+        self._pool.free([page for page in pages[cached:] if page not in but])
+
+    def _cell(self, table: int, row: int, place: int) -> int:
+        _, rows, width = self.table.shape
+        return int((table * rows + row) * width + place)
