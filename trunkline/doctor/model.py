@@ -13,7 +13,7 @@ from trunkline.shared.checkpoint import locate
 from trunkline.shared.child import StartupError
 from trunkline.shared.settings.model import ModelSettings
 from trunkline.shared.tensor_index import StoredTensor, index_tensors, weight_files
-from trunkline.supervision.model_folder import read_config
+from trunkline.supervision.overrides import read_config
 from trunkline.workers.device.traits import HOST
 from trunkline.workers.kernels.interface import QuantKernels
 from trunkline.workers.kernels.plain import PlainKernels

@@ -8,7 +8,6 @@ import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -16,6 +15,7 @@ from trunkline.shared.checkpoint import locate, resolve, with_tokenizer_json
 from trunkline.shared.child import StartupError
 from trunkline.shared.settings import Settings
 from trunkline.shared.tensor_index import index_tensors
+from trunkline.supervision.overrides import read_config
 
 _TEXT_FILES = (
     "tokenizer.json",
@@ -25,7 +25,6 @@ _TEXT_FILES = (
     "chat_template.json",
     "additional_chat_templates",
 )
-_ROPE_FIELDS = ("rope_scaling", "rope_parameters")
 REFUSED = 3  # the exit status of `doctor.architecture`, after it has printed why
 
 log = logging.getLogger(__name__)
@@ -58,32 +57,6 @@ def model_folder(settings: Settings, scratch: Path, *, weights: bool) -> str:
     for name, target in links.items():
         (folder / name).symlink_to(target)
     return str(folder)
-
-
-def read_config(folder: Path, overrides: dict[str, Any] | None) -> dict[str, Any]:
-    path = folder / "config.json"
-    try:
-        config = dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise StartupError(f"{path} cannot be read as a JSON object: {error}") from None
-    if not overrides:
-        return config
-    text, nested = config.get("text_config"), overrides.get("text_config", {})
-    if isinstance(text, dict) and isinstance(nested, dict):  # a vision-language model's decoder
-        rope = {key: overrides[key] for key in (*_ROPE_FIELDS, "rope_theta") if key in overrides}
-        overrides = overrides | {"text_config": _overridden(text, rope | nested)}
-    return _overridden(config, overrides)
-
-
-def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    # transformers 5 keeps the base beside the scaling. A new scaling must not lose it, and a new
-    # base must not be hidden by it.
-    for field in _ROPE_FIELDS:
-        if isinstance(rope := config.get(field), dict) and "rope_theta" in rope:
-            config["rope_theta"] = rope.pop("rope_theta")
-        if not overrides.keys().isdisjoint(_ROPE_FIELDS):
-            config.pop(field, None)
-    return config | overrides
 
 
 def _judge(settings: Settings, commit: str) -> None:

@@ -12,7 +12,8 @@ from tests.harness.reference import assert_matches_reference, load
 from trunkline.shared.checkpoint import tokenizer_fingerprint, weights_fingerprint
 from trunkline.shared.child import StartupError
 from trunkline.shared.settings.model import ModelSettings
-from trunkline.supervision.model_folder import model_folder, read_config
+from trunkline.supervision.model_folder import model_folder
+from trunkline.supervision.overrides import read_config
 from trunkline.workers.models.loader import ModelConfig
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -38,16 +39,6 @@ def test_a_rope_scaling_stretches_the_context_and_changes_the_fingerprint(model,
     assert_matches_reference(folder)
     assert weights_fingerprint(again) == weights_fingerprint(folder) != weights_fingerprint(model)
     assert (model / "config.json").read_bytes() == before
-
-
-def test_the_base_and_the_scaling_are_overridden_apart(tmp_path):
-    stored = {"rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 7}}
-    (tmp_path / "config.json").write_text(json.dumps(stored))
-    assert read_config(tmp_path, {"rope_scaling": YARN}) == {"rope_scaling": YARN, "rope_theta": 7}
-    assert read_config(tmp_path, {"rope_theta": 9}) == {
-        "rope_parameters": {"rope_type": "linear", "factor": 2},
-        "rope_theta": 9,
-    }
 
 
 def test_another_tokenizer_replaces_all_of_the_models(model, tmp_path):
