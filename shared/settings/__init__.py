@@ -9,6 +9,7 @@ from trunkline.shared.settings.engine import EngineSettings
 from trunkline.shared.settings.kv_offload import KVOffloadSettings
 from trunkline.shared.settings.limits import LimitSettings
 from trunkline.shared.settings.lora import LoraSettings
+from trunkline.shared.settings.media import MediaSettings
 from trunkline.shared.settings.model import ModelSettings
 from trunkline.shared.settings.pool import PoolSettings
 from trunkline.shared.settings.server import ServerSettings
@@ -29,6 +30,7 @@ class Settings:
     kv_offload: KVOffloadSettings = field(default_factory=KVOffloadSettings)
     disaggregation: DisaggregationSettings = field(default_factory=DisaggregationSettings)
     api: ApiSettings = field(default_factory=ApiSettings)
+    media: MediaSettings = field(default_factory=MediaSettings)
     limits: LimitSettings = field(default_factory=LimitSettings)
     structure: StructureSettings = field(default_factory=StructureSettings)
     tools: ToolSettings = field(default_factory=ToolSettings)

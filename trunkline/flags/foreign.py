@@ -16,12 +16,12 @@ IGNORED_SWITCHES = """
     --enable-cache-report --enable-chunked-prefill --enable-dbo --enable-dp-lm-head
     --enable-dynamic-batch-tokenizer --enable-eplb --enable-flashinfer-allreduce-fusion
     --enable-flashinfer-mla --enable-metrics --enable-metrics-for-all-schedulers
-    --enable-mixed-chunk --enable-mscclpp --enable-nccl-nvls --enable-p2p-check
+    --enable-mixed-chunk --enable-mscclpp --enable-multimodal --enable-nccl-nvls --enable-p2p-check
     --enable-piecewise-cuda-graph --enable-prompt-tokens-details --enable-reasoning
     --enable-request-id-headers --enable-request-time-stats-logging --enable-server-load-tracking
     --enable-single-batch-overlap --enable-symm-mem --enable-tokenizer-batch-encode
     --enable-torch-compile --enable-torch-symm-mem --enable-trace --enable-two-batch-overlap
-    --fully-sharded-loras --language-model-only --pd-disaggregation --prefill-round-robin-balance
+    --fully-sharded-loras --pd-disaggregation --prefill-round-robin-balance
     --show-time-cost --skip-server-warmup --sleep-on-idle --trust-remote-code --use-tqdm-on-load
     --use-v2-block-manager --weight-loader-disable-mmap
 """.split()  # noqa: SIM905
@@ -34,7 +34,7 @@ IGNORED_OPTIONS = """
     --distributed-executor-backend --ep-num-redundant-experts --eplb-config --fp8-gemm-backend
     --grammar-backend --guided-decoding-backend --hicache-io-backend --hicache-mem-layout
     --hicache-storage-backend-extra-config --hicache-storage-prefetch-policy --hicache-write-policy
-    --kv-offloading-backend --limit-mm-per-prompt --log-level-http --log-requests-level
+    --kv-offloading-backend --log-level-http --log-requests-level
     --long-prefill-token-threshold --lora-backend --lora-dtype --lora-eviction-policy
     --max-cudagraph-capture-size --max-log-len --max-lora-chunk-size
     --max-num-partial-prefills --max-parallel-loading-workers --max-prefill-tokens
@@ -88,7 +88,6 @@ LIMITED = {
 UNSUPPORTED_SWITCHES = {
     "--allow-auto-truncate": "a prompt that is too long gets a 400",
     "--enable-deterministic-inference": "a request's `seed` fixes its sampling, but not rounding",
-    "--enable-multimodal": "Trunkline reads only text",
     "--is-embedding": _GENERATES,
     "--skip-tokenizer-init": "leave it out; prompts may still be token ids",
 }
@@ -110,6 +109,7 @@ SPELLINGS = {
     "--enable-ep-moe": "--enable-expert-parallel",
     "--enable-lmcache": "--enable-hierarchical-cache",
     "--max-running-request": "--max-running-requests",
+    "--limit-mm-data-per-request": "--limit-mm-per-prompt",
     "--mem-frac": "--mem-fraction-static",
     "--mem-fraction": "--mem-fraction-static",
     "--policy": "--load-balance-method",
@@ -141,4 +141,5 @@ SYNONYMS = {
     ("model_impl", "vllm"): "native",
 }
 UNSET = frozenset({("context_length", "auto"), ("context_length", "-1"), ("quantization", "none")})
+PAIRS = ("--limit-mm-per-prompt",)  # JSON flags that vLLM once took as `image=4,video=0`
 CASELESS = ("quantization", "reasoning_parser", "tool_call_parser")  # choices checked later

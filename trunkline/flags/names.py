@@ -17,6 +17,8 @@ from trunkline.shared.settings.declare import declared
 
 CONFIG = "--config"
 MAX_NESTING = 32
+_PAIR = re.compile(r"(\w+)\s*=\s*(\d{1,9})")
+_PAIRS = re.compile(rf"(\s*{_PAIR.pattern}\s*(,|$))+")
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Flag:
             raise UsageError(f"{source} takes one value, not {len(texts)}")
         if self.shape is Shape.OBJECT:
             text = _nested(path, texts[0]) if path else texts[0]
+            if self.name in foreign.PAIRS and _PAIRS.fullmatch(text):
+                text = json.dumps({name: int(count) for name, count in _PAIR.findall(text)})
             return Given(self.name, _json(text, dict, source), source)
         given = Given(self.name, texts[0], source)
         if self.shape is Shape.SWITCH:
