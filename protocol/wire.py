@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from trunkline.protocol.adapters import Adapter
 from trunkline.protocol.constraints import Constraint
+from trunkline.protocol.images import Image
 from trunkline.protocol.sampling import Logprob, Sampling
 
 WIRE_VERSION = 1
@@ -32,6 +33,7 @@ class Job(Struct, omit_defaults=True):
     # Places in the prompt, ascending, where other prompts are likely to part from it. The first
     # follows the system message and tools, and later turns branch at the others.
     boundaries: tuple[int, ...] = ()
+    images: tuple[Image, ...] = ()  # in order; the worker asks for the pixels that it lacks
 
 
 class Submit(Struct, tag=True, omit_defaults=True):
@@ -53,6 +55,14 @@ class Unshare(Struct, tag=True):
     """No later job will name these parts."""
 
     keys: list[int]
+
+
+class Pixels(Struct, tag=True):
+    """One image of a request, which the worker has asked for in `Output.wanted`."""
+
+    number: int
+    digest: bytes
+    rgb: bytes
 
 
 class Abort(Struct, tag=True):
@@ -145,6 +155,8 @@ class Load(Struct, omit_defaults=True):
     transferred_pages: int = 0
     failed_handshakes: int = 0
     failed_transfers: int = 0
+    encoded_images: int = 0  # passes through the vision tower
+    encoder_cache_hits: int = 0  # images whose outputs a request found cached
 
 
 class Output(Struct, tag=True, omit_defaults=True):
@@ -160,6 +172,7 @@ class Output(Struct, tag=True, omit_defaults=True):
     tokens: bytes = b""  # packed int32, one for each of `numbers`
     logprobs: dict[int, Logprob] = {}  # by index into `numbers`
     finished: list[Finished] = []
+    wanted: dict[int, list[bytes]] = {}  # the digests of each request's images that it lacks
 
 
 class WorkerInfo(Struct, frozen=True):
@@ -177,6 +190,7 @@ class WorkerInfo(Struct, frozen=True):
     lora: bool = False  # it runs a job's adapter; any other worker would ignore that
     lark: bool = False  # it follows a constraint's `lark` and `budget`
     recurrent: bool = False  # its prefix hits end at snapshots, so it wants a job's `boundaries`
+    images: bool = False  # it sees a job's `images`; any other worker would ignore them
 
 
 class Hello(Struct, tag=True):
@@ -218,6 +232,7 @@ ToWorker: TypeAlias = (
     | Submit
     | Share
     | Unshare
+    | Pixels
     | Abort
     | FlushCache
     | Drain

@@ -34,6 +34,7 @@ from trunkline.protocol.wire import (
     Load,
     Output,
     Ping,
+    Pixels,
     Pong,
     QuarantineGranted,
     Refusal,
@@ -63,7 +64,7 @@ class Gone(msgspec.Struct):
     """Drop all of this gateway's requests. Its id never comes back."""
 
 
-Command: TypeAlias = Submit | Abort | FlushCache | Gone | Drain
+Command: TypeAlias = Submit | Pixels | Abort | FlushCache | Gone | Drain
 
 
 class _Numbered(msgspec.Struct):
@@ -263,7 +264,7 @@ class Link:
                     raise msgspec.DecodeError(f"its shared part {key} is missing")
                 _add_part(command.job, gateway.shared[key])
             self._commands.append((gateway.id, command))
-        elif isinstance(command, (Abort, FlushCache, Drain)):
+        elif isinstance(command, (Pixels, Abort, FlushCache, Drain)):
             self._commands.append((gateway.id, command))
         elif isinstance(command, Share):
             gateway.shared[command.key] = command

@@ -5,7 +5,7 @@ import time
 
 from trunkline.protocol.wire import Abort, Drain, FlushCache, Submit
 from trunkline.workers.engine.engine import Engine
-from trunkline.workers.link import Command, Link
+from trunkline.workers.link import Command, Gone, Link
 
 IDLE_WAIT = 1.0  # seconds; the link wakes sooner for a command or a heartbeat
 POLL_WAIT = 0.001  # while only features have work
@@ -54,5 +54,5 @@ class StepLoop:
                 self._engine.flush_cache()
             case Drain():
                 self.drain()
-            case _:
+            case Gone():
                 self._engine.abort_all(gateway)

@@ -76,6 +76,8 @@ _WORKER_COUNTERS = {
     "transferred_pages": "KV pages received from other workers.",
     "failed_handshakes": "KV transfers that could not reach the other worker.",
     "failed_transfers": "KV transfers that broke off.",
+    "encoded_images": "Images run through the vision tower.",
+    "encoder_cache_hits": "Images whose outputs of the vision tower a request found cached.",
 }
 _WORKER_LABELS = ("worker", "worker_name")
 

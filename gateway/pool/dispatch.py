@@ -69,8 +69,15 @@ class Dispatcher:
         """Returns the error that ends it, for the caller to report on a later turn."""
         if self._closing:
             return self._closing
-        if self._responsive:
-            worker = self._router.choose(self._router.narrow(self._responsive, request), request)
+        workers = self._responsive
+        if request.job.images:
+            seeing = [worker for worker in self._workers if worker.info and worker.info.images]
+            if workers and not seeing:
+                return ApiError("No worker of this server takes images.", code="no_images")
+            ready = [worker for worker in seeing if worker.ready]
+            workers = [worker for worker in ready if worker in workers] or ready
+        if workers:
+            worker = self._router.choose(self._router.narrow(workers, request), request)
             return self._send(worker, request, request.job)
         if self._outage >= self._settings.failover_timeout:
             return _no_worker()

@@ -1,7 +1,7 @@
 """A gateway's workers, behind one interface that hides their coming and going."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import zmq
 from msgspec import Struct
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from trunkline.gateway.errors import ApiError
 from trunkline.gateway.pool.discovery import WorkerDiscovery
 from trunkline.gateway.pool.dispatch import Dispatcher
-from trunkline.gateway.pool.request_state import Listener, RequestState
+from trunkline.gateway.pool.request_state import NO_PIXELS, Listener, RequestState
 from trunkline.gateway.pool.routing import Route
 from trunkline.gateway.pool.worker_client import Mesh, State, WorkerClient
 from trunkline.protocol.wire import (
@@ -113,17 +113,26 @@ class Pool:
     async def wait_ready(self) -> None:
         await self._ready.wait()
 
-    def submit(self, job: Job, listener: Listener, route: Route) -> RequestState:
-        request = RequestState(job, listener, route)
+    def submit(
+        self, job: Job, listener: Listener, route: Route, pixels: Mapping[bytes, bytes] = NO_PIXELS
+    ) -> RequestState:
+        """`pixels` has those of `job.images`, by digest. Any worker may ask until the job ends."""
+        request = RequestState(job, listener, route, pixels)
         if error := self._dispatcher.submit(request):
             asyncio.get_running_loop().call_soon(request.end, error)
         return request
 
     def resume(
-        self, job: Job, listener: Listener, route: Route, tokens: Sequence[int], weights: str
+        self,
+        job: Job,
+        listener: Listener,
+        route: Route,
+        tokens: Sequence[int],
+        weights: str,
+        pixels: Mapping[bytes, bytes] = NO_PIXELS,
     ) -> RequestState:
         """Carry on another gateway's request. If it has an `outcome`, the caller must end it."""
-        request = RequestState(job, listener, route)
+        request = RequestState(job, listener, route, pixels)
         request.generated.extend(tokens)
         request.accepted, request.weights = True, weights
         self._dispatcher.adopt(request)
@@ -235,6 +244,7 @@ class Pool:
             total_pages=min(info.total_pages for info in infos),
             max_running_requests=min(info.max_running_requests for info in infos),
             recurrent=any(info.recurrent for info in infos),  # one may have a hybrid to draft
+            images=any(worker.info.images for worker in workers if worker.info),
         )
 
     def _tick(self) -> None:

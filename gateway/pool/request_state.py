@@ -2,7 +2,8 @@
 
 import logging
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Literal, Protocol, TypeAlias
 
 from msgspec.structs import replace
@@ -13,6 +14,8 @@ from trunkline.protocol.sampling import Logprob
 from trunkline.protocol.wire import Finish, Job, WorkerInfo
 
 Stage: TypeAlias = Literal["held", "queued", "running"]
+
+NO_PIXELS: Mapping[bytes, bytes] = MappingProxyType({})
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +55,7 @@ class RequestState:
         "listener",
         "number",
         "pages_from",
+        "pixels",
         "preemptions",
         "prefilling",
         "prompt_scored",
@@ -63,8 +67,11 @@ class RequestState:
         "withdraw",
     )
 
-    def __init__(self, job: Job, listener: Listener, route: Route) -> None:
+    def __init__(
+        self, job: Job, listener: Listener, route: Route, pixels: Mapping[bytes, bytes] = NO_PIXELS
+    ) -> None:
         self.job = job
+        self.pixels = pixels  # of the job's images, by digest
         self.listener = listener
         self.route = route
         self.generated = array("i")  # every token that the listener has had
@@ -106,7 +113,7 @@ class RequestState:
         begun = self.generated or self.prompt_scored
         if begun and worker.weights_fingerprint != self.weights:
             return False
-        return self.length < worker.context_length
+        return self.length < worker.context_length and (worker.images or not self.job.images)
 
     def outcome(self) -> Finish | None:
         """How it ends, if the worker sent the last token but died before saying so."""

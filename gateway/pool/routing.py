@@ -95,16 +95,16 @@ class ByPrefix:
         self._dealt: tuple[list[int], list[int]] = ([], [])
 
     def choose(self, workers: Sequence[C], job: Job, route: Route) -> C:
-        prompt = memoryview(job.tokens)[: 4 * job.prompt_length]
-        salt = job.cache_salt + job.adapter.digest if job.adapter else job.cache_salt
-        key, common = _key(prompt, salt, route)
+        key, common = _key(job, route)
         self._requests += 1
         if job.prompt_length >= LONG_SYSTEM_TOKENS:
             self._counts[key] += 1
             if common:
                 self._common.add(key)
         if key in self._hot:  # every worker caches it, and each conversation picks its own
-            key = crc32(prompt[4 * route.system_tokens : 4 * route.first_turn_tokens or None], key)
+            key = _checksum(
+                job, route.system_tokens, route.first_turn_tokens or job.prompt_length, key
+            )
 
         loads = [worker.requests for worker in workers]
         slack = min(job.prompt_length // TOKENS_PER_SLACK, MAX_SLACK)
@@ -142,17 +142,25 @@ def make_router(method: str, gateway_index: int) -> Router:
     return ByPrefix()
 
 
-def _key(prompt: memoryview, salt: bytes, route: Route) -> tuple[int, bool]:
+def _key(job: Job, route: Route) -> tuple[int, bool]:
     """The routing key, and whether conversations may share it. A collision costs nothing here."""
-    start = crc32(salt)
+    start = crc32(job.cache_salt + job.adapter.digest if job.adapter else job.cache_salt)
     if route.prompt_cache_key is not None:
         return crc32(route.prompt_cache_key.encode(errors="replace"), start), False
     if route.system_tokens >= LONG_SYSTEM_TOKENS:
-        return crc32(prompt[: 4 * route.system_tokens], start), True
+        return _checksum(job, 0, route.system_tokens, start), True
     if not route.first_turn_tokens:
-        return crc32(prompt[: 4 * PLAIN_OPENING_TOKENS], start), True
+        return _checksum(job, 0, PLAIN_OPENING_TOKENS, start), True
     end = min(route.first_turn_tokens, route.system_tokens + OPENING_TOKENS)
-    return crc32(prompt[: 4 * end], start), False
+    return _checksum(job, 0, end, start), False
+
+
+def _checksum(job: Job, start: int, end: int, value: int) -> int:
+    """Of this part of the prompt and the images that begin in it, whose tokens all look alike."""
+    for image in job.images:
+        if start <= image.start < end:
+            value = crc32(image.digest, value)
+    return crc32(memoryview(job.tokens)[4 * start : 4 * min(end, job.prompt_length)], value)
 
 
 def _deal(keys: list[int], seeds: list[int]) -> dict[int, int]:

@@ -13,6 +13,7 @@ import zmq
 
 from trunkline.gateway.pool.channel import Channel
 from trunkline.gateway.pool.inflight import InflightRequests, TokenCount
+from trunkline.gateway.pool.pixels import PixelSender
 from trunkline.gateway.pool.request_state import RequestState
 from trunkline.gateway.pool.shared_parts import SharedParts
 from trunkline.protocol.wire import (
@@ -112,6 +113,7 @@ class WorkerClient:
         self._numbers = itertools.count()
         self._channel: Channel | None = None
         self._shared = SharedParts(self.send)
+        self._pixels = PixelSender(self.send, self.inflight.requests)
         self._retry_in = 0.0
         self._connect()
 
@@ -221,6 +223,8 @@ class WorkerClient:
             self._standstill = 0.0
             self.load = message.load
             self.inflight.deliver(message)
+            if message.wanted:
+                self._pixels.ask(message.wanted)
             self._observer.delivered()
         elif isinstance(message, Heartbeat):
             self._hear_heartbeat(message)

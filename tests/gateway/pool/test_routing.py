@@ -11,6 +11,7 @@ import pytest
 
 from tests.harness.mesh import Answer, with_mesh
 from trunkline.gateway.pool.routing import Route, make_router
+from trunkline.protocol.images import Image
 from trunkline.protocol.sampling import Sampling
 from trunkline.protocol.wire import Job
 from trunkline.shared.pages import PAGE_SIZE
@@ -62,9 +63,10 @@ def four_workers():
     return [Worker(chance.getrandbits(64)) for _ in range(4)]
 
 
-def job(*parts, salt=b""):
+def job(*parts, salt=b"", pictures=()):
     tokens = array("i", [token for part in parts for token in part])
-    return Job(tokens.tobytes(), len(tokens), Sampling(1, 0), cache_salt=salt)
+    images = tuple(Image(bytes([n]) * 32, (1, 8, 8), at, at + 4) for at, n in pictures)
+    return Job(tokens.tobytes(), len(tokens), Sampling(1, 0), cache_salt=salt, images=images)
 
 
 def targets(requests):
@@ -78,12 +80,16 @@ def test_what_decides_the_key():
         "a long system message": [(job(long, turn), Route(300, 320)) for turn in turns],
         "one conversation": [(job(short, turns[0], turn), Route(100, 120)) for turn in turns],
         "one document": [(job(range(2000), turn), Route(0, 2020)) for turn in turns],
+        "a later turn's picture": [
+            (job(long, pictures=[(9, 0), (200, n)]), Route(0, 120)) for n in range(64)
+        ],
         "a plain prompt's opening": [(job(long, turn), Route()) for turn in turns],
         "prompt_cache_key": [(job(turn), Route(0, 20, "key \ud800")) for turn in turns],
     }
     apart = {
         "a short system message": [(job(short, turn), Route(100, 120)) for turn in turns],
         "a template's preamble": [(job(long, turn), Route(0, 320)) for turn in turns],
+        "a picture": [(job(long, pictures=[(9, n)]), Route(0, 300)) for n in range(64)],
         "cache_salt": [(job(long, salt=bytes([n])), Route(300, 300)) for n in range(64)],
         "prompt_cache_key": [(job(long), Route(300, 300, str(n))) for n in range(64)],
     }
