@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from trunkline.workers.attention.layer import AttentionLayer
@@ -20,6 +21,26 @@ class Attend(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class ImageInputs:
+    """A tower's outputs, for the tokens that stand for them. A graph may hold both tensors."""
+
+    # [any number, hidden * (1 + deepstack)] in place of a token's embedding, then what its stream
+    # gains after each of the first layers
+    outputs: Tensor
+    index: Tensor  # int32 [tokens] each one's row of `outputs`; negative for text
+
+    def masked(self, tokens: Tensor, stand_in: int) -> Tensor:
+        return tokens.masked_fill(self.index >= 0, stand_in)
+
+    def merge(self, embedded: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The stream, and what it gains after each of the first layers: [tokens, hidden] each."""
+        text = self.index[:, None] < 0
+        rows = self.outputs.index_select(0, self.index.clamp(min=0)).masked_fill_(text, 0)
+        first, *deepstack = rows.split(embedded.shape[1], dim=1)
+        return torch.where(text, embedded, first), deepstack
+
+
+@dataclass(frozen=True, slots=True)
 class ForwardBatch:
     """A step's tokens, of all its requests end to end. In a graph, padding follows them."""
 
@@ -31,6 +52,7 @@ class ForwardBatch:
     embeddings: Tensor | None = None  # [tokens, hidden] in place of the tokens' own
     # Layers whose inputs are wanted too. They follow the last hidden state, side by side.
     hidden_layers: tuple[int, ...] = ()
+    images: ImageInputs | None = None
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         """Norm and rotate Q and K, store K and V, then attend. `qkv`'s rows may have gaps.

@@ -9,9 +9,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from trunkline.workers.device.traits import traits_of
-from trunkline.workers.kernels import activations, gating, sandwich, skinny
+from trunkline.workers.kernels import activations, encoder, gating, sandwich, skinny
 from trunkline.workers.kernels.experts import Pairs
-from trunkline.workers.kernels.interface import Activation, Experts, QuantKernels, Routing
+from trunkline.workers.kernels.interface import (
+    Activation,
+    Experts,
+    QuantKernels,
+    Routing,
+    Sequences,
+)
 from trunkline.workers.kernels.quant_weight import QuantActivation
 from trunkline.workers.kernels.quantized import block_experts
 from trunkline.workers.kernels.quantized.linear import CudaQuantKernels
@@ -49,6 +55,9 @@ class CudaKernels:
             return out
         return self.gate(functional.linear(x, weight, bias), activation)
 
+    def gelu_linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return torch._addmm_activation(bias, x, weight.T, use_gelu=True)  # in cuBLAS's epilogue
+
     def gate(self, x: Tensor, activation: Activation = "silu") -> Tensor:
         out = x.new_empty((len(x), x.shape[1] // 2))
         if activation == "gelu":
@@ -71,6 +80,11 @@ class CudaKernels:
             torch.ops.sgl_kernel.fused_add_rmsnorm.default(x, residual, weight, eps, self._pdl)
         return x, residual
 
+    def layer_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        return encoder.layer_norm(x, residual, weight, bias, eps)
+
     def sandwich_norm(
         self,
         x: Tensor,
@@ -92,6 +106,26 @@ class CudaKernels:
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return gating.sigmoid_gate(x, gate, self._pdl)
+
+    def rotate(self, x: Tensor, turns: Tensor) -> None:
+        encoder.rotate(x, turns)
+
+    def attend_packed(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sequences: Sequences,
+        scale: float,
+        window: int | None = None,
+    ) -> Tensor:
+        """torch's FlashAttention 2, without the cost of `varlen_attn`, which wraps this call."""
+        bounds, longest = sequences.bounds, sequences.longest
+        out: Tensor = torch.ops.aten._flash_attention_forward.default(
+            q, k, v, bounds, bounds, longest, longest, 0.0, False, False,
+            scale=scale, window_size_left=window, window_size_right=window,
+        )[0]  # fmt: skip
+        return out.flatten(1)
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         return route(logits, routing, bias)

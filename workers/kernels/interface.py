@@ -42,6 +42,14 @@ class Experts:
     gelu: bool = False  # each gives down(gelu(gate) * up)
 
 
+@dataclass(frozen=True, slots=True)
+class Sequences:
+    """Packed end to end. A graph is replayed with other `bounds`, so some may be empty."""
+
+    bounds: Tensor  # int32 [sequences + 1] on the device: 0, then where each ends
+    longest: int  # or any more than that
+
+
 class QuantKernels(Protocol):
     """Products with weights that stay quantized."""
 
@@ -82,6 +90,9 @@ class Kernels(Protocol):
     ) -> Tensor:
         """activation(gate) * up, where the weight's rows are the gate's and then up's."""
 
+    def gelu_linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """The GELU of `linear`, by tanh."""
+
     def gate(self, x: Tensor, activation: Activation = "silu") -> Tensor:
         """activation(first half of each row) * second half"""
 
@@ -92,6 +103,11 @@ class Kernels(Protocol):
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
         """The RMSNorm of `x + residual`, and that sum."""
+
+    def layer_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        """Of `x`, or of `residual` once that has gained `x`, into a new tensor."""
 
     def sandwich_norm(
         self,
@@ -120,6 +136,27 @@ class Kernels(Protocol):
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         """x * sigmoid(gate), which may have gaps too."""
+
+    def rotate(self, x: Tensor, turns: Tensor) -> None:
+        """RoPE in place, pairing the halves of each head. `x` may have gaps between its tokens.
+
+        [tokens, heads, head_dim], float32 [tokens, head_dim]: cosines, then sines
+        """
+
+    def attend_packed(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sequences: Sequences,
+        scale: float,
+        window: int | None = None,
+    ) -> Tensor:
+        """A token sees all of its own sequence, or those that are at most `window` away.
+
+        [tokens, heads, head_dim] each, with gaps between tokens -> [tokens, heads * head_dim].
+        Rows past the last sequence get any values. A GPU needs a head_dim that 8 divides.
+        """
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """[tokens, experts] -> int32 ids and float32 weights, both [tokens, top_k + shared]."""

@@ -1,6 +1,7 @@
 """The operators in torch's own terms: the CPU path, and the reference for the CUDA kernels."""
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -8,7 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from trunkline.workers.device.traits import HOST
-from trunkline.workers.kernels.interface import Activation, Experts, QuantKernels, Routing
+from trunkline.workers.kernels.interface import (
+    Activation,
+    Experts,
+    QuantKernels,
+    Routing,
+    Sequences,
+)
 from trunkline.workers.kernels.quant_weight import QuantActivation
 
 
@@ -52,6 +59,9 @@ class PlainKernels:
     ) -> Tensor:
         return self.gate(self.linear(x, weight, bias), activation)
 
+    def gelu_linear(self, x: Tensor, weight: Tensor | torch.ScriptObject, bias: Tensor) -> Tensor:
+        return functional.gelu(self.linear(x, weight, bias), approximate="tanh")
+
     def gate(self, x: Tensor, activation: Activation = "silu") -> Tensor:
         gate, up = x.chunk(2, dim=-1)
         if activation == "gelu":
@@ -66,6 +76,12 @@ class PlainKernels:
     ) -> tuple[Tensor, Tensor]:
         residual.add_(x)
         return self.norm(residual, weight, eps), residual
+
+    def layer_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        x = x if residual is None else residual.add_(x)
+        return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
     def sandwich_norm(
         self,
@@ -94,6 +110,30 @@ class PlainKernels:
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return x.mul_(gate.sigmoid())
+
+    def rotate(self, x: Tensor, turns: Tensor) -> None:
+        (first, second), (cos, sin) = x.chunk(2, dim=2), turns[:, None].chunk(2, dim=2)
+        x.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2))
+
+    def attend_packed(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sequences: Sequences,
+        scale: float,
+        window: int | None = None,
+    ) -> Tensor:
+        out = q.new_zeros(q.shape)
+        for start, end in pairwise(sequences.bounds.tolist()):
+            query, key, value = (each[None, start:end].transpose(1, 2) for each in (q, k, v))
+            near = None
+            if window is not None:
+                near = q.new_ones(end - start, end - start, dtype=torch.bool)
+                near.tril_(window).triu_(-window)
+            seen = functional.scaled_dot_product_attention(query, key, value, near, scale=scale)
+            out[start:end] = seen[0].transpose(0, 1)
+        return out.flatten(1)
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         tokens, count = logits.shape

@@ -139,15 +139,14 @@ class Model:
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         """[tokens, hidden], and as much again for each of `batch.hidden_layers`."""
-        if batch.embeddings is None:
-            x = self.embed(batch.tokens, 1 / self._stream_scale)
-        else:
-            x = batch.embeddings / self._stream_scale
+        x, deepstack = self._inputs(batch)
         residual, wanted = None, []
         for index, layer in enumerate(self._layers):
             if index in batch.hidden_layers:
                 wanted.append((x if residual is None else x + residual) * self._stream_scale)
             x, residual = layer(x, residual, batch)
+            if index < len(deepstack):
+                residual.add_(deepstack[index], alpha=1 / self._stream_scale)
         hidden = self._norm(x, residual)[0]
         return torch.cat([hidden, *wanted], dim=1) if wanted else hidden
 
@@ -160,3 +159,13 @@ class Model:
         if self._logit_scale != 1:
             hidden = hidden * self._logit_scale  # far smaller than the logits
         return self.vocabulary.logits(hidden)
+
+    def _inputs(self, batch: ForwardBatch) -> tuple[Tensor, Sequence[Tensor]]:
+        """A new stream, and what images add to it after each of the first layers."""
+        scale = self._stream_scale
+        if batch.images is not None:  # whose token may lie past the vocabulary
+            x, deepstack = batch.images.merge(self.embed(batch.images.masked(batch.tokens, 0)))
+            return x if scale == 1 else x.div_(scale), deepstack
+        if batch.embeddings is not None:
+            return batch.embeddings / scale, ()
+        return self.embed(batch.tokens, 1 / scale), ()

@@ -96,7 +96,7 @@ class SandwichModel(Model):
         self._per_layer = per_layer
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        stream = self.embed(batch.tokens) if batch.embeddings is None else batch.embeddings.clone()
+        stream, _ = self._inputs(batch)
         inputs = self._per_layer.inputs(batch.tokens, stream) if self._per_layer else ()
         x, wanted = self._norm.apply(stream), []
         for index, layer in enumerate(self._layers):
