@@ -13,10 +13,19 @@ from trunkline.protocol.sampling import Logprob, Sampling
 WIRE_VERSION = 1
 ROLES = ("whole", "prefill", "decode")
 HEARTBEAT_INTERVAL = 0.25  # seconds, in both directions
+GROUP_TOKENS = 2048  # the most in a job of several texts
+
+
+class Texts(Struct, frozen=True, omit_defaults=True):
+    """Divides a job's tokens into texts, which are pooled into vectors and not continued."""
+
+    lengths: bytes  # packed int32
+    seconds: bytes = b""  # packed int32: where each pair's second text, of token type 1, starts
+    skipped: int = 0  # tokens at each text's start that the model sees, but pooling leaves out
 
 
 class Job(Struct, omit_defaults=True):
-    """One sequence to generate, fresh or resumed."""
+    """One sequence to generate, fresh or resumed, or a group of texts to pool."""
 
     tokens: bytes  # packed int32: the prompt, then whatever was generated before a resume
     prompt_length: int
@@ -34,6 +43,7 @@ class Job(Struct, omit_defaults=True):
     # follows the system message and tools, and later turns branch at the others.
     boundaries: tuple[int, ...] = ()
     images: tuple[Image, ...] = ()  # in order; the worker asks for the pixels that it lacks
+    texts: Texts | None = None
 
 
 class Submit(Struct, tag=True, omit_defaults=True):
@@ -171,6 +181,7 @@ class Output(Struct, tag=True, omit_defaults=True):
     numbers: bytes = b""  # packed int64; a request may have several tokens, in order
     tokens: bytes = b""  # packed int32, one for each of `numbers`
     logprobs: dict[int, Logprob] = {}  # by index into `numbers`
+    vectors: dict[int, bytes] = {}  # of the jobs with `texts` that finish here; packed float32
     finished: list[Finished] = []
     wanted: dict[int, list[bytes]] = {}  # the digests of each request's images that it lacks
 
@@ -191,6 +202,9 @@ class WorkerInfo(Struct, frozen=True):
     lark: bool = False  # it follows a constraint's `lark` and `budget`
     recurrent: bool = False  # its prefix hits end at snapshots, so it wants a job's `boundaries`
     images: bool = False  # it sees a job's `images`; any other worker would ignore them
+    pooling: str = ""  # how it pools a job's `texts`; empty if it generates
+    vector_size: int = 0
+    step_tokens: int = 0  # only of a worker that pools
 
 
 class Hello(Struct, tag=True):

@@ -17,7 +17,7 @@ from trunkline.shared.tensor_index import GPTQ_FILE, SINGLE_FILE, index_tensors,
 # Told a commit whose configs are here, and whose weights are not. It may raise StartupError.
 Judge: TypeAlias = Callable[[str], None]
 
-_TOKENIZER_SOURCES = ("tokenizer.model", "vocab.json", "merges.txt", "*.tiktoken")
+_TOKENIZER_SOURCES = ("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "*.tiktoken")
 _RANKS = ("tiktoken.model", "tekken.json")  # transformers needs their libraries, or remote code
 _SAMPLE_BYTES = 4096
 
@@ -109,6 +109,9 @@ def _download(
     commit = folder.name  # in case the branch has moved meanwhile
     if judge and not all((folder / file).is_file() for file in wanted):
         judge(commit)
+    if weights:  # sentence-transformers keeps each dense layer in a folder
+        dense = (config.parent.name for config in folder.glob("*_Dense/config.json"))
+        wanted += (f"{layer}/{SINGLE_FILE}" for layer in dense)
     if not (folder / "tokenizer.json").is_file():
         wanted += (*_TOKENIZER_SOURCES, *_RANKS)
     if any(not (folder / file).is_file() for file in wanted):
@@ -187,7 +190,8 @@ def _with_converted_tokenizer(folder: Path) -> Path:
     """A cached folder of links to the checkpoint's files, which may be read-only."""
     if (source := tokenizer_file(folder)) is None:
         raise StartupError(f"{folder} has no tokenizer; copy the model's tokenizer.json into it.")
-    files = sorted(file for file in folder.iterdir() if file.is_file())
+    # sentence-transformers' modules are in numbered folders.
+    files = sorted(file for file in folder.iterdir() if file.is_file() or file.name[0].isdigit())
     state = repr([(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     converted = cache / "trunkline" / "converted-v1" / hashlib.sha256(state.encode()).hexdigest()

@@ -93,6 +93,7 @@ class InflightRequests:
                     self._on_prefilled(request)
                     continue
                 request.ended = True
+                request.vectors = output.vectors.get(finished.number, b"")
                 touched[request] = None
                 try:
                     request.listener.finished(finished.reason, request.cached_tokens)

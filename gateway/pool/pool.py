@@ -62,10 +62,12 @@ class Pool:
         metrics: GatewayMetrics,
         *,
         needs_lora: bool = False,
+        pooling: str = "",
     ) -> None:
         """Serves `endpoints` and `settings.worker_urls`. Raises StartupError."""
         self._keys = GatewayKeys(settings)
         self._needs_lora = needs_lora
+        self._pooling = pooling
         try:
             own = [self.check_url(url) for url in endpoints]
             configured = [*own, *map(self.check_url, settings.worker_urls)]
@@ -109,6 +111,10 @@ class Pool:
     def healthy(self) -> bool:
         """Whether some worker's step loop advances and takes new requests."""
         return self._ready.is_set()
+
+    @property
+    def ready_workers(self) -> int:
+        return sum(worker.ready for worker in self._workers.values())
 
     async def wait_ready(self) -> None:
         await self._ready.wait()
@@ -190,6 +196,9 @@ class Pool:
             return "its release cannot follow this gateway's jobs; upgrade the workers first"
         if self._needs_lora and not welcome.info.lora:
             return "it was started without --enable-lora, which this gateway has"
+        if welcome.info.pooling != self._pooling:
+            theirs, ours = (each or "generate" for each in (welcome.info.pooling, self._pooling))
+            return f"its task is {theirs!r}, and this gateway's is {ours!r}; give both one --task"
         for worker in self._workers.values():
             if worker.worker_id == welcome.worker_id and not worker.leaving:
                 return f"it is the same worker as {worker.url}"

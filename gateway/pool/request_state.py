@@ -63,6 +63,7 @@ class RequestState:
         "reported",
         "route",
         "stranded",
+        "vectors",
         "weights",
         "withdraw",
     )
@@ -75,6 +76,7 @@ class RequestState:
         self.listener = listener
         self.route = route
         self.generated = array("i")  # every token that the listener has had
+        self.vectors = b""  # of a job with `texts`, once it has finished
         self.cached_tokens = 0  # of the prompt, on the worker that produced the first token
         self.accepted = False
         self.reported: Stage = "held"  # no worker has a held one
@@ -113,6 +115,8 @@ class RequestState:
         begun = self.generated or self.prompt_scored
         if begun and worker.weights_fingerprint != self.weights:
             return False
+        if texts := self.job.texts:
+            return max(memoryview(texts.lengths).cast("i")) <= worker.context_length
         return self.length < worker.context_length and (worker.images or not self.job.images)
 
     def outcome(self) -> Finish | None:
@@ -127,6 +131,8 @@ class RequestState:
     def next_job(self, context_length: int) -> Job:
         """The job that carries on from the last delivered token."""
         job = self.job
+        if job.texts:
+            return replace(job, resumed=self.accepted)
         max_tokens = min(job.sampling.max_tokens, context_length - job.prompt_length)
         sampling = replace(
             job.sampling,

@@ -31,6 +31,7 @@ class Route(Struct, frozen=True):
     system_tokens: int = 0  # through the system message and tools; 0 if the client sent neither
     first_turn_tokens: int = 0  # through the first user turn; 0 for a prompt without turns
     prompt_cache_key: str | None = None
+    spread: bool = False  # no cache would spare it much, so only the workers' load counts
 
 
 class Candidate(Protocol):
@@ -93,8 +94,11 @@ class ByPrefix:
         self._hot: set[int] = set()  # those too popular for one worker
         self._homes: dict[int, int] = {}  # key to worker seed
         self._dealt: tuple[list[int], list[int]] = ([], [])
+        self._least_tokens = LeastLoad(0, lambda worker: worker.tokens)
 
     def choose(self, workers: Sequence[C], job: Job, route: Route) -> C:
+        if route.spread:
+            return self._least_tokens.choose(workers, job, route)
         key, common = _key(job, route)
         self._requests += 1
         if job.prompt_length >= LONG_SYSTEM_TOKENS:
