@@ -15,7 +15,6 @@ from trunkline.workers.features.interface import Feature
 from trunkline.workers.features.lora.build import build_adapters, build_lora_pool
 from trunkline.workers.features.rank import Rank
 from trunkline.workers.features.speculation.build import build_speculator, load_drafter
-from trunkline.workers.features.speculation.nextn import PredictionNetwork
 from trunkline.workers.grammar.grammars import Grammars
 from trunkline.workers.kv_cache.cache import KVCache, LayerCache, StateCache
 from trunkline.workers.kv_cache.identity import identify
@@ -67,13 +66,12 @@ def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
     limits, layout = sizes = size_worker(settings, model, drafter, _memory(launch), group)
     check_sizes(sizes, launch, model)
     cache = KVCache(layout, limits, device, backend.page_operators)
-    if isinstance(drafter, PredictionNetwork):
-        drafter.reserve(limits.step_tokens)
+    served = drafter.watch(model, limits.step_tokens, device) if drafter else model
     cells = torch.zeros(limits.rows * (1 + limits.draft_depth), dtype=torch.int32, device=device)
     switch = lora_pool.backend.switch if lora_pool else Switch()
-    runners = [backend.runner(model, *_caches(cache, 0), limits, cells, switch)]
+    runners = [backend.runner(served, *_caches(cache, 0), limits, cells, switch)]
     if drafter:
-        runners.append(backend.runner(drafter, *_caches(cache, 1), limits, cells, Switch()))
+        runners.append(backend.runner(drafter, *_caches(cache, 1), limits, cells, drafter.switch))
     if group.size > 1:
         runners = [RankedRunner(runner, group, rpc) for runner in runners]
     rank = Rank(

@@ -1,6 +1,6 @@
 """Every setting, declared once, in groups."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from trunkline.shared.settings.api import ApiSettings
 from trunkline.shared.settings.checkpoint import CheckpointSettings
@@ -36,8 +36,3 @@ class Settings:
     tools: ToolSettings = field(default_factory=ToolSettings)
     pool: PoolSettings = field(default_factory=PoolSettings)
     store: StoreSettings = field(default_factory=StoreSettings)
-
-    def __post_init__(self) -> None:
-        nextn = self.speculation.speculative_algorithm == "NEXTN"
-        if nextn and self.model.model_impl == "transformers":  # whose code has no prediction layer
-            object.__setattr__(self, "model", replace(self.model, model_impl="auto"))

@@ -8,15 +8,18 @@ from trunkline.shared.settings.declare import setting
 
 @dataclass(frozen=True)
 class SpeculationSettings:
-    speculative_algorithm: Literal["NGRAM", "STANDALONE", "NEXTN"] | None = setting(
-        None,
-        "Where drafts come from: the request's own text, a smaller model, or a DeepSeek-style "
-        "checkpoint's prediction layer. Answers are the same with any.",
-        aliases=("--speculative-algo",),
+    speculative_algorithm: Literal["NGRAM", "STANDALONE", "NEXTN", "EAGLE", "EAGLE3"] | None = (
+        setting(
+            None,
+            "Where drafts come from: the request's own text, a smaller model, the checkpoint's "
+            "prediction layer, or a head trained for the model. Answers are the same with any.",
+            aliases=("--speculative-algo",),
+        )
     )
     speculative_draft_model_path: str | None = setting(
         None,
-        "`STANDALONE`'s model: a Hub name or a folder, with the served model's token ids.",
+        "A Hub name or a folder: the head of `EAGLE` or `EAGLE3`, or `STANDALONE`'s model, which "
+        "has the served model's token ids.",
         aliases=("--speculative-draft-model",),
     )
     speculative_num_steps: int = setting(
@@ -28,10 +31,16 @@ class SpeculationSettings:
     )
 
     def __post_init__(self) -> None:
-        if (self.speculative_algorithm == "STANDALONE") != bool(self.speculative_draft_model_path):
+        needs_path = self.has_head or self.speculative_algorithm == "STANDALONE"
+        if needs_path != bool(self.speculative_draft_model_path):
             raise ValueError(
-                "--speculative-algorithm STANDALONE and --speculative-draft-model-path go together"
+                "--speculative-algorithm STANDALONE, EAGLE or EAGLE3 and "
+                "--speculative-draft-model-path go together"
             )
+
+    @property
+    def has_head(self) -> bool:
+        return self.speculative_algorithm in ("EAGLE", "EAGLE3")
 
     @property
     def depth(self) -> int:

@@ -12,6 +12,7 @@ if __name__ == "__main__":
 
 import msgspec
 
+from trunkline.doctor.draft import ListedDraft
 from trunkline.doctor.finding import Finding
 from trunkline.doctor.model import LastRank, ListedModel, UnlistedError
 from trunkline.shared.child import StartupError
@@ -42,7 +43,10 @@ def _judge(settings: Settings) -> None:
         model = ListedModel.read(
             settings.model, files.download_dir, files.json_model_override_args, headers=False
         )
-        model.allocate(settings.model, LastRank(settings.model.tp_size), None, predicts=predicts)
+        group = LastRank(settings.model.tp_size)
+        loaded = model.allocate(settings.model, group, None, predicts=predicts)
+        if draft := ListedDraft.read(settings, headers=False):
+            draft.allocate(settings.model, loaded.model, group, None)
     except UnlistedError:  # the weights themselves will tell
         return
     except StartupError as error:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
+from trunkline.doctor.draft import ListedDraft
 from trunkline.doctor.finding import GIB, Finding
 from trunkline.doctor.model import META, LastRank, ListedModel
 from trunkline.shared.adapters import AdapterError, preload, refusal
@@ -17,8 +18,7 @@ from trunkline.workers.features.kv_offload.build import host_slots, stored_pages
 from trunkline.workers.features.lora.backend import PlainLoRA
 from trunkline.workers.features.lora.pool import LoRAPool
 from trunkline.workers.features.lora.reader import read_factors
-from trunkline.workers.features.speculation.build import draft_settings, fit_draft
-from trunkline.workers.features.speculation.nextn import PredictionNetwork
+from trunkline.workers.features.speculation.prediction import PredictionNetwork
 from trunkline.workers.models.interface import LanguageModel
 from trunkline.workers.runner.interface import Network
 from trunkline.workers.sizing import Memory, Sizes, size_worker
@@ -54,12 +54,10 @@ class _Sizer:
         self._predicts = settings.speculation.speculative_algorithm == "NEXTN"
         self._slots = settings.lora.max_loras_per_batch
         self._adapters = preload(settings) if settings.lora.enabled else None
-        self._draft = None
-        if not self._predicts and (name := settings.speculation.speculative_draft_model_path):
-            own = replace(draft_settings(settings.model), model_path=name, revision=None)
-            self._draft = ListedModel.read(own, settings.checkpoint.download_dir, None)
-            if self._draft.bare and not listed.bare:
-                raise StartupError(f"--speculative-draft-model-path: {name} has no weights.")
+        self._draft = ListedDraft.read(settings)
+        if self._draft and self._draft.listed.bare and not listed.bare:
+            name = settings.speculation.speculative_draft_model_path
+            raise StartupError(f"--speculative-draft-model-path: {name} has no weights.")
 
     def sizes(self, settings: Settings, device: Device) -> Sizes:
         check_settings(settings, device.capability)
@@ -80,11 +78,10 @@ class _Sizer:
             lora.reserve(model.dtype)
             nbytes += lora.nbytes
         if self._draft is None:
-            network = PredictionNetwork(predictor) if predictor else None
+            network = PredictionNetwork(predictor, model.dtype) if predictor else None
             return _Networks(model, network, nbytes, lora)
-        draft = self._draft.allocate(draft_settings(settings), *rank)
-        nbytes += draft.parameters.nbytes
-        return _Networks(model, fit_draft(draft.model, model), nbytes, lora)
+        drafter, own = self._draft.allocate(settings, model, *rank)
+        return _Networks(model, drafter, nbytes + own, lora)
 
 
 def check_fit(listed: ListedModel, settings: Settings, device: Device) -> Finding:

@@ -1,9 +1,10 @@
 """A model as a worker would build it, on torch's meta device. No weights are fetched."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from numpy.typing import NDArray
@@ -23,9 +24,13 @@ from trunkline.workers.parallel.group import Group, Whole
 from trunkline.workers.weights.allocator import Allocator
 from trunkline.workers.weights.checkpoint import Listing
 from trunkline.workers.weights.dummy import RandomTensors
+from trunkline.workers.weights.quantization.declared import Names
+from trunkline.workers.weights.source import Source
 
 META = torch.device("meta")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")  # also those that are refused
+
+Parse: TypeAlias = Callable[[Mapping[str, object], Path, Names, ModelSettings], ModelConfig]
 
 
 class UnlistedError(StartupError):
@@ -58,6 +63,7 @@ class ListedModel:
         overrides: dict[str, Any] | None,
         *,
         headers: bool = True,
+        parse: Parse = ModelConfig.parse,
     ) -> "ListedModel":
         """Without `headers`, tensors are listed only to settle a doubt. Raises StartupError."""
         name = settings.model_path
@@ -67,7 +73,7 @@ class ListedModel:
         tensors = cache(partial(_list_tensors, name, folder))
         try:
             written = read_config(folder, overrides)
-            config = ModelConfig.parse(written, folder, None if bare else tensors, settings)
+            config = parse(written, folder, None if bare else tensors, settings)
         except ValueError as error:
             raise StartupError(f"{name} cannot be served: {error}") from None
         listed = headers and not (bare or settings.dummy)
@@ -83,17 +89,23 @@ class ListedModel:
         predicts: bool = False,
     ) -> Loaded:
         """For a GPU of this compute capability, or the CPU. Raises StartupError as loading does."""
+        dtype = self.config.dtype(settings, half_precision=capability is not None)
+        source, weights = self.allocator(settings, capability, dtype)
+        family = self.config.family
+        loaded = allocate_model(family, settings, weights, group, adapt, predicts=predicts)
+        loaded.parameters.used(source, source.stored.tensors)
+        return loaded
+
+    def allocator(
+        self, settings: ModelSettings, capability: tuple[int, int] | None, dtype: torch.dtype
+    ) -> tuple[Source, Allocator]:
         config, kernels = self.config, PlainKernels()
         if capability:
             kernels.quant = _quant_kernels(kernels, capability)
         elif isinstance(self.stored, RandomTensors):  # the CPU would dequantize each matrix anyway
             config = replace(config, stored_as=None)
         source = config.source(self.stored, settings)
-        dtype = config.dtype(settings, half_precision=capability is not None)
-        weights = Allocator(source, kernels, dtype, META, config.family.ignores)
-        loaded = allocate_model(config.family, settings, weights, group, adapt, predicts=predicts)
-        loaded.parameters.used(source, source.stored.tensors)
-        return loaded
+        return source, Allocator(source, kernels, dtype, META, config.family.ignores)
 
 
 def _quant_kernels(plain: PlainKernels, capability: tuple[int, int]) -> QuantKernels:

@@ -6,8 +6,8 @@ from pathlib import Path
 from trunkline.doctor.finding import Finding
 from trunkline.gateway.prompt.builder import PromptBuilder
 from trunkline.gateway.prompt.files import read_model_files
-from trunkline.shared.checkpoint import resolve
 from trunkline.shared.child import StartupError
+from trunkline.shared.draft_folder import draft_folder
 from trunkline.shared.settings import Settings
 from trunkline.supervision.model_folder import model_folder
 from trunkline.workers.features.speculation.build import check_tokens
@@ -18,9 +18,9 @@ def check_text(settings: Settings) -> Finding:
         with tempfile.TemporaryDirectory() as scratch:
             folder = model_folder(settings, Path(scratch), weights=False)
             files = read_model_files(folder, settings.api.chat_template)
-            if name := settings.speculation.speculative_draft_model_path:
-                cache = settings.checkpoint.download_dir
-                check_tokens(resolve(name, None, weights=False, cache=cache), folder)
+            draft = draft_folder(settings, weights=False)
+            if draft and not settings.speculation.has_head:
+                check_tokens(draft, folder)
         PromptBuilder(files, settings).close()
     except StartupError as error:
         return Finding("FAILED", "tokenizer", str(error))

@@ -44,7 +44,11 @@ IGNORED_OPTIONS = """
     --optimization-level --page-size --performance-mode --piecewise-cuda-graph-max-tokens
     --prefill-attention-backend --prefix-caching-hash-algo --radix-eviction-policy --random-seed
     --safetensors-load-strategy --sampling-backend --schedule-conservativeness --schedule-policy
-    --scheduler-recv-interval --scheduling-policy --seed --speculative-attention-mode
+    --scheduler-recv-interval --scheduling-policy --seed --speculative-accept-threshold-acc
+    --speculative-accept-threshold-single --speculative-attention-mode
+    --speculative-draft-attention-backend --speculative-draft-load-format
+    --speculative-draft-model-quantization --speculative-moe-a2a-backend
+    --speculative-moe-runner-backend
     --speculative-draft-model-revision --speculative-draft-tensor-parallel-size
     --speculative-eagle-topk --speculative-ngram-branch-length --speculative-ngram-capacity
     --speculative-ngram-match-type --speculative-ngram-max-bfs-breadth

@@ -15,10 +15,17 @@ _METHODS = {
     "ngram_gpu": "NGRAM",
     "suffix": "NGRAM",
     "draft_model": "STANDALONE",
+    "eagle": "EAGLE",
+    "eagle3": "EAGLE3",
     "mtp": "NEXTN",
     "deepseek_mtp": "NEXTN",
+    "glm4_moe_mtp": "NEXTN",
+    "glm4_moe_lite_mtp": "NEXTN",
+    "nemotron_h_mtp": "NEXTN",
+    "qwen3_5_mtp": "NEXTN",
+    "qwen3_next_mtp": "NEXTN",
 }
-_HEAD = re.compile("eagle|medusa|speculator|accelerator", re.I)  # in the name of a trained head
+_HEADS = "eagle3", "eagle", "medusa", "speculator", "accelerator"  # in the name of a trained head
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
 
 
@@ -81,12 +88,13 @@ def _speculative_config(given: Given) -> Meaning:
         raise UsageError(f"{given.source} needs a `method` or a `model`")
     if not method and model.strip("[]") == "ngram":
         method = "ngram"
-    method = str(method or ("eagle" if _HEAD.search(model) else "draft_model")).lower()
+    named = next((head for head in _HEADS if head in model.lower()), "draft_model")
+    method = str(method or named).lower()
     if method not in _METHODS:
         yield Ignored(given.source, f"the method {method!r} is not supported; try ngram")
         return
     yield given.meaning("--speculative-algorithm", _METHODS[method])
-    if method == "draft_model":
+    if method == "draft_model" or (model and method in _HEADS):
         yield given.meaning("--speculative-draft-model-path", model)
     if (tokens := fields.pop("num_speculative_tokens", None)) is not None:
         yield _steps(tokens, 0, f"num_speculative_tokens in {given.source}")
@@ -189,17 +197,25 @@ def _reconcile_speculation(flags: dict[str, Given]) -> Iterator[Ignored]:
         flags.setdefault("--speculative-num-steps", _steps(tokens.value, 1, tokens.source))
 
     algorithm = flags.get("--speculative-algorithm")
-    if algorithm and algorithm.word in ("eagle", "eagle3", "nextn"):
-        head = flags.pop("--speculative-draft-model-path", None)
-        if head and (model := flags.get("--model-path")) and head.value == model.value:
-            head = None
-        own_layer = algorithm.word == "nextn" or (
-            algorithm.word == "eagle" and (not head or "nextn" in head.word)
-        )
-        if not own_layer:
-            del flags[algorithm.flag]
-            yield Ignored(algorithm.source, "EAGLE's heads are not supported; try NGRAM")
-            return
+    if not algorithm or algorithm.word not in ("eagle", "eagle3", "nextn"):
+        return
+    head = flags.get(path := "--speculative-draft-model-path")
+    if head and (model := flags.get("--model-path")) and head.value == model.value:
+        del flags[path]
+        head = None
+    if algorithm.word == "eagle3" and not head:
+        del flags[algorithm.flag]
+        yield Ignored(algorithm.source, f"name a head with {path}")
+        return
+    # SGLang's EAGLE also stands for the prediction layer, which it may read from a copy.
+    if (
+        algorithm.word == "nextn"
+        or not head
+        or (algorithm.word == "eagle" and "nextn" in head.word)
+    ):
         flags[algorithm.flag] = algorithm.meaning(algorithm.flag, "NEXTN")
         if head:
-            yield Ignored(head.source, "the model's own prediction layer drafts")
+            yield Ignored(flags.pop(path).source, "the model's own prediction layer drafts")
+    if (code := flags.get("--model-impl")) and code.word == "transformers":
+        del flags[code.flag]
+        yield Ignored(code.source, f"{algorithm.source} needs a native model's hidden states")

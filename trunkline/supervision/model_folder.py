@@ -13,6 +13,7 @@ import msgspec
 
 from trunkline.shared.checkpoint import locate, resolve, with_tokenizer_json
 from trunkline.shared.child import StartupError
+from trunkline.shared.draft_folder import draft_folder
 from trunkline.shared.settings import Settings
 from trunkline.shared.tensor_index import index_tensors
 from trunkline.supervision.overrides import read_config
@@ -35,6 +36,8 @@ def model_folder(settings: Settings, scratch: Path, *, weights: bool) -> str:
     model, changes = settings.model, settings.checkpoint
     cache, weights = changes.download_dir, weights and not model.dummy
     judge = partial(_judge, settings)
+    if weights:  # first, since it is the smaller; its judge looks at both
+        draft_folder(settings, weights=True, judge=lambda _: judge(model.revision))
     if changes.tokenizer_path in (None, "", model.model_path):
         source = text = Path(
             resolve(model.model_path, model.revision, weights=weights, cache=cache, judge=judge)
@@ -59,8 +62,8 @@ def model_folder(settings: Settings, scratch: Path, *, weights: bool) -> str:
     return str(folder)
 
 
-def _judge(settings: Settings, commit: str) -> None:
-    """Builds the model without numbers, in a process of its own because that needs torch."""
+def _judge(settings: Settings, commit: str | None) -> None:
+    """Builds the models without numbers, in a process of its own because that needs torch."""
     pinned = replace(settings, model=replace(settings.model, revision=commit))
     command = [sys.executable, "-P", "-m", "trunkline.doctor.architecture"]
     result = subprocess.run(command, input=msgspec.msgpack.encode(pinned), capture_output=True)

@@ -28,6 +28,7 @@ class AttentionLayer:
     q_scales: Tensor | None = None  # float32 [positions]: a factor on the queries
     soft_cap: float | None = None  # a scaled score s becomes soft_cap * tanh(s / soft_cap)
     stores: bool = True  # else it has only queries, and reads what an earlier layer has stored
+    attends: bool = True  # else only its K and V are wanted, and its output means nothing
     # Sparse latent attention: a token sees only so many, which the last indexer to run has chosen.
     top: int = 0
     # It runs just before this layer, and caches its keys as one more layer, whose index is ~index.

@@ -121,6 +121,8 @@ class PagedAttention:
             num_warps=16 if dim > 128 and qkv.shape[1] > LARGE_TOKEN else 4,
             launch_pdl=self._pdl,
         )
+        if not layer.attends:
+            return out
         for launch in self._list.launches(tokens):
             self._attend(launch, layer, qkv, batch, out)
         self._list.merge(out)

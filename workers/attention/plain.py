@@ -92,6 +92,8 @@ class PlainAttention:
         elif layer.stores:
             cache.index_copy_(0, layout.slots, kv.to(cache.dtype))
 
+        if not layer.attends:
+            return q
         if layout.order is None:
             return _attend(layer, q, cache, layout.batches[0])
         outputs = [

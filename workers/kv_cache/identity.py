@@ -6,7 +6,8 @@ from itertools import groupby
 import msgspec
 import torch
 
-from trunkline.shared.checkpoint import resolve, weights_fingerprint
+from trunkline.shared.checkpoint import weights_fingerprint
+from trunkline.shared.draft_folder import draft_folder
 from trunkline.shared.launch import WorkerLaunch
 from trunkline.workers.kv_cache.cache import KVCache
 
@@ -23,7 +24,7 @@ class CacheIdentity(msgspec.Struct, frozen=True):
     context_length: int | None = None  # as the flag gives it; some kinds of RoPE depend on it
     # A peer of the first release names neither, and is taken to agree.
     dtype: str | None = None  # of the computation, which an 8-bit cache's layout does not show
-    draft: str | None = None  # the fingerprint of a draft model; empty without one
+    draft: str | None = None  # the fingerprint of a draft model or a head; empty without one
 
     def difference(self, other: "CacheIdentity") -> tuple[str, object, object] | None:
         """What makes the two incompatible, with this one's value and the other's."""
@@ -59,10 +60,8 @@ def identify(
         model.append(f"kv-{settings.engine.cache_type}")
     if not native:  # a family of ours may keep a head's values in another order
         model.append("transformers")
-    draft = ""
-    if name := settings.speculation.speculative_draft_model_path:
-        folder = resolve(name, None, weights=not dummy, cache=settings.checkpoint.download_dir)
-        draft = weights_fingerprint(folder, dummy=dummy)
+    folder = draft_folder(settings, weights=True)
+    draft = weights_fingerprint(folder, dummy=dummy) if folder else ""
     return CacheIdentity(
         model="+".join(model),
         ranks=settings.model.tp_size,

@@ -83,6 +83,7 @@ def self_attention(
     shape: Heads,
     *,
     rope: Rope | None,
+    inputs: int | None = None,  # if not the hidden size
     interleaved: bool = False,  # RoPE pairs neighbours, not halves
     temperature: Temperature | None = None,
     scale: float | None = None,
@@ -101,11 +102,11 @@ def self_attention(
 ) -> Attention:
     heads, kv_heads, head_dim = shape
     own, own_kv = head_share(heads, kv_heads, make.group.rank, make.group.size)
-    q_rows = (1 + gated) * head_dim
+    q_rows, inputs = (1 + gated) * head_dim, inputs or make.hidden
     projections = [
-        Part(f"{name}.q_proj", (heads * q_rows, make.hidden), _rows(own, q_rows)),
-        Part(f"{name}.k_proj", (kv_heads * head_dim, make.hidden), _rows(own_kv, head_dim)),
-        Part(f"{name}.{value_name}", (kv_heads * head_dim, make.hidden), _rows(own_kv, head_dim)),
+        Part(f"{name}.q_proj", (heads * q_rows, inputs), _rows(own, q_rows)),
+        Part(f"{name}.k_proj", (kv_heads * head_dim, inputs), _rows(own_kv, head_dim)),
+        Part(f"{name}.{value_name}", (kv_heads * head_dim, inputs), _rows(own_kv, head_dim)),
     ][: 1 if kv_of else 3]
     slides = window is not None and 0 < window < make.positions
     own_sinks = Part(f"{name}.sinks", (heads,), own)

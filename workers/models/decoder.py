@@ -33,10 +33,12 @@ class Mixer(Protocol):
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor: ...
 
 
-class Layer(Protocol):
+class Mixing(Protocol):
     @property
     def mixers(self) -> Sequence[Mixer]: ...
 
+
+class Layer(Mixing, Protocol):
     def __call__(
         self, x: Tensor, residual: Tensor | None, batch: ForwardBatch
     ) -> tuple[Tensor, Tensor]:
@@ -103,7 +105,7 @@ class MlpBlock:
         return self.mlp(x), residual
 
 
-def declared_by(layers: Sequence[Layer]) -> tuple[list[AttentionLayer], list[RecurrentLayer]]:
+def declared_by(layers: Sequence[Mixing]) -> tuple[list[AttentionLayer], list[RecurrentLayer]]:
     """The layers that need room in the cache."""
     declared = [mixer.layer for layer in layers for mixer in layer.mixers]
     attention = [each for each in declared if isinstance(each, AttentionLayer) and each.stores]
@@ -129,6 +131,7 @@ class Model:
         self.hidden_size = vocabulary.embedding.shape[1]
         self.dtype = vocabulary.embedding.dtype
         self.context_length = context_length
+        self.depth = len(layers)
         self.attention_layers, self.recurrent_layers = declared_by(layers)
         self.vocabulary = vocabulary
         self._layers = layers

@@ -8,10 +8,10 @@ from trunkline.workers.layers.factory import Factory
 from trunkline.workers.layers.latent import Latents
 from trunkline.workers.layers.moe import Mixture
 from trunkline.workers.layers.rope import Positive
-from trunkline.workers.models.decoder import Block, Model
+from trunkline.workers.models.decoder import MlpBlock, Model
 from trunkline.workers.models.deepseek_v2 import Deepseek
 from trunkline.workers.models.family import Count, Size
-from trunkline.workers.models.predictor import Predictor
+from trunkline.workers.models.predictor import Predictor, prediction_layer
 
 
 class DeepseekV3(Deepseek, kw_only=True):
@@ -57,18 +57,13 @@ class DeepseekV3(Deepseek, kw_only=True):
         name = f"model.layers.{index}"
         attention = self.attention(make, index)
         alone = replace(attention, layer=replace(attention.layer, index=0))  # in its own cache
-        return Predictor(
-            model.vocabulary,
-            make.norm(f"{name}.enorm", eps),
-            make.norm(f"{name}.hnorm", eps),
+        norms = "enorm", "hnorm", "input_layernorm", "shared_head.norm"
+        return prediction_layer(
+            model,
             make.whole_linear(f"{name}.eh_proj", self.hidden_size, 2 * self.hidden_size),
-            Block(
-                make.norm(f"{name}.input_layernorm", eps),
-                alone,
-                make.norm(f"{name}.post_attention_layernorm", eps),
-                self.mlp(make, index),
-            ),
-            make.norm(f"{name}.shared_head.norm", eps),
+            [make.norm(f"{name}.{each}", eps) for each in norms],
+            alone,
+            [MlpBlock(make.norm(f"{name}.post_attention_layernorm", eps), self.mlp(make, index))],
         )
 
     def ignores(self, tensor: str) -> bool:

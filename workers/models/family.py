@@ -157,8 +157,8 @@ class Family(Struct, kw_only=True):
 
     def predictor(self, make: Factory, model: Model) -> Predictor:
         raise StartupError(
-            "--speculative-algorithm NEXTN needs a DeepSeek-V3 or GLM checkpoint with a "
-            "prediction layer; for this model use NGRAM or STANDALONE."
+            "--speculative-algorithm NEXTN needs a checkpoint with a prediction layer, of "
+            "DeepSeek-V3, GLM, Qwen3.5, Qwen3-Next or Nemotron-H; for this model use another."
         )
 
     def check_per_layer(self, field: str, values: list[Any] | None) -> None:

@@ -13,10 +13,13 @@ from trunkline.workers.layers.recurrent import ScanShape, mamba
 from trunkline.workers.layers.rope import Positive
 from trunkline.workers.layers.stacking import OneByOne
 from trunkline.workers.models.decoder import Layer, Mixer, MixerBlock, Mlp, MlpBlock, Model
-from trunkline.workers.models.family import Family, Size, StepLimits, step_limits
+from trunkline.workers.models.family import Count, Family, Size, StepLimits, step_limits
+from trunkline.workers.models.predictor import Predictor, prediction_layer
 
 Kind = Literal["mamba", "linear_attention", "attention", "full_attention", "mlp", "moe"]
 _SIGNS: dict[str, Kind] = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
+_ATTENTION = "attention", "full_attention"
+Signs = Annotated[str, Meta(pattern=r"^[-M*E]*\Z")]
 
 
 class NemotronH(Family, kw_only=True):
@@ -25,7 +28,10 @@ class NemotronH(Family, kw_only=True):
 
     num_hidden_layers: Size = 1  # the list of layers overrules it
     layers_block_type: list[Kind] | None = None
-    hybrid_override_pattern: Annotated[str, Meta(pattern=r"^[-M*E]*\Z")] = ""  # its older form
+    hybrid_override_pattern: Signs = ""  # its older form
+    num_nextn_predict_layers: Count = 0
+    mtp_layers_block_type: list[Kind] | None = None  # the same two, for the prediction layer
+    mtp_hybrid_override_pattern: Signs | None = "*E"
     num_key_value_heads: Size | None = 8
     head_dim: Size | None = 128
     max_position_embeddings: Size = 4096
@@ -64,14 +70,33 @@ class NemotronH(Family, kw_only=True):
         return self.layers_block_type or [_SIGNS[sign] for sign in self.hybrid_override_pattern]
 
     def layer(self, make: Factory, index: int, eps: float) -> Layer:
-        norm = make.norm(f"model.layers.{index}.norm", eps)
-        if self.kinds[index] in ("mlp", "moe"):
-            return MlpBlock(norm, self.mlp(make, index))
-        return MixerBlock(norm, self.attention(make, index))
+        return self._layer(make, f"model.layers.{index}", index, self.kinds[index])
 
-    def attention(self, make: Factory, index: int) -> Mixer:
-        name = f"model.layers.{index}.mixer"
-        if self.kinds[index] in ("attention", "full_attention"):
+    def predictor(self, make: Factory, model: Model) -> Predictor:
+        signs = self.mtp_hybrid_override_pattern or ""
+        kinds = self.mtp_layers_block_type or [_SIGNS[sign] for sign in signs]
+        served = kinds and kinds[0] in _ATTENTION and {*kinds} <= {*_ATTENTION, "mlp", "moe"}
+        if not (self.num_nextn_predict_layers and served):
+            return super().predictor(make, model)
+        names = [f"mtp.layers.{index}" for index in range(len(kinds))]
+        norms = [f"{names[0]}.{each}" for each in ("enorm", "hnorm", "norm")]
+        norms.append(f"{names[-1]}.final_layernorm")
+        return prediction_layer(
+            model,
+            make.whole_linear(f"{names[0]}.eh_proj", self.hidden_size, 2 * self.hidden_size),
+            [make.norm(each, self.layer_norm_epsilon) for each in norms],
+            self._mixer(make, f"{names[0]}.mixer", 0, kinds[0]),
+            [self._layer(make, names[at], at, kinds[at]) for at in range(1, len(kinds))],
+        )
+
+    def _layer(self, make: Factory, name: str, index: int, kind: Kind) -> Layer:
+        norm = make.norm(f"{name}.norm", self.layer_norm_epsilon)
+        if kind in ("mlp", "moe"):
+            return MlpBlock(norm, self._mlp(make, f"{name}.mixer", kind))
+        return MixerBlock(norm, self._mixer(make, f"{name}.mixer", index, kind))
+
+    def _mixer(self, make: Factory, name: str, index: int, kind: Kind) -> Mixer:
+        if kind in _ATTENTION:
             return self_attention(make, name, index, self.heads, rope=None)
         sizes = self.ssm_state_size, self.mamba_head_dim, self.conv_kernel
         return mamba(
@@ -85,10 +110,10 @@ class NemotronH(Family, kw_only=True):
             conv_bias=self.use_conv_bias,
         )
 
-    def mlp(self, make: Factory, index: int) -> Mlp:
-        name, narrowing = f"model.layers.{index}.mixer", None
-        if self.kinds[index] == "mlp":
+    def _mlp(self, make: Factory, name: str, kind: Kind) -> Mlp:
+        if kind == "mlp":
             return make.squared_relu_mlp(name, self.intermediate_size)
+        narrowing = None
         if latent := self.moe_latent_size:
             narrowing = Narrowing(latent, f"{name}.fc1_latent_proj", f"{name}.fc2_latent_proj")
         mixture = Mixture(

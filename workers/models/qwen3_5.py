@@ -6,8 +6,9 @@ from trunkline.workers.layers.attention import QkNorm, self_attention
 from trunkline.workers.layers.factory import Factory
 from trunkline.workers.layers.parts import Norm
 from trunkline.workers.layers.recurrent import ScanShape, delta_rule
-from trunkline.workers.models.decoder import Mixer
-from trunkline.workers.models.family import Family, Size
+from trunkline.workers.models.decoder import Mixer, Mlp, MlpBlock, Model
+from trunkline.workers.models.family import Count, Family, Size
+from trunkline.workers.models.predictor import Predictor, prediction_layer
 
 
 class Qwen35(Family, kw_only=True):
@@ -26,6 +27,7 @@ class Qwen35(Family, kw_only=True):
     linear_num_value_heads: Size = 32
     layer_types: list[Literal["linear_attention", "full_attention"]] | None = None
     full_attention_interval: Size = 4
+    mtp_num_hidden_layers: Count = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -41,6 +43,29 @@ class Qwen35(Family, kw_only=True):
         if not self.attends(index):
             name, eps = f"{name}.linear_attn", self.rms_norm_eps
             return delta_rule(make, name, index, self.scan, eps, interleaved=self.interleaves)
+        return self._gated_attention(make, name, index)
+
+    def mlp(self, make: Factory, index: int) -> Mlp:
+        return self.mlp_of(make, f"model.layers.{index}.mlp", index)
+
+    def mlp_of(self, make: Factory, name: str, index: int) -> Mlp:
+        return make.mlp(name, self.intermediate_size)
+
+    def predictor(self, make: Factory, model: Model) -> Predictor:
+        if not self.mtp_num_hidden_layers:
+            return super().predictor(make, model)
+        name, eps = "mtp.layers.0", self.rms_norm_eps
+        norms = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "layers.0.input_layernorm", "norm"
+        mlp_norm = self.norm(make, f"{name}.post_attention_layernorm", eps)
+        return prediction_layer(
+            model,
+            make.whole_linear("mtp.fc", self.hidden_size, 2 * self.hidden_size),
+            [self.norm(make, f"mtp.{each}", eps) for each in norms],
+            self._gated_attention(make, name, 0),
+            [MlpBlock(mlp_norm, self.mlp_of(make, f"{name}.mlp", 0))],
+        )
+
+    def _gated_attention(self, make: Factory, name: str, index: int) -> Mixer:
         # Its RoPE has a section for each axis of an image. In text, all three are the position.
         return self_attention(
             make,

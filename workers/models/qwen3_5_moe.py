@@ -20,8 +20,7 @@ class Qwen35Moe(Qwen35, kw_only=True):
     def routing(self) -> Routing:
         return Routing(self.num_experts_per_tok, renormalize=True)
 
-    def mlp(self, make: Factory, index: int) -> Mlp:
-        name = f"model.layers.{index}.mlp"
+    def mlp_of(self, make: Factory, name: str, index: int) -> Mlp:
         mixture = Mixture(
             experts=self.num_experts,
             size=self.moe_intermediate_size,

@@ -21,7 +21,7 @@ class Qwen3Next(Qwen35Moe, kw_only=True):
     def routing(self) -> Routing:
         return Routing(self.num_experts_per_tok, renormalize=self.norm_topk_prob)
 
-    def mlp(self, make: Factory, index: int) -> Mlp:
+    def mlp_of(self, make: Factory, name: str, index: int) -> Mlp:
         if index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step:
-            return make.mlp(f"model.layers.{index}.mlp", self.intermediate_size)
-        return super().mlp(make, index)
+            return make.mlp(name, self.intermediate_size)
+        return super().mlp_of(make, name, index)

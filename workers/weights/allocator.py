@@ -67,16 +67,20 @@ class Allocator:
         stored = self._source.stored.tensors.get(name)
         return stored.shape if stored else None
 
+    def add(self, parameter: Parameter) -> None:
+        parameter.check(self._source, {part.name for part in parameter.parts})
+        self.parameters.add(parameter)
+
     def tensor(self, parts: Sequence[Part], dtype: torch.dtype | None = None) -> Tensor:
         """The parts as plain numbers, one below the other."""
         tensor = self._empty(parts, dtype)
-        self._add(Plain(parts, tensor, via_fp8=self._converts(parts)))
+        self.add(Plain(parts, tensor, via_fp8=self._converts(parts)))
         return tensor
 
     def columns(self, parts: Sequence[Part]) -> Tensor:
         """As `tensor`, transposed."""
         tensor = self._empty(parts).T.contiguous()
-        self._add(Plain(parts, tensor.T))
+        self.add(Plain(parts, tensor.T))
         return tensor
 
     def derived(
@@ -84,12 +88,12 @@ class Allocator:
     ) -> Tensor:
         """`derive` keeps the shape."""
         tensor = self._empty([part], dtype)
-        self._add(Derived(part, tensor, derive))
+        self.add(Derived(part, tensor, derive))
         return tensor
 
     def matrix(self, parts: Sequence[Part]) -> Matrix:
         matrix = Matrix(self._empty(parts))
-        self._add(Prepacked(parts, matrix, self.kernels, via_fp8=self._converts(parts)))
+        self.add(Prepacked(parts, matrix, self.kernels, via_fp8=self._converts(parts)))
         return matrix
 
     def products(self, parts: Sequence[Part]) -> Iterator[tuple[slice, Matrix | QuantWeight]]:
@@ -113,13 +117,13 @@ class Allocator:
 
     def constant(self, tensor: Tensor) -> Tensor:
         """Counts the memory of a tensor that follows from the config."""
-        self._add(Parameter((), tensor.nbytes))
+        self.add(Parameter((), tensor.nbytes))
         return tensor
 
     def elsewhere(self, parts: Sequence[Part]) -> None:
         """Tensors of which this rank holds no rows. They are checked, and count as used."""
         if parts:
-            self._add(Plain(parts, self._empty(parts)))
+            self.add(Plain(parts, self._empty(parts)))
 
     def tied(self, embedding: Part, head: Part) -> tuple[Tensor, Matrix]:
         if embedding.name in self._source and head.name in self._source:
@@ -130,7 +134,7 @@ class Allocator:
                 return self.tensor([embedding]), self.matrix([head])
         table = self._empty([embedding])
         matrix = Matrix(table)
-        self._add(Tied([embedding, head], table, matrix, self.kernels))
+        self.add(Tied([embedding, head], table, matrix, self.kernels))
         return table, matrix
 
     def cache_scales(self, attention: str, kv_heads: int, own: range) -> Tensor | None:
@@ -139,7 +143,7 @@ class Allocator:
             parts = [Part(f"{attention}.{suffix}", (kv_heads,), own) for suffix in suffixes]
             if all(part.name in self._source for part in parts):
                 scales = self._empty(parts, torch.float32).view(2, -1)
-                self._add(CacheScales(parts, scales))
+                self.add(CacheScales(parts, scales))
                 return scales
         return None
 
@@ -160,12 +164,12 @@ class Allocator:
         """None if these parts, which are alike, are held as plain numbers."""
         if shards := [shard for part in parts if (shard := self._shard(part))]:
             weight = empty_weight(shards, members, self.dtype, self.device)
-            self._add(Quantized(parts, weight))
+            self.add(Quantized(parts, weight))
         elif self.kernels.quant and self._converts(parts):
             rows, inputs = sum(len(part.rows) for part in parts), len(parts[0].inputs)
             shard = Shard(to_fp8(torch.empty(0, inputs)), range(rows), range(inputs))
             weight = empty_weight([shard], members, self.dtype, self.device)
-            self._add(Converted(parts, weight, self.dtype))
+            self.add(Converted(parts, weight, self.dtype))
         else:
             return None
         return weight
@@ -187,7 +191,3 @@ class Allocator:
     ) -> Tensor:
         shape = sum(len(part.rows) for part in parts) if rows is None else rows, *parts[0].row_shape
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
-
-    def _add(self, parameter: Parameter) -> None:
-        parameter.check(self._source, {part.name for part in parameter.parts})
-        self.parameters.add(parameter)

@@ -17,7 +17,9 @@ STRETCHED = {
 }
 NGRAM, NEXTN = {"speculative_algorithm": "NGRAM"}, {"speculative_algorithm": "NEXTN"}
 DRAFT = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": "d"}
-STEPS = "speculative_num_steps"
+STEPS, PATH = "speculative_num_steps", "speculative_draft_model_path"
+EAGLE = {"speculative_algorithm": "EAGLE"}
+HEAD = {"speculative_algorithm": "EAGLE3", PATH: "org/head"}
 
 SGLANG = [
     ("--host 0.0.0.0 --port 8000 --trust-remote-code", {"host": "0.0.0.0", "port": 8000}),
@@ -54,7 +56,14 @@ SGLANG = [
     ("--speculative-algorithm EAGLE --speculative-num-steps 1", NEXTN | {STEPS: 1}),
     ("--speculative-algo EAGLE --speculative-draft-model-path m", NEXTN),
     ("--speculative-algo NEXTN --speculative-draft-model-path org/V3-NextN", NEXTN),
-    ("--speculative-algorithm EAGLE3 --speculative-draft-model-path org/head", {}),
+    ("--speculative-algorithm EAGLE3 --speculative-draft-model-path org/head", HEAD),
+    (
+        "--speculative-algorithm EAGLE --speculative-draft-model-path org/head "
+        "--speculative-num-steps 5 --speculative-eagle-topk 8 --speculative-num-draft-tokens 64 "
+        "--speculative-token-map f.pt --speculative-accept-threshold-acc 1",
+        HEAD | EAGLE | {STEPS: 5},
+    ),
+    ("--speculative-algorithm EAGLE3", {}),
     (
         "--enable-lora --lora-paths a=p b=q --max-loras-per-batch 2 --lora-backend csgmv "
         "--max-lora-rank 256 --lora-target-modules q_proj v_proj",
@@ -128,8 +137,17 @@ VLLM = [
     ),
     ("--speculative_model d --num_speculative_tokens 5 --use-v2-block-manager", DRAFT | {STEPS: 5}),
     ("--speculative-model [ngram] --ngram-prompt-lookup-max 4", NGRAM),
-    ("""--speculative-config '{"method": "eagle3", "model": "d"}'""", {}),
-    ("""--speculative-config '{"model": "org/EAGLE-8B", "num_speculative_tokens": 2}'""", {}),
+    ("""--speculative-config '{"method": "eagle3", "model": "org/head"}'""", HEAD),
+    ("""--speculative-config '{"method": "qwen3_next_mtp"}'""", NEXTN),
+    ("""--speculative-config '{"method": "eagle"}'""", NEXTN),
+    (
+        """--speculative-config '{"model": "a-speculator.eagle3"}'""",
+        HEAD | {PATH: "a-speculator.eagle3"},
+    ),
+    (
+        """--speculative-config '{"model": "org/EAGLE-8B", "num_speculative_tokens": 2}'""",
+        EAGLE | {PATH: "org/EAGLE-8B", STEPS: 2},
+    ),
     (
         """--enable-lora --lora-modules a=p '{"name": "b", "path": "q"}' --max-loras 4""",
         {

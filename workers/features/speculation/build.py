@@ -2,20 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeAlias
 
 import torch
 from tokenizers import Tokenizer
 
-from trunkline.shared.checkpoint import resolve
 from trunkline.shared.child import StartupError
+from trunkline.shared.draft_folder import draft_folder, of_draft
 from trunkline.shared.launch import WorkerLaunch
 from trunkline.shared.settings.model import ModelSettings
-from trunkline.workers.features.speculation.nextn import NextnDrafter, PredictionNetwork
 from trunkline.workers.features.speculation.ngram import NgramDrafter
+from trunkline.workers.features.speculation.prediction import PredictionDrafter, PredictionNetwork
 from trunkline.workers.features.speculation.speculator import Drafter, Speculator
 from trunkline.workers.features.speculation.standalone import DraftModel, StandaloneDrafter
 from trunkline.workers.kernels.interface import Kernels
+from trunkline.workers.models.heads import load_head
 from trunkline.workers.models.interface import LanguageModel
 from trunkline.workers.models.loader import load_model
 from trunkline.workers.models.predictor import Predictor
@@ -36,19 +38,18 @@ def load_drafter(
 ) -> DraftNetwork | None:
     """The network that drafts for `model`, if one does."""
     if predictor:
-        return PredictionNetwork(predictor)
-    name = launch.settings.speculation.speculative_draft_model_path
-    if not name:
-        return None
-    try:
-        settings = draft_settings(launch.settings.model)
-        cache = launch.settings.checkpoint.download_dir
-        folder = resolve(name, None, weights=not settings.dummy, cache=cache)
+        return PredictionNetwork(predictor, model.dtype)
+    speculation, device = launch.settings.speculation, torch.device(launch.device)
+    settings = draft_settings(launch.settings.model)
+    with of_draft():
+        if (folder := draft_folder(launch.settings, weights=True)) is None:
+            return None
+        if speculation.has_head:
+            eagle3 = speculation.speculative_algorithm == "EAGLE3"
+            head = load_head(Path(folder), settings, model, device, kernels, group, eagle3=eagle3)
+            return PredictionNetwork(head, model.dtype)
         check_tokens(folder, launch.model_folder)
-        device = torch.device(launch.device)
         draft = load_model(folder, settings, device, kernels, group).model
-    except StartupError as error:
-        raise StartupError(f"--speculative-draft-model-path: {error}") from error
     return fit_draft(draft, model)
 
 
@@ -75,7 +76,7 @@ def build_speculator(
     if network is None:
         drafter = NgramDrafter(limits, runners[0].last_tokens)
     elif isinstance(network, PredictionNetwork):
-        drafter = NextnDrafter(network, runners[0], runners[1], limits, rpc)
+        drafter = PredictionDrafter(network, runners[1], limits, rpc)
     else:
         drafter = StandaloneDrafter(runners[1], limits)
     return Speculator(drafter, limits)

@@ -45,7 +45,7 @@ class NgramDrafter:
         upload_into(self._cells, self._drafts.ravel())
         return self._drafts
 
-    def observe(self, step: Step, state: Rows) -> None:
+    def observe(self, step: Step, state: Rows, wanted: bool) -> None:
         pass
 
 

@@ -33,8 +33,8 @@ class Drafter(Protocol):
     def read(self) -> Ints:
         """[depths, rows] those drafts, which are now in their cells too. The pass is running."""
 
-    def observe(self, step: Step, state: Rows) -> None:
-        """After every step's sampling has been launched."""
+    def observe(self, step: Step, state: Rows, wanted: bool) -> None:
+        """After every step's sampling has been launched. `wanted`: the next may have drafts."""
 
 
 class _Verdict(NamedTuple):
@@ -51,6 +51,7 @@ class _Verdict(NamedTuple):
 class Speculator(Feature):
     def __init__(self, drafter: Drafter, limits: Limits) -> None:
         self._drafter = drafter
+        self._limits = limits
         self._lengths = Lengths(limits, drafter.least_chance)
         self._verdicts: list[_Verdict] = []
         self._drafted = self._accepted = 0
@@ -65,11 +66,14 @@ class Speculator(Feature):
         self._drafter.draft(step, sampler)
 
     def observe(self, step: Step, state: Rows) -> None:
-        self._drafter.observe(step, state)
+        if step.depths is not None:  # first, since the device will not run ahead of this step
+            self._drafter.observe(step, state, True)
         self._tally()
         for request in step.admitted:
             self._lengths.reset(request.row)
         self._lengths.update(step.plan.rows)
+        if step.depths is None:
+            self._drafter.observe(step, state, self._would_draft(step.plan.sample_rows))
 
     def drafts(self, step: Step, state: Rows) -> Ints | None:
         """For each sample, the draft of its token, if the answer could go on from that draft."""
@@ -94,6 +98,14 @@ class Speculator(Feature):
     def report(self, load: Load) -> None:
         self._tally()
         load.drafted_tokens, load.accepted_drafts = self._drafted, self._accepted
+
+    def _would_draft(self, rows: Ints) -> bool:
+        """For a step of these rows alone."""
+        limits = self._limits
+        if not len(rows) or (depth := limits.cheap_tokens // len(rows) - 1) <= 0:
+            return False
+        most = np.full_like(rows, min(depth, limits.draft_depth))
+        return self._lengths.worthwhile(rows, self._lengths.choose(rows, most))
 
     def _tally(self) -> None:
         """Not in `verify`, for which the device waits."""

@@ -6,13 +6,14 @@ Its KV thus lies in the same pages, and a prefix hit or a restored page serves b
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from trunkline.workers.attention.forward_batch import ForwardBatch
 from trunkline.workers.features.speculation.passes import Passes
 from trunkline.workers.models.interface import LanguageModel
-from trunkline.workers.runner.interface import Runner
+from trunkline.workers.runner.interface import Network, Runner, Switch
 from trunkline.workers.sampling.sampler import Sampler
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.plan import Ints
@@ -27,8 +28,13 @@ class DraftModel:
         self.hidden_size, self.dtype = model.hidden_size, model.dtype
         self.attention_layers = model.attention_layers
         self.recurrent_layers = model.recurrent_layers
+        self.switch = Switch()
         self._model = model
         self._missing = vocab_size - model.vocab_size
+
+    def watch(self, model: Network, tokens: int, device: torch.device) -> Network:
+        """It needs nothing of the served model."""
+        return model
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         if self._missing > 0:
@@ -76,7 +82,7 @@ class StandaloneDrafter:
         assert self._passes is not None
         return self._passes.read()
 
-    def observe(self, step: Step, state: Rows) -> None:
+    def observe(self, step: Step, state: Rows, wanted: bool) -> None:
         """Each last draft's KV, in case it holds. The host would leave the device idle by now."""
         passes, self._passes = self._passes, None
         if passes:

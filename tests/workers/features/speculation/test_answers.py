@@ -246,7 +246,7 @@ def test_drafts_back_off_as_the_batch_grows_or_acceptance_falls(
     [
         (dict(max_position_embeddings=64), "pass --context-length 64"),
         (dict(tokenizer="smollm2"), "draft-model-path: the draft's tokenizer is not"),
-        (None, "NEXTN needs a DeepSeek-V3"),
+        (None, "NEXTN needs a checkpoint"),
     ],
 )
 def test_a_drafter_that_cannot_work_is_refused(tokenizer, tmp_path, draft, message):
