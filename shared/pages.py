@@ -1,7 +1,8 @@
 """The identity of a KV page: the SHA-256 of a salt and every token up to the page's end.
 
 A collision would serve one tenant another's cache, hence a cryptographic hash. Hashing the whole
-prefix chains a page to its parent, and lets a look-up skip to any page in one call.
+prefix chains a page to its parent, and lets a look-up skip to any page in one call. An image's
+digest goes in before its first token (`workers/scheduler/salt.py`).
 """
 
 import hashlib

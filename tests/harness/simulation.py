@@ -18,8 +18,15 @@ def sample(tokens):
     return hash(tuple(tokens)) % VOCAB
 
 
+def seen(job, position, token):
+    """What the model takes a token for: within an image, that depends on the image."""
+    inside = (image for image in job.images if image.start <= position < image.end)
+    return token + sum(int.from_bytes(image.digest) for image in inside)
+
+
 def expected(request):
     tokens = np.frombuffer(request.job.tokens, np.int32).tolist()
+    tokens = [seen(request.job, *each) for each in enumerate(tokens)]
     for _ in range(request.job.sampling.max_tokens):
         tokens.append(sample(tokens))
         if tokens[-1] == STOP:
@@ -57,7 +64,8 @@ class Device:
                 assert (len(read) - 2) // PAGE_SIZE == (start - 1) // PAGE_SIZE
             self.slots[slot : slot + PAGE_SIZE] = [(("state", piece), whole)] * PAGE_SIZE
 
-    def run(self, plan, salts):
+    def run(self, plan, requests):
+        salts = {row: request.job.cache_salt for row, request in requests.items()}
         assert 0 < len(plan.tokens) <= self.limits.step_tokens
         self.computed += len(plan.tokens)
         rows, groups = plan.rows.repeat(plan.counts), range(len(self.limits.groups))
@@ -77,15 +85,21 @@ class Device:
             for group in groups:
                 self.slots[written[group]] = (
                     group,
-                    (*before, self.last[~token] if token < 0 else token),
+                    (
+                        *before,
+                        self.last[~token]
+                        if token < 0
+                        else seen(requests[row].job, position, token),
+                    ),
                 )
         for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
             _, whole = self.slots[self.slot(0, row, start + count - 1)]
             assert whole[0] == salts[row]
+            assert count and not any(a < start + count < b for a, b in requests[row].blocks)
             self.advance_state(row, whole, start)
             for group, window in enumerate(self.limits.windows):
-                seen = np.arange(max(start - (window or start + 1) + 1, 0), start + count)
-                read = zip(seen.tolist(), self.slot(group, row, seen).tolist(), strict=True)
+                past = np.arange(max(start - (window or start + 1) + 1, 0), start + count)
+                read = zip(past.tolist(), self.slot(group, row, past).tolist(), strict=True)
                 assert all(self.slots[slot] == (group, whole[: at + 2]) for at, slot in read)
         texts = [self.slots[slot][1] for slot in slots[0, plan.sample_tokens]]
         tokens, stands = [sample(text[1:]) for text in texts], []
@@ -110,13 +124,13 @@ class Simulation:
         self.inflight = None
         self.keys = 0
 
-    def add(self, prompt, max_tokens, stops=(), **fields):
+    def add(self, prompt, max_tokens, stops=(), blocks=(), **fields):
         tokens = np.array(prompt, np.int32)
         job = Job(
             tokens.tobytes(), len(prompt), Sampling(max_tokens, 0, stop_token_ids=stops), **fields
         )
         self.keys += 1
-        request = Request(self.keys, "gateway", self.keys, job, tokens)
+        request = Request(self.keys, "gateway", self.keys, job, tokens, blocks=blocks)
         if not self.scheduler.add(request):
             return None
         self.open[request] = []
@@ -128,10 +142,9 @@ class Simulation:
         if self.inflight and self.inflight[0].depths is not None:
             self.process_output()
         if step := scheduler.schedule():
-            salts = {row: r.job.cache_salt for row, r in scheduler.rows.requests.items()}
             if step.changes:
                 self.device.change(step.changes)
-            inflight = step, *self.device.run(step.plan, salts)
+            inflight = step, *self.device.run(step.plan, scheduler.rows.requests)
             if step.snapshots:
                 self.device.change(step.snapshots)
         self.process_output()

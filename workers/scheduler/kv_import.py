@@ -4,8 +4,7 @@ import numpy as np
 
 from trunkline.shared.pages import PAGE_SIZE
 from trunkline.workers.scheduler.pages import NO_PAGE
-from trunkline.workers.scheduler.plan import Ints
-from trunkline.workers.scheduler.prefix import Hit
+from trunkline.workers.scheduler.prefix import Hit, PrefixLookup
 from trunkline.workers.scheduler.scheduler import Scheduler
 
 
@@ -16,11 +15,11 @@ class KVImport:
     """
 
     def __init__(
-        self, scheduler: Scheduler, tokens: Ints, hit: Hit, *, protect: bool = True
+        self, scheduler: Scheduler, lookup: PrefixLookup, hit: Hit, *, protect: bool = True
     ) -> None:
         """Only the lower tier, whose copies keep their own order, may turn `protect` off."""
         self._pool = pool = scheduler.pool
-        self._tokens = tokens
+        self._tokens, self._salt = lookup.tokens, lookup.salt
         self._missing = hit.missing
         self._held = [list(hit.anchors(group)) for group in scheduler.limits.groups]
         self._held.append(hit.snapshot[-1:])
@@ -37,7 +36,9 @@ class KVImport:
         for page, (group, place, name) in zip(pages[:filled], self._missing, strict=False):
             held = self._held[group.index]
             parent = held.pop() if held and not group.window else NO_PAGE
-            content = self._tokens[place * PAGE_SIZE :][:PAGE_SIZE].tobytes()
+            content = bytes(
+                self._salt.pack(self._tokens, place * PAGE_SIZE, (place + 1) * PAGE_SIZE)
+            )
             held.append(pool.publish(page, parent, name, content))
         pool.free(pages[filled:])
         for held in self._held:

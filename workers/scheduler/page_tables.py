@@ -4,12 +4,13 @@ from collections.abc import Container
 
 import numpy as np
 
-from trunkline.shared.pages import PAGE_BYTES, PAGE_SIZE, PrefixHash
+from trunkline.shared.pages import PAGE_SIZE, PrefixHash
 from trunkline.workers.scheduler.groups import CacheGroup, pages_for
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.pages import NO_PAGE, PagePool
 from trunkline.workers.scheduler.plan import Ints
 from trunkline.workers.scheduler.prefix import Hit, PrefixLookup, digests_after
+from trunkline.workers.scheduler.salt import Salt
 
 
 class PageTables:
@@ -29,7 +30,7 @@ class PageTables:
         self.passed = np.zeros(limits.rows, np.int32)  # leading pages whose tokens are done with
         self.shared = np.zeros(limits.rows, np.int32)  # leading pages that others held before it
         self._counts = np.zeros((len(limits.groups), limits.rows), np.int32)
-        self._hashes: dict[int, PrefixHash] = {}  # of each row's published pages
+        self._hashes: dict[int, tuple[PrefixHash, Salt]] = {}  # of each row's published pages
         # Where a row parts from others that are running, and the windows that it keeps there.
         # Without those, a popular prefix would be evicted from under its next request.
         self._forks: dict[int, tuple[int, list[int]]] = {}
@@ -53,7 +54,7 @@ class PageTables:
             )
         self.room[row] = count * PAGE_SIZE  # the last group has the fewest
         self.published[row] = self.passed[row] = hit.end
-        self._hashes[row] = lookup.hash_at(hit.end)
+        self._hashes[row] = lookup.hash_at(hit.end), lookup.salt
         if self._state_pages:
             self.table[-1, row, : self._state_pages] = self._pool.allocate(self._state_pages)
             first = self._cell(len(self._groups), row, 0)
@@ -111,8 +112,9 @@ class PageTables:
         first = self.published.item(row)
         if not self._caching or first >= len(tokens) // PAGE_SIZE:
             return
-        pool, prefix, tokens = self._pool, self._hashes[row], tokens[first * PAGE_SIZE :]
-        digests, packed = list(digests_after(prefix, tokens)), tokens.tobytes()
+        pool, (prefix, salt) = self._pool, self._hashes[row]
+        packed = list(salt.pages(tokens, first))
+        digests = list(digests_after(prefix, packed))
         names = [digests, *([*map(group.name, digests)] for group in self._groups[1:])]
         count, written = len(digests), max(computed // PAGE_SIZE - first, 0)
         for own in names:
@@ -123,13 +125,12 @@ class PageTables:
             pages, tree = self.table[group.index, row], not group.window
             parent = pages.item(first - 1) if tree and first else NO_PAGE
             for at, page in enumerate(pages[first : first + count].tolist()):
-                content = packed[at * PAGE_BYTES : (at + 1) * PAGE_BYTES]
-                if (kept := pool.publish(page, parent, own[at], content)) != page:
+                if (kept := pool.publish(page, parent, own[at], packed[at])) != page:
                     pages[first + at] = kept
                     self._edits.append(self._cell(group.index, row, first + at))
                 if tree:
                     parent = kept
-        prefix.update(packed[: count * PAGE_BYTES])
+        prefix.update(b"".join(packed[:count]))
         self.published[row] = first + count
 
     def take_edits(self) -> Ints | None:

@@ -4,14 +4,17 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Protocol
 
-from trunkline.shared.pages import PAGE_BYTES, PAGE_SIZE, PrefixHash, prefix_hash
+from trunkline.shared.pages import PAGE_SIZE, PrefixHash
 from trunkline.workers.scheduler.plan import Ints
+from trunkline.workers.scheduler.salt import Salt
 
 NO_PAGE = 0  # never handed out
 
 
 class LowerTier(Protocol):
     """Keeps what the pool evicts."""
+
+    def has(self, name: bytes) -> bool: ...
 
     def save(self, pages: list[int], names: list[bytes]) -> None:
         """These have left the cache, and nothing that overwrites them has been launched yet."""
@@ -43,7 +46,7 @@ class PagePool:
         self._parent = [NO_PAGE] * pages
         self._newest_child = [NO_PAGE] * pages
         self._name = [b""] * pages
-        self._content = [b""] * pages  # the page's packed tokens
+        self._content = [b""] * pages  # as `Salt.pack` gives the page
 
     @property
     def available(self) -> int:
@@ -112,15 +115,14 @@ class PagePool:
             self._idle[page] = None
             page = self._parent[page]
 
-    def match(self, tokens: Ints, salt: bytes) -> tuple[int, PrefixHash]:
+    def match(self, tokens: Ints, salt: Salt) -> tuple[int, PrefixHash]:
         """The last of the cached pages that `tokens` begins with, and the hash at its end."""
-        packed = tokens.data.cast("B")
-        state, deepest = prefix_hash(salt), NO_PAGE
+        state, deepest = salt.start(), NO_PAGE
         low, high = 0, len(tokens) // PAGE_SIZE
         while low < high:
             middle = (low + high + 1) // 2
             probe = state.copy()
-            probe.update(packed[low * PAGE_BYTES : middle * PAGE_BYTES])
+            probe.update(salt.pack(tokens, low * PAGE_SIZE, middle * PAGE_SIZE))
             page = self._by_name.get(probe.digest())
             if page is None:
                 high = middle - 1
@@ -138,7 +140,7 @@ class PagePool:
         return pages
 
     def match_part(self, parent: int, tokens: Ints) -> tuple[int, int]:
-        """A cached page after `parent`, and how many of `tokens` it begins with.
+        """A cached page after `parent`, and how many of the unmarked `tokens` it begins with.
 
         A shared prompt seldom ends on a page's border. Its last tokens open every page that
         follows, so looking at the newest one is enough.

@@ -6,15 +6,16 @@ which may lie within a page.
 """
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice, takewhile
 from typing import NamedTuple, TypeAlias
 
-from trunkline.shared.pages import PAGE_BYTES, PAGE_SIZE, PrefixHash, prefix_hash
+from trunkline.shared.pages import PAGE_SIZE, PrefixHash
 from trunkline.workers.scheduler.groups import CacheGroup
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.pages import NO_PAGE, PagePool
 from trunkline.workers.scheduler.plan import Ints
+from trunkline.workers.scheduler.salt import Salt
 
 Elsewhere: TypeAlias = Callable[[bytes], bool]  # whether the page of this name could be brought in
 # After how many tokens snapshots were taken, by the hash of the whole pages before them.
@@ -24,29 +25,29 @@ SNAPSHOT = CacheGroup(-1, None)  # stands for a group among `Missing` pages
 _PIECE_BYTES = 3
 
 
-def digests_after(prefix: PrefixHash, tokens: Ints) -> Iterator[bytes]:
-    """The hashes of the full pages of `tokens`, which follow what `prefix` has hashed."""
-    state, packed = prefix.copy(), tokens.data.cast("B")
-    for end in range(PAGE_BYTES, len(packed) + 1, PAGE_BYTES):
-        state.update(packed[end - PAGE_BYTES : end])
+def digests_after(prefix: PrefixHash, pages: Iterable[bytes]) -> Iterator[bytes]:
+    """The hashes of these packed pages, which follow what `prefix` has hashed."""
+    state = prefix.copy()
+    for page in pages:
+        state.update(page)
         yield state.digest()
 
 
-def whole_pages_digest(tokens: Ints, salt: bytes) -> bytes:
-    prefix = prefix_hash(salt)
-    prefix.update(tokens[: len(tokens) & -PAGE_SIZE].data)
+def whole_pages_digest(tokens: Ints, salt: Salt) -> bytes:
+    prefix = salt.start()
+    prefix.update(salt.pack(tokens, 0, len(tokens) & -PAGE_SIZE))
     return prefix.digest()
 
 
-def snapshot_names(tokens: Ints, digest: bytes, pages: int) -> list[bytes]:
+def snapshot_names(tokens: Ints, salt: Salt, digest: bytes, pages: int) -> list[bytes]:
     """Of the pages of the snapshot that follows `tokens`, given their `whole_pages_digest`."""
-    stem = _stem(digest, tokens[len(tokens) & -PAGE_SIZE :])
+    stem = _stem(digest, salt.pack(tokens, len(tokens) & -PAGE_SIZE, len(tokens)))
     return [stem + piece.to_bytes(_PIECE_BYTES) for piece in range(pages)]
 
 
-def _stem(digest: bytes, rest: Ints) -> bytes:
+def _stem(digest: bytes, rest: bytes | memoryview) -> bytes:
     """The word makes the hashed length odd, which that of a page's hash never is."""
-    return hashlib.sha256(digest + rest.tobytes() + b"state").digest()[:-_PIECE_BYTES]
+    return hashlib.sha256(digest + bytes(rest) + b"state").digest()[:-_PIECE_BYTES]
 
 
 class Missing(NamedTuple):
@@ -80,24 +81,23 @@ class PrefixLookup:
         pool: PagePool,
         limits: Limits,
         tokens: Ints,
-        salt: bytes,
+        salt: Salt,
         boundaries: Sequence[int],
         taken: Taken,
     ) -> None:
-        self.tokens = tokens
+        self.tokens, self.salt = tokens, salt
         self.pages = len(tokens) // PAGE_SIZE
         self._pool = pool
         self._groups = groups = limits.groups
         self._limits = limits
-        self._salt = salt
         self._boundaries, self._taken = boundaries, taken
         # The first group's tree is bisected, which spares a hash for each page of a long hit.
         tree = groups[0].window is None
-        tip, self._prefix = pool.match(tokens, salt) if tree else (NO_PAGE, prefix_hash(salt))
+        tip, self._prefix = pool.match(tokens, salt) if tree else (NO_PAGE, salt.start())
         self._path = pool.path(tip)
         self.matched = len(self._path) * PAGE_SIZE  # the tokens that the first group has cached
         self._digests = pool.names(self._path)
-        self._later = digests_after(self._prefix, tokens[self.matched :])
+        self._later = digests_after(self._prefix, salt.pages(tokens, len(self._path)))
 
     def in_use(self) -> int:
         """How many leading pages some running request has too."""
@@ -106,8 +106,8 @@ class PrefixLookup:
     def hash_at(self, end: int) -> PrefixHash:
         if end == len(self._path):
             return self._prefix.copy()
-        state = prefix_hash(self._salt)
-        state.update(self.tokens[: end * PAGE_SIZE].data)
+        state = self.salt.start()
+        state.update(self.salt.pack(self.tokens, 0, end * PAGE_SIZE))
         return state
 
     def snapshot_at(self, tokens: int) -> int:
@@ -163,7 +163,7 @@ class PrefixLookup:
     def _stem_at(self, tokens: int) -> bytes:
         whole = tokens // PAGE_SIZE
         before = self._name(self._groups[0], whole - 1) if whole else self.hash_at(0).digest()
-        return _stem(before, self.tokens[whole * PAGE_SIZE : tokens])
+        return _stem(before, self.salt.pack(self.tokens, whole * PAGE_SIZE, tokens))
 
     def _end(self, elsewhere: Elsewhere | None) -> int:
         def has(group: CacheGroup, place: int) -> bool:

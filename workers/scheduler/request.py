@@ -1,9 +1,11 @@
 """A request as a worker knows it."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 from trunkline.protocol.wire import Job
 from trunkline.workers.scheduler.plan import Ints
+from trunkline.workers.scheduler.salt import Salt
 
 NO_ROW = -1
 
@@ -18,6 +20,10 @@ class Request:
     reuses_cache: bool = True  # off while every prompt position must pass through the model
     row: int = NO_ROW
     cached_tokens: int | None = None  # of the prompt, at first admission
+    ready: bool = True  # or else it keeps its place in the queue, and others pass it
+    # Ascending starts and ends of runs of tokens that see one another, and so share a step. A hit
+    # may end within one: the cached tokens saw the rest. None is longer than a step.
+    blocks: tuple[tuple[int, int], ...] = ()
 
     @property
     def reusable(self) -> Ints:
@@ -25,7 +31,23 @@ class Request:
         return self.tokens[: -1 if self.reuses_cache else 0]
 
     @property
-    def salt(self) -> bytes:
-        """What its pages' hashes begin with. The length keeps a salt from posing as an adapter."""
-        adapter = self.job.adapter.digest if self.job.adapter else b""
-        return bytes([len(adapter)]) + adapter + self.job.cache_salt
+    def salt(self) -> Salt:
+        """The length keeps a cache salt from posing as an adapter."""
+        job = self.job
+        adapter = job.adapter.digest if job.adapter else b""
+        marks = tuple([(image.start, image.digest) for image in job.images])
+        return Salt(bytes([len(adapter)]) + adapter + job.cache_salt, marks)
+
+    def block_around(self, end: int) -> tuple[int, int]:
+        """The block that a span would cut if it stopped at `end`, or else `end` twice."""
+        before = bisect_left(self.blocks, (end,))
+        return (
+            self.blocks[before - 1] if before and self.blocks[before - 1][1] > end else (end, end)
+        )
+
+    def span(self, start: int, wanted: int, most: int) -> int:
+        """The length of a span that cuts no block: up to `wanted`, or else up to `most`, or 0."""
+        first, end = self.block_around(start + wanted)
+        if first > start:
+            return first - start
+        return end - start if end - start <= most else 0

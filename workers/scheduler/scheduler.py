@@ -93,17 +93,20 @@ class Scheduler:
         favoured = self._reclaim() if len(self._tenants) > 1 and self.waiting.requests else None
         rows, gaps, unfinished = self._make_room(favoured)
         budget = self.limits.step_tokens - int(gaps.sum())
+        if unfinished and not gaps.all():  # a block does not fit, and no newcomer may pass it
+            rows, gaps, budget = rows[gaps > 0], gaps[gaps > 0], 0
         self._publish(rows, np.minimum(state.computed[rows] + gaps, state.confirmed[rows]))
 
         admitted, counts = [], []
         while budget > 0 and (request := favoured or self._next(unfinished)):
-            if not self._admit(request):
+            if not self._admit(request, budget):
                 break
             start = state.computed.item(request.row)
             end = min(len(request.tokens), self.snapshots.next.item(request.row))
             count = min(end - start, budget)
             if not self.waiting.requests:
                 count -= self._overhang(self.limits.step_tokens - budget + count, count)
+            count = request.span(start, count, budget)
             if start + count > self.tables.room.item(request.row):
                 self._grow(np.array([request.row], np.int32), np.array([start + count], np.int32))
             # At once, so that requests which arrive together compute one prefix once.
@@ -175,7 +178,7 @@ class Scheduler:
         Not for a request that would wait all the same: its victim would be back at once.
         """
         state, heads, by_rows = self.rows, self.waiting.heads(), not self.rows.free
-        if not (by_rows or self._short_of_pages or heads[0].cached_tokens is not None):
+        if not (heads and (by_rows or self._short_of_pages or heads[0].cached_tokens is not None)):
             return None
         rows = self._working()
         prompts = rows[state.known[rows] - state.computed[rows] > 1]
@@ -230,7 +233,8 @@ class Scheduler:
     def _chunk(self, rows: Ints, gaps: Ints, favoured: Request | None) -> set[str]:
         """Cut the prompts' `gaps` to their shares of a step. Returns the tenants of those cut."""
         spans = np.flatnonzero(gaps > 1)
-        jobs = [self.rows.requests[row].job for row in rows[spans].tolist()]
+        requests = [self.rows.requests[row] for row in rows[spans].tolist()]
+        jobs = [request.job for request in requests]
         tenants = [job.tenant for job in jobs]
         budget = self.limits.step_tokens - len(rows) + len(spans)  # no more rows than tokens
         rival = favoured or self._next(set(tenants))
@@ -239,9 +243,12 @@ class Scheduler:
         if rival and not (self.rows.free and self._has_pages(rival)):
             rival = None  # its share would go unused
         most = chunk_size(budget, len(spans), rival)
-        cut = gaps[spans] > most
-        gaps[spans[cut]] = most
-        return set(compress(tenants, cut))
+        whole = gaps[spans]
+        for span, request in zip(spans.tolist(), requests, strict=True):
+            start, share = self.rows.computed.item(request.row), min(gaps.item(span), most, budget)
+            gaps[span] = request.span(start, share, budget)
+            budget -= gaps.item(span)
+        return set(compress(tenants, gaps[spans] < whole))
 
     def _slide(self, rows: Ints) -> None:
         """Windows stop at the page from which a row would resume, if it were preempted now."""
@@ -268,34 +275,35 @@ class Scheduler:
         self.waiting.add(request)
         self.preemptions += 1
 
-    def _admit(self, request: Request) -> bool:
+    def _admit(self, request: Request, budget: int) -> bool:
         if not self.rows.free or self._restoring(request):
             return False
         lookup = self.lookup(request)
         hit = lookup.longest()
         self._short_of_pages = self.spare_pages(request, hit) < 0
-        if self._short_of_pages:
+        if self._short_of_pages or not request.span(hit.tokens, 1, budget):
             return False
 
         row, self._owed = self.rows.occupy(request), None
         self._copies |= self.snapshots.occupy(request, lookup, hit)
-        cached = hit.tokens + self._copy_part(row, lookup, hit)
+        cached = hit.tokens + self._copy_part(request, lookup, hit, budget)
         self.rows.computed[row] = cached
         self.waiting.admit(request, len(request.tokens) - cached)
         if request.cached_tokens is None:
             request.cached_tokens = min(cached, request.job.prompt_length)
         return True
 
-    def _copy_part(self, row: int, lookup: PrefixLookup, hit: Hit) -> int:
+    def _copy_part(self, request: Request, lookup: PrefixLookup, hit: Hit, budget: int) -> int:
         """Copy the cached page within which the hit ends, if any. Returns its tokens of use."""
         if not hit.cached[0] or hit.snapshot:
             return 0
-        pool, rest = self.pool, lookup.tokens[hit.end * PAGE_SIZE :]
+        pool, rest = self.pool, lookup.salt.unmarked(lookup.tokens, hit.tokens)
         page, count = pool.match_part(hit.cached[0][-1], rest)
-        if not count or (digest := pool.name(page)) is None:
+        digest = pool.name(page)
+        if not (count and digest and request.span(hit.tokens + count, 1, budget)):
             return 0
         sources = [pool.find(group.name(digest)) for group in self.limits.groups]
-        destinations = self.tables.table[:, row, hit.end].tolist()
+        destinations = self.tables.table[:, request.row, hit.end].tolist()
         if not all(map(pool.is_settled, sources)) or {*destinations} & {*self._copies.values()}:
             return 0
         self._copies.update(zip(destinations, sources, strict=True))

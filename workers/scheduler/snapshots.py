@@ -55,7 +55,7 @@ class Snapshots:
             for row, marks in self._marks.items()
             if (at := marks[-1]) <= len(tokens)
             and np.array_equal(state.tokens[row, :at], tokens[:at])
-            and state.requests[row].salt == request.salt
+            and state.requests[row].salt.up_to(at) == request.salt.up_to(at)
         )
         return max(places, default=0)
 
@@ -136,6 +136,7 @@ class Snapshots:
         if matched - start >= LEAST_GAIN and not near:
             ends.add(matched)
         ends.update(range(self._interval, job.prompt_length, self._interval))
+        ends = {request.block_around(end)[0] for end in ends}
         return sorted((end for end in ends if start < end < len(request.tokens)), reverse=True)
 
     def _mark(self, row: int, marks: list[int]) -> None:
@@ -169,6 +170,6 @@ class Snapshots:
         self.taken[digest] = self.taken.pop(digest, frozenset()) | {end}
         if len(self.taken) > self._limits.pages:
             self.taken.popitem(last=False)
-        for page, name in zip(pages, snapshot_names(tokens, digest, len(pages)), strict=True):
+        for page, name in zip(pages, snapshot_names(tokens, salt, digest, len(pages)), strict=True):
             kept.append(self._pool.publish(page, kept[-1], name, b""))
         return kept[1:]

@@ -15,14 +15,18 @@ class _Tenant:
     tokens: int = 0
     requests: list[Request] = field(default_factory=list)
 
+    @property
+    def ready(self) -> bool:
+        return bool(self.requests) and self.requests[0].ready
+
 
 def _is_new(request: Request) -> bool:
     """A preempted or resumed request, whose client is mid-answer, goes before any new one."""
     return request.cached_tokens is None and not request.job.resumed
 
 
-def _rank(request: Request) -> tuple[bool, int, int]:
-    return _is_new(request), request.job.priority, request.key
+def _rank(request: Request) -> tuple[bool, bool, int, int]:
+    return not request.ready, _is_new(request), request.job.priority, request.key
 
 
 def _turn(tenant: _Tenant) -> tuple[bool, bool, int]:
@@ -67,14 +71,20 @@ class WaitingQueue:
         bisect.insort(tenant.requests, request, key=_rank)
         self._count(tenant, request, 1)
 
+    def set_ready(self, request: Request, ready: bool) -> None:
+        requests = self._tenants[request.job.tenant].requests
+        requests.remove(request)
+        request.ready = ready
+        bisect.insort(requests, request, key=_rank)
+
     def heads(self) -> list[Request]:
         """Each tenant's next request, in the order of their turns."""
-        waiting = (tenant for tenant in self._tenants.values() if tenant.requests)
+        waiting = (tenant for tenant in self._tenants.values() if tenant.ready)
         return [tenant.requests[0] for tenant in sorted(waiting, key=_turn)]
 
     def first(self, but: Container[str]) -> Request | None:
         """The request whose turn it is, passing over some tenants."""
-        waiting = [t for name, t in self._tenants.items() if t.requests and name not in but]
+        waiting = [t for name, t in self._tenants.items() if t.ready and name not in but]
         if len(waiting) > 1:
             return min(waiting, key=_turn).requests[0]
         return waiting[0].requests[0] if waiting else None

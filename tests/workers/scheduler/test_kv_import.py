@@ -5,6 +5,7 @@ import numpy as np
 from trunkline.workers.scheduler.kv_import import KVImport
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.prefix import PrefixLookup
+from trunkline.workers.scheduler.salt import Salt
 from trunkline.workers.scheduler.scheduler import Scheduler
 
 TOKENS = np.arange(100, dtype=np.int32)  # six full pages
@@ -15,11 +16,12 @@ def scheduler_of(pages, windows=(None,)):
 
 
 def lookup(scheduler, tokens=TOKENS, salt=b""):
-    return PrefixLookup(scheduler.pool, scheduler.limits, tokens, salt, (), {})
+    return PrefixLookup(scheduler.pool, scheduler.limits, tokens, Salt(salt), (), {})
 
 
 def begin(scheduler, tokens=TOKENS):
-    return KVImport(scheduler, tokens, lookup(scheduler, tokens).longest(lambda _: True))
+    found = lookup(scheduler, tokens)
+    return KVImport(scheduler, found, found.longest(lambda _: True))
 
 
 def test_filled_pages_are_hits_and_the_others_go_back():

@@ -59,7 +59,7 @@ class HostTier(Feature):
         scheduler, lookup = self._scheduler, self._scheduler.lookup(request)
         if scheduler.spare_pages(request, lookup.longest()) < 0:
             return self._restore is not None  # the scheduler has no room for it either
-        hit = lookup.longest(self.slots.__contains__)
+        hit = lookup.longest(self.has)
         if not hit.missing:
             return False
         # An idle page may be the source of a copy for a request that this step has just admitted.
@@ -69,7 +69,7 @@ class HostTier(Feature):
             return False
         slots = self.slots.find(page.name for page in hit.missing)
         self.slots.hold(slots)  # from the pages that make room for them
-        kv_import = KVImport(scheduler, lookup.tokens, hit, protect=False)
+        kv_import = KVImport(scheduler, lookup, hit, protect=False)
         self._restore = kv_import, self._memory.load(kv_import.pages, slots)
         self.slots.release(slots)
         self._finish_restore(BRIEF_BYTES)
@@ -86,6 +86,9 @@ class HostTier(Feature):
 
     def report(self, load: Load) -> None:
         load.host_pages, load.host_hit_pages = len(self.slots), self._hit_pages
+
+    def has(self, name: bytes) -> bool:
+        return name in self.slots
 
     def save(self, pages: list[int], names: list[bytes]) -> None:
         """Copy those pages that host memory lacks. If they do not all fit, the last are kept."""

@@ -115,7 +115,7 @@ class KVFetcher(Feature):
             if transfer.first == names[0]:
                 transfer.requests.append(request)
                 return True
-        lease, kv_import = secrets.token_bytes(16), KVImport(scheduler, lookup.tokens, hit)
+        lease, kv_import = secrets.token_bytes(16), KVImport(scheduler, lookup, hit)
         self._transfers[lease] = _Transfer(kv_import, names[0], [request])
         senders = request.job.pages_from.splitlines()
         self._tasks.start(lease, Task(lease, kv_import.pages, names, senders))

@@ -71,7 +71,7 @@ class LateCopy:
 
 def values(request, tokens, group):
     weights = np.arange(1, len(tokens) + 1, dtype=np.int64) ** 2
-    return (weights * (tokens + 1)).cumsum() + zlib.crc32(request.salt) + group * 2**40
+    return (weights * (tokens + 1)).cumsum() + zlib.crc32(request.salt.seed) + group * 2**40
 
 
 def state_after(request, tokens, pages):
@@ -123,10 +123,11 @@ class Worker:
         hit = lookup.longest(lambda _: True)
         if self.scheduler.spare_pages(request, hit) < 0:
             return
-        kv_import = KVImport(self.scheduler, lookup.tokens, hit)
+        kv_import = KVImport(self.scheduler, lookup, hit)
         tokens, pages, states = request.tokens[: hit.tokens], self.scheduler.limits.state_pages, {}
         if hit.missing and pages:
-            names = snapshot_names(tokens, whole_pages_digest(tokens, request.salt), pages)
+            salt = request.salt
+            names = snapshot_names(tokens, salt, whole_pages_digest(tokens, salt), pages)
             states = dict(zip(names, state_after(request, tokens, pages), strict=True))
         for page, (group, place, name) in zip(kv_import.pages, hit.missing, strict=True):
             contents = values(request, tokens, 0 if group is SNAPSHOT else group.index)
