@@ -14,6 +14,7 @@ from trunkline.gateway.admission import Admission
 from trunkline.gateway.api import compatibility, health
 from trunkline.gateway.api.adapters import AdapterAdmin
 from trunkline.gateway.api.admin import Admin
+from trunkline.gateway.api.base.body import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES
 from trunkline.gateway.api.base.errors import anthropic_error, openai_error
 from trunkline.gateway.api.base.exchange import Exchange
 from trunkline.gateway.api.batches.routes import Batches
@@ -46,13 +47,14 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 class _App(Starlette):
     memory: Memory
+    max_body: int
 
     def build_middleware_stack(self) -> ASGIApp:
         """Starlette's own layers would each wrap every token's write."""
         return self._dispatch
 
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["memory"] = self.memory
+        scope["memory"], scope["max_body"] = self.memory, self.max_body
         try:
             await self.router(scope, receive, send)
         except HTTPException as miss:  # no such route, or not with this method
@@ -132,6 +134,7 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
     ]
     app = _App(routes=routes, lifespan=lifespan)
     app.memory = memory
+    app.max_body = MAX_BODY_BYTES_WITH_IMAGES if core.takes_images else MAX_BODY_BYTES
     app.state.pool = pool
     app.state.leases = leases
     return app

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import time
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ from trunkline.gateway.adapters.catalog import Catalog
 from trunkline.gateway.admission import Admission
 from trunkline.gateway.errors import ApiError
 from trunkline.gateway.generation import Generation
+from trunkline.gateway.images.loader import Picture, TooManyImageTokens
+from trunkline.gateway.images.vision import Vision
+from trunkline.gateway.limits.budget import Holding
 from trunkline.gateway.output.choice import Choice
 from trunkline.gateway.output.token_decoder import TokenDecoder
 from trunkline.gateway.pool.pool import Pool
@@ -30,6 +34,7 @@ from trunkline.gateway.sampling import (
     context_exceeded,
 )
 from trunkline.protocol.adapters import Adapter
+from trunkline.protocol.images import Image
 from trunkline.protocol.wire import Cancel, Job, WorkerInfo
 from trunkline.shared.adapters import base_names
 from trunkline.shared.metrics import Demand, GatewayMetrics
@@ -51,6 +56,7 @@ class _Work(NamedTuple):
     choice: Choice
     job: Job
     route: Route
+    pixels: dict[bytes, bytes]
 
 
 class Core:
@@ -75,7 +81,10 @@ class Core:
         self._patience = min(settings.pool.failover_timeout, _FIRST_WORKER_SECONDS)
         self._metrics = metrics
         self._admission = admission
-        self._prompts = PromptBuilder(files, settings)
+        self._vision = Vision(settings.media, files.folder, files.tokenizer)
+        self.takes_images = self._vision.loader is not None  # if its workers do too
+        self._image_memory: dict[Generation, Holding] = {}
+        self._prompts = PromptBuilder(files, settings, self._vision.processor)
         config = files.generation_config if settings.api.sampling_defaults == "model" else {}
         overrides = settings.api.override_generation_config or {}
         self._defaults = SamplingDefaults(config | overrides, self._prompts.eos_ids)
@@ -89,6 +98,7 @@ class Core:
 
     def close(self) -> None:
         self._prompts.close()
+        self._vision.close()
 
     async def start(self, request: Request) -> Generation:
         """Returns once workers have accepted every choice. The caller must close the result."""
@@ -119,7 +129,7 @@ class Core:
         check_options(request.options, info.vocab_size)
         _check_request(request, self.settings.top_logprobs)
         timeout = min(filter(None, (request.timeout, self.settings.request_timeout)), default=None)
-        generation = Generation(request, timeout, self._metrics, self._over, self._admission.close)
+        generation = Generation(request, timeout, self._metrics, self._over, self._closed)
         try:
             self._admission.open(generation)
         except ApiError:
@@ -131,6 +141,11 @@ class Core:
     def _over(self, generation: Generation) -> None:
         self._running.discard(generation)
         self._admission.over(generation)
+
+    def _closed(self, generation: Generation) -> None:
+        self._admission.close(generation)
+        if memory := self._image_memory.pop(generation, None):
+            memory.resize(0)
 
     def abort(self, tenant: str, name: str | None) -> None:
         """End the tenant's requests of that name, or all, on every gateway; not batches' lines."""
@@ -183,7 +198,12 @@ class Core:
         self.check_model(request.model)
         info = await self.limits()
         limit = max(2 * info.context_length, _MIN_COUNTED_TOKENS)
-        prompt = await self._build(request, request.prompts[0], info, limit)
+        memory = self._vision.holding(request)
+        try:
+            request, pictures = await self._measure(request, info, limit, memory)
+        finally:
+            memory.resize(0)
+        prompt = await self._build(request, request.prompts[0], info, limit, pictures)
         return prompt.ids().tolist()
 
     async def count_tokens(self, request: Request) -> int:
@@ -201,12 +221,12 @@ class Core:
         work = await self._prepare(generation, info)
         generation.check()
         self._admission.charge_prompts(generation)
-        generation.choices = [choice for choice, _, _ in work]
+        generation.choices = [one.choice for one in work]
         if generation.aborted:  # while its prompts were being prepared
             generation.abort()
             return
         if generation.request.answered:
-            await self._resume(generation, work[0].job, work[0].route)
+            await self._resume(generation, work[0])
             return
         if generation.request.options.prompt_logprobs:
             # The other choices then find the prompt cached, and their tokens follow its scores.
@@ -219,6 +239,10 @@ class Core:
         request, options = generation.request, generation.request.options
         salt = self._salt(request)
         work: list[_Work] = []
+        pictures: list[Picture] = []
+        if request.images:
+            memory = self._image_memory[generation] = self._vision.holding(request)
+            request, pictures = await self._measure(request, info, info.context_length, memory)
         for source in request.prompts:
             if work or options.n > _FEW_CHOICES:
                 await self._take_turn(request.caller)
@@ -227,7 +251,7 @@ class Core:
                 prompt = await self._build(plain, source, info, info.context_length)
                 prompt.plan = work[0].choice.prompt.plan
             else:
-                prompt = await self._build(request, source, info, info.context_length)
+                prompt = await self._build(request, source, info, info.context_length, pictures)
             field = _field(source)
             if not prompt.tokens:
                 raise ApiError(
@@ -235,7 +259,9 @@ class Core:
                 )
             generation.usage.prompt_tokens += len(prompt)
             route = Route(prompt.system_tokens, prompt.first_turn_tokens, request.prompt_cache_key)
-            for sampling in self._defaults.resolve(options, prompt, info, field):
+            samplings = [*self._defaults.resolve(options, prompt, info, field)]  # may refuse it
+            images, pixels = await self._decode(generation, prompt, pictures)
+            for sampling in samplings:
                 job = Job(
                     prompt.tokens,
                     len(prompt),
@@ -247,30 +273,33 @@ class Core:
                     adapter=request.adapter,
                     batch=request.caller.batch,
                     boundaries=prompt.boundaries,
+                    images=images,
                 )
                 stop_ids = sampling.stop_token_ids
                 choice = Choice(len(work), prompt, options, stop_ids, self.decoder, generation)
-                work.append(_Work(choice, job, route))
+                work.append(_Work(choice, job, route, pixels))
         return work
 
     async def _send(self, generation: Generation, work: list[_Work]) -> None:
-        for index, (choice, job, route) in enumerate(work):
+        for index, (choice, job, route, pixels) in enumerate(work):
             if index % _CHOICES_PER_TURN == _FEW_CHOICES:
                 await self._take_turn(generation.request.caller, _WORKER_PATIENCE)
             if generation.over:
                 return
-            choice.state = self.pool.submit(job, choice, route)
+            choice.state = self.pool.submit(job, choice, route, pixels)
 
-    async def _resume(self, generation: Generation, job: Job, route: Route) -> None:
+    async def _resume(self, generation: Generation, work: _Work) -> None:
         """Give out the events of the tokens so far again, then go on as after a failover."""
-        request, [choice] = generation.request, generation.choices
+        request, (choice, job, route, pixels) = generation.request, work
         choice.accepted()
         for count, token in enumerate(request.answered, 1):
             choice.token(token, None)
             if not count % _REPLAYED_PER_TURN:
                 await asyncio.sleep(0)
         if not choice.ended:
-            choice.state = self.pool.resume(job, choice, route, request.answered, request.weights)
+            choice.state = self.pool.resume(
+                job, choice, route, request.answered, request.weights, pixels
+            )
             if outcome := choice.state.outcome():
                 choice.state.end(outcome)
 
@@ -286,14 +315,52 @@ class Core:
                 await asyncio.sleep(_POLL_SECONDS)
                 patience -= _POLL_SECONDS
 
+    async def _measure(
+        self, request: Request, info: WorkerInfo, limit: int, memory: Holding
+    ) -> tuple[Request, list[Picture]]:
+        if not request.images:
+            return request, []
+        if not (info.images and (loader := self._vision.loader)):
+            return self._vision.without_images(request), []
+        try:
+            return request, await loader.measure(request, limit, memory)
+        except TooManyImageTokens:
+            problem = "The images alone take more than that; send fewer or smaller ones."
+            raise context_exceeded(
+                info.context_length, problem, _field(request.prompts[0])
+            ) from None
+
+    async def _decode(
+        self, generation: Generation, prompt: Prompt, pictures: list[Picture]
+    ) -> tuple[tuple[Image, ...], dict[bytes, bytes]]:
+        """A job's images, and their pixels by digest."""
+        if not (pictures and (loader := self._vision.loader)):
+            return (), {}
+        decoded = await loader.decode(generation.request, pictures, self._image_memory[generation])
+        images = tuple(
+            Image(decoded[k].digest, pictures[k].layout.shape, start, end)
+            for k, start, end in prompt.images
+        )
+        return images, {each.digest: each.rgb for each in decoded}
+
     async def _build(
-        self, request: Request, source: Conversation | str | list[int], info: WorkerInfo, limit: int
+        self,
+        request: Request,
+        source: Conversation | str | list[int],
+        info: WorkerInfo,
+        limit: int,
+        pictures: Sequence[Picture] = (),
     ) -> Prompt:
         if isinstance(source, list):
             check_ids("prompt", source, info.vocab_size)
         try:
             prompt = await self._prompts.build(
-                request, source, limit, self._salt(request), with_boundaries=info.recurrent
+                request,
+                source,
+                limit,
+                self._salt(request),
+                with_boundaries=info.recurrent,
+                layouts=[picture.layout for picture in pictures],
             )
         except TooManyTokens:
             problem = "The prompt is far longer than that; shorten it."

@@ -7,6 +7,8 @@ from msgspec import Struct
 from trunkline.protocol.adapters import Adapter
 
 CUSTOM_INPUT = "input"  # the one parameter of a custom tool, a string
+# In place of an image or a file that a tool returned. A 400 would end the agent's whole session.
+UNREADABLE = "[The tool returned an image or a file here, which this model cannot read.]"
 
 
 class InputGrammar(Struct, frozen=True):
@@ -51,6 +53,15 @@ class PastCall(Struct, frozen=True):
     id: str
     name: str
     arguments: str  # JSON text as the client sent it, possibly empty or malformed
+
+
+class ImageSource(Struct, frozen=True):
+    """An image as its client gave it. In the text, `images.marks` says where it stands."""
+
+    url: str  # http(s) or data; empty if the client gave neither
+    field: str  # the request field to name in an error
+    returned: bool = False  # by a tool
+    param: str | None = None  # of the error from a model that takes no images, if not `field`
 
 
 class Message(Struct, frozen=True):
@@ -153,6 +164,7 @@ class Request(Struct, frozen=True):
     max_tool_calls: int | None = None  # to tool servers
     lora_path: str | None = None  # SGLang's other way to name an adapter
     adapter: Adapter | None = None  # what those names meant when it started; the core sets it
+    images: tuple[ImageSource, ...] = ()  # of its one prompt
     # Of one choice that another gateway began:
     age: float = 0.0  # seconds, which count towards its deadline
     answered: tuple[int, ...] = ()  # the answer's tokens so far

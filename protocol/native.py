@@ -10,6 +10,7 @@ class GenerateBody(Struct):
 
     text: str | None = None
     input_ids: list[int] | None = None
+    image_data: Any = None  # a URL or base64, or a list of them
     rid: str | None = None
     stream: bool | None = None
     return_logprob: bool | None = None

@@ -95,6 +95,9 @@ class ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: Any = None  # a URL, or an object with one under `url`
+    image: Any = None  # likewise, as Qwen's examples have it
+    url: Any = None  # and transformers'
 
 
 class CalledFunction(Struct):

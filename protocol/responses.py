@@ -11,6 +11,8 @@ class Part(Struct, omit_defaults=True):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: Any = None  # once checked, text
+    detail: Any = None  # only repeated
 
 
 class Item(Struct, omit_defaults=True):

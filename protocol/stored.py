@@ -1,6 +1,7 @@
 """Responses and leases as stores hold them. Fields are only ever added, with defaults.
 
 A response's version 2 adds namespaces, and the calls of custom tools and of a client's tool search.
+Version 3 of its input adds images.
 """
 
 from typing import Any, Literal

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from trunkline.gateway.errors import ApiError
+from trunkline.gateway.images.marks import has_mark
 from trunkline.gateway.prompt.branches import QUESTION, Branches, learn_branches
 from trunkline.gateway.prompt.probes import PROBE_TOOLS, Render
 from trunkline.gateway.prompt.tokens import ID_BYTES, TokenCache
@@ -60,7 +61,9 @@ class BoundaryFinder:
         branches = await _once(self._branches, hash(msgspec.json.encode(shape)), learn)
         # By salt, as timing reveals a hit.
         key = hash((salt, msgspec.json.encode(first), time.time() // _FRESH_SECONDS))
-        places = [await _once(self._asked, key, count) - branches.question_tokens]
+        places = []
+        if not any(has_mark(message.content) for message in opening):  # whose tokens it lacks
+            places.append(await _once(self._asked, key, count) - branches.question_tokens)
         places += [branch.find(tokens) for branch in branches.later]
         if branches.before_loop and question_end:
             places.append(branches.before_loop.find_after(tokens, question_end))

@@ -2,17 +2,21 @@
 
 import asyncio
 from array import array
+from collections.abc import Sequence
 
 import msgspec
 from msgspec import Struct
 from tokenizers import Tokenizer
 
 from trunkline.gateway.errors import ApiError
+from trunkline.gateway.images.processors.base import Layout, Processor
 from trunkline.gateway.limits.threads import ThreadsByKey
 from trunkline.gateway.prompt.boundaries import BoundaryFinder
 from trunkline.gateway.prompt.escape import MARK, Escaper
 from trunkline.gateway.prompt.files import ModelFiles
 from trunkline.gateway.prompt.history import render
+from trunkline.gateway.prompt.placeholders import Placeholders, Span
+from trunkline.gateway.prompt.segments import Segments
 from trunkline.gateway.prompt.template import ChatTemplate
 from trunkline.gateway.prompt.tokens import ID_BYTES, TokenCache, refuse_hopeless
 from trunkline.gateway.request import Conversation, Request
@@ -34,6 +38,7 @@ class Prompt(Struct):
     system_tokens: int = 0  # through the system message and tools
     first_turn_tokens: int = 0  # through the first user message
     boundaries: tuple[int, ...] = ()  # as in a `Job`
+    images: tuple[Span, ...] = ()  # in order
 
     def __len__(self) -> int:
         return len(self.tokens) // ID_BYTES
@@ -43,13 +48,16 @@ class Prompt(Struct):
 
 
 class PromptBuilder:
-    def __init__(self, files: ModelFiles, settings: Settings) -> None:
+    def __init__(
+        self, files: ModelFiles, settings: Settings, processor: Processor | None = None
+    ) -> None:
         tokenizer = files.tokenizer
         self._threads = ThreadsByKey(2 * _THREADS, _THREADS, "prompt")
         self._renderers = FairThreads(_THREADS, 1, "render")  # more would only share the GIL
         self._escaper = Escaper(tokenizer) if settings.api.escape_special_tokens else None
         defaults = settings.api.default_chat_template_kwargs
-        self._template = ChatTemplate(files.templates, files.named_tokens, defaults)
+        self._template = ChatTemplate(files.templates, files.named_tokens, defaults, processor)
+        self._placeholders = processor and Placeholders(processor, tokenizer)
         source, sample = self._template.source, self._template.sample
         self._structure = Structure(settings.structure, source, tokenizer, defaults, sample)
         self.eos_ids = (*files.eos_ids, *self._structure.stop_ids)
@@ -71,8 +79,12 @@ class PromptBuilder:
         salt: bytes,
         *,
         with_boundaries: bool = False,
+        layouts: Sequence[Layout] = (),
     ) -> Prompt:
-        """Raises `TooManyTokens` for text far over `limit`. The caller checks the exact length."""
+        """Raises `TooManyTokens` for text far over `limit`. The caller checks the exact length.
+
+        `layouts` are those of the request's images.
+        """
         conversation = source if isinstance(source, Conversation) else None
         if conversation is not None:
             # A template may leave out much of a past answer: its reasoning.
@@ -87,27 +99,51 @@ class PromptBuilder:
             text, plan, adapted = self._render(request, source)
         if isinstance(source, list):
             return Prompt(array("i", source).tobytes(), plan)
+        cut = await self._tokenize(text, request, layouts, limit, salt, by_hand=not conversation)
         if isinstance(source, str):
-            tokens = await self.encode(text, limit, salt, request.options.add_special_tokens)
-            return Prompt(tokens, plan)
-        segments = self._cache.split(text)
-        pieces = await self._cache.encode(segments, limit, salt)
-        system, first_turn = _first_turn(source, segments, pieces)
-        prompt = Prompt(b"".join(pieces), plan, source.continue_final_message, system, first_turn)
+            return self._plain(cut, plan, request.options.add_special_tokens, with_boundaries)
+        tokens, continues = b"".join(cut.pieces), source.continue_final_message
+        prompt = Prompt(tokens, plan, continues, *cut.first_turn(source), images=cut.images)
         if with_boundaries and adapted and len(prompt) <= limit:
-            question_end = _last_question(source, segments, pieces)
-            prompt.boundaries = await self._boundaries.find(
-                adapted, prompt.tokens, question_end, salt, request.caller.share
+            found = await self._boundaries.find(
+                adapted, tokens, cut.last_question(source), salt, request.caller.share
             )
+            prompt.boundaries = _with_last_image(found, prompt)
         return prompt
 
-    async def encode(self, text: str, limit: int, salt: bytes, add_special: bool) -> bytes:
-        tokens = b"".join(await self._cache.encode(self._cache.split(text), limit, salt))
-        if not add_special:
-            return tokens
-        # A client that rendered the template itself has already written the BOS.
-        opening = b"" if tokens.startswith(self._opening) else self._opening
-        return opening + tokens + self._closing
+    async def _tokenize(
+        self,
+        text: str,
+        request: Request,
+        layouts: Sequence[Layout],
+        limit: int,
+        salt: bytes,
+        by_hand: bool,
+    ) -> Segments:
+        """A text `by_hand` has placeholders, and one from the template has marks."""
+        placeholders, places = self._placeholders if layouts else None, {}
+        if placeholders:
+            text = placeholders.marked(text, request.images) if by_hand else text
+            text, places = placeholders.opened(text, request.images, layouts)
+        texts = self._cache.split(text, places)
+        pieces = await self._cache.encode(texts, limit, salt)
+        spans = placeholders.fill(texts, pieces, places, layouts) if placeholders else ()
+        return Segments(texts, pieces, spans)
+
+    def _plain(
+        self, cut: Segments, plan: AnswerPlan, add_special: bool, with_boundaries: bool
+    ) -> Prompt:
+        prompt = Prompt(b"".join(cut.pieces), plan, images=cut.images)
+        if add_special:
+            # A client that rendered the template itself has already written the BOS.
+            opening = b"" if prompt.tokens.startswith(self._opening) else self._opening
+            prompt.tokens, moved = opening + prompt.tokens + self._closing, len(opening) // ID_BYTES
+            prompt.images = tuple(
+                Span(k, start + moved, end + moved) for k, start, end in cut.images
+            )
+        if with_boundaries and prompt.images:
+            prompt.boundaries = _with_last_image((len(prompt) - 1,), prompt)
+        return prompt
 
     def _render(
         self, request: Request, source: Conversation | str | list[int]
@@ -138,30 +174,10 @@ def _is_large(request: Request, source: Conversation | None) -> bool:
     return len(msgspec.json.encode(parts)) > _INLINE_SCHEMA_BYTES
 
 
-def _first_turn(
-    conversation: Conversation, segments: list[str], pieces: list[bytes]
-) -> tuple[int, int]:
-    """The token counts before and through the segment that ends with the first user message."""
-    question = next((m.content.strip() for m in conversation.messages if m.role == "user"), "")
-    # The template's own preamble is no sign that two requests belong together.
-    has_system = bool(conversation.tools) or conversation.messages[0].role != "user"
-    before = 0
-    for segment, piece in zip(segments, pieces, strict=True):
-        through = before + len(piece) // ID_BYTES
-        if question and segment.rstrip().endswith(question):
-            return before if has_system else 0, through
-        before = through
-    return 0, 0
-
-
-def _last_question(conversation: Conversation, segments: list[str], pieces: list[bytes]) -> int:
-    """The token count through the segment that ends with the last user message."""
-    asked = (m.content.strip() for m in reversed(conversation.messages) if m.role == "user")
-    if question := next(asked, ""):
-        for count in range(len(segments), 0, -1):
-            if segments[count - 1].rstrip().endswith(question):
-                return sum(map(len, pieces[:count])) // ID_BYTES
-    return 0
+def _with_last_image(boundaries: tuple[int, ...], prompt: Prompt) -> tuple[int, ...]:
+    """Another question about the same images parts from this prompt just after them."""
+    ends = [span.end for span in prompt.images[-1:] if span.end < len(prompt)]
+    return tuple(sorted({*boundaries, *ends}))
 
 
 def _added_around_text(tokenizer: Tokenizer) -> tuple[bytes, bytes]:

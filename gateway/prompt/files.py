@@ -17,6 +17,7 @@ class ModelFiles:
     named_tokens: dict[str, str]  # "bos_token" and its kin, which templates use
     generation_config: dict[str, Any]
     eos_ids: tuple[int, ...]
+    folder: Path | None = None
 
 
 def read_model_files(model_folder: str, chat_template: str | None = None) -> ModelFiles:
@@ -40,7 +41,7 @@ def read_model_files(model_folder: str, chat_template: str | None = None) -> Mod
         if ids is not None:
             eos.update(ids if isinstance(ids, list) else [ids])
     templates = _override(chat_template) if chat_template else _templates(folder, config)
-    return ModelFiles(tokenizer, templates, named, generation, tuple(sorted(eos)))
+    return ModelFiles(tokenizer, templates, named, generation, tuple(sorted(eos)), folder)
 
 
 def _read_tokenizer(path: Path) -> Tokenizer:

@@ -8,10 +8,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from trunkline.gateway.errors import ApiError
+from trunkline.gateway.images.marks import mark as image_mark
 from trunkline.gateway.request import Conversation, Message, PastCall, Tool
 
 ID_LENGTH = 9  # Mistral's templates refuse any other call id
 _MARK = re.compile(r"probe\d+x")
+_ROLES = "system", "developer", "user", "assistant", "tool"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
 PROBE_TOOLS = (Tool("probe_tool", "A tool", _PARAMETERS | {"required": ["key"]}),)
 _BARE_TOOLS = Tool("probe_tool"), Tool("probe_tool", "A tool", {"type": "object"})
@@ -31,6 +33,8 @@ class Notation(Struct, frozen=True):
     null_content: bool = False  # it writes calls only beside null content
     whole_tools: bool = False  # it needs a tool's description and properties, even if empty
     default_text: bool = False  # it needs the `default` beside an `enum` or a `oneOf` as text
+    only_parts: bool = False  # it needs even plain text as a list of parts
+    image_roles: frozenset[str] = frozenset()  # in which it writes an image's part
 
 
 class Capabilities(Struct, frozen=True):
@@ -84,7 +88,9 @@ def keeps_all(render: Render, conversation: Conversation) -> bool:
     )
 
 
-def learn_notation(render: Callable[[Notation], Render], base: Conversation) -> Notation:
+def learn_notation(
+    render: Callable[[Notation], Render], base: Conversation, *, with_images: bool
+) -> Notation:
     """`base` has the tools and the template's variables."""
 
     def text(notation: Notation, *messages: Message) -> str:
@@ -104,10 +110,24 @@ def learn_notation(render: Callable[[Notation], Render], base: Conversation) -> 
 
     def opened_by(role: str) -> str:
         opening = replace(_SYSTEM, role=role, content="probe0x")
-        return text(Notation(developer=True), opening, _USER).replace(role, "")
+        return text(Notation(developer=True, only_parts=parts), opening, _USER).replace(role, "")
 
+    def shows_image(role: str) -> bool:
+        shown = f"probe0x{image_mark(0)}probe1x"
+        histories = {
+            "user": (Message("user", shown),),
+            "assistant": (_USER, Message("assistant", shown), _USER),
+            "tool": (_USER, _CALL, replace(_RESULT, content=shown)),
+        }
+        history = histories.get(role, (replace(_SYSTEM, role=role, content=shown), _USER))
+        trial = replace(notation, developer=True, image_roles=frozenset({role}))
+        return bool(re.search(f"(?s)probe0x.*{image_mark(0)}.*probe1x", text(trial, *history)))
+
+    said = Message("user", "probe0x")
+    parts = "probe0x" not in text(Notation(), said)
+    parts = parts and "probe0x" in text(Notation(only_parts=True), said)
     candidates = [
-        Notation(argument_text=as_text, null_content=null)
+        Notation(argument_text=as_text, null_content=null, only_parts=parts)
         for null in (False, True)
         for as_text in (False, True)
     ]
@@ -116,6 +136,7 @@ def learn_notation(render: Callable[[Notation], Render], base: Conversation) -> 
     instructed = opened_by("developer")
     return replace(
         notation,
+        image_roles=frozenset(filter(shows_image, _ROLES if with_images else ())),
         whole_tools=any(map(refuses, _BARE_TOOLS)),
         default_text=refuses(replace(PROBE_TOOLS[0], parameters=_PARAMETERS | _NUMBER_DEFAULT)),
         developer="probe0x" in instructed and instructed != opened_by("stranger"),

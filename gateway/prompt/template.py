@@ -11,6 +11,8 @@ from jinja2.runtime import Context
 from msgspec.structs import replace
 
 from trunkline.gateway.errors import ApiError
+from trunkline.gateway.images.marks import HIDDEN, MARKED_PART, has_mark, without_marks
+from trunkline.gateway.images.processors.base import Processor
 from trunkline.gateway.prompt.arguments import whole_object
 from trunkline.gateway.prompt.probes import (
     PROBE_TOOLS,
@@ -35,9 +37,11 @@ class ChatTemplate:
         sources: dict[str, str],
         named_tokens: dict[str, str],
         defaults: dict[str, Any] | None = None,
+        processor: Processor | None = None,
     ) -> None:
         """`defaults` are the operator's values of the template's variables."""
         sandbox = Sandbox()
+        self._processor = processor
         self._variables = {**sandbox.globals, **named_tokens}
         used = {name: sources[name] for name in ("default", "tool_use") if name in sources}
         try:
@@ -53,7 +57,9 @@ class ChatTemplate:
         self._capabilities: dict[bool, Capabilities] = {}
         for tools in ((), PROBE_TOOLS):
             base = Conversation((), tools, template_kwargs=defaults or {})
-            self._notations[bool(tools)] = learn_notation(lambda n: partial(self._render, n), base)
+            self._notations[bool(tools)] = learn_notation(
+                lambda n: partial(self._render, n), base, with_images=processor is not None
+            )
             self._capabilities[bool(tools)] = learn_capabilities(self.render, base)
         self.sample = sample_with_tools(self.render, base)
 
@@ -61,6 +67,7 @@ class ChatTemplate:
         return self._capabilities[bool(conversation.tools)]
 
     def render(self, conversation: Conversation) -> str:
+        """Each image's mark stands where the template has put its placeholder."""
         return self._render(self._notations[bool(conversation.tools)], conversation)
 
     def _render(self, notation: Notation, conversation: Conversation) -> str:
@@ -75,6 +82,10 @@ class ChatTemplate:
         continues = conversation.continue_final_message
         if continues:
             messages[-1]["content"] = f"{conversation.messages[-1].content}{_CUT_HERE} "
+        processor = self._processor
+        if processor and not any(has_mark(each.content) for each in conversation.messages):
+            processor = None
+        marks = _divide(messages, notation, processor) if processor or notation.only_parts else []
         variables = {
             **self._variables,
             "documents": None,
@@ -83,7 +94,12 @@ class ChatTemplate:
             "tools": [_tool(tool, notation) for tool in conversation.tools] or None,
             "add_generation_prompt": conversation.add_generation_prompt and not continues,
         }
-        text = _run(self._choose(conversation), variables)
+        template = self._choose(conversation)
+        if processor:
+            given = ["messages", "tools", *conversation.template_kwargs]
+            text = _run_with_images(template, variables, given, processor.placeholder, marks)
+        else:
+            text = _run(template, variables)
         return _cut(text) if continues else text
 
     def _choose(self, conversation: Conversation) -> Template:
@@ -113,6 +129,65 @@ def _message(message: Message, notation: Notation) -> dict[str, Any]:
     if message.name is not None:
         fields["name"] = message.name
     return fields
+
+
+def _divide(
+    messages: list[dict[str, Any]], notation: Notation, processor: Processor | None
+) -> list[str]:
+    """Make parts of each content that needs them. Returns the marks of the images among those.
+
+    Where a template would drop or refuse an image's part, the image stays in the text.
+    """
+    marks: list[str] = []
+    for message in messages:
+        if (content := message["content"]) is None:
+            continue
+        first, *rest = MARKED_PART.split(content) if processor else [content]
+        images = list(zip(rest[::2], rest[1::2], strict=True))  # each with the text after it
+        if images and message["role"] in notation.image_roles:
+            parts = [{"type": "text", "text": first}]
+            for mark, text in images:
+                parts += {"type": "image"}, {"type": "text", "text": text}
+                marks.append(mark)
+            message["content"] = [part for part in parts if part.get("text") != ""]
+        else:
+            before, after = processor.around if processor else ("", "")
+            text = first + "".join(before + mark + after + text for mark, text in images)
+            message["content"] = [{"type": "text", "text": text}] if notation.only_parts else text
+    return marks
+
+
+def _run_with_images(
+    template: Template,
+    variables: dict[str, Any],
+    given: list[str],
+    placeholder: str,
+    marks: list[str],
+) -> str:
+    """With those in the `given` variables hidden, each placeholder is the template's own."""
+
+    def hide(value: Any) -> Any:
+        if isinstance(value, str):
+            return value.replace(placeholder, HIDDEN)
+        if isinstance(value, list):
+            return [hide(item) for item in value]
+        if isinstance(value, dict):
+            return {hide(key): hide(item) for key, item in value.items()}
+        return value
+
+    try:
+        hidden = variables | {name: hide(variables[name]) for name in given}
+    except RecursionError:
+        raise ApiError("A past call's arguments are nested too deeply.", param="messages") from None
+    first, *rest = _run(template, hidden).split(placeholder)
+    if len(rest) != len(marks):
+        raise ApiError(
+            f"The model's chat template wrote {placeholder} {len(rest):,} times for "
+            f"{len(marks):,} images.",
+            param="messages",
+        )
+    text = first + "".join(mark + after for mark, after in zip(marks, rest, strict=True))
+    return text.replace(HIDDEN, placeholder)
 
 
 def _call(call: PastCall, notation: Notation) -> dict[str, Any]:
@@ -165,7 +240,7 @@ def _run(template: Template, variables: dict[str, Any]) -> str:
         return "".join(template.root_render_func(context))
     except Exception as error:  # a template is a program, and may fail in any way
         raise ApiError(
-            f"The model's chat template refused these messages: {str(error)[:500]}",
+            f"The model's chat template refused these messages: {without_marks(str(error))[:500]}",
             param="messages",
         ) from None
 

@@ -10,8 +10,9 @@ import os
 import re
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterable
 from concurrent.futures import Executor
-from itertools import islice
+from itertools import islice, pairwise
 
 from tokenizers import Tokenizer
 
@@ -57,14 +58,10 @@ class TokenCache:
         self._running: dict[_Key, asyncio.Future[dict[str, bytes]]] = {}
         self.size = 0  # bytes
 
-    def split(self, text: str) -> list[str]:
-        segments, start = [], 0
-        for match in islice(self._cuts.finditer(text, 0, _MAX_SEARCHED_CHARACTERS), _MAX_SEGMENTS):
-            if at := match.start():
-                segments.append(text[start:at])
-                start = at
-        segments.append(text[start:])
-        return segments
+    def split(self, text: str, also_at: Iterable[int] = ()) -> list[str]:
+        matches = islice(self._cuts.finditer(text, 0, _MAX_SEARCHED_CHARACTERS), _MAX_SEGMENTS)
+        starts = sorted({0, *[match.start() for match in matches], *also_at})
+        return [text[start:end] for start, end in pairwise([*starts, len(text)])]
 
     async def encode(self, segments: list[str], limit: int, salt: bytes = b"") -> list[bytes]:
         """Each segment's packed ids. Entries are kept apart by `salt`, as timing reveals a hit."""

@@ -16,6 +16,7 @@ from trunkline.gateway.errors import ApiError
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_BYTES_WITH_IMAGES = 48 * 2**20
 MAX_DEPTH = 128
 MAX_ITEMS = 1_100_000  # a prompt of 2**20 token ids fits
 MAX_KEYS = 250_000  # a key costs the parser far more than a number

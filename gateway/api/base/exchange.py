@@ -62,6 +62,7 @@ class Exchange:
         self.scope = scope
         self.caller: Caller = scope["caller"]
         self.repeatable = True  # False once the request may have had an effect elsewhere
+        self.max_body: int = scope.get("max_body", MAX_BODY_BYTES)  # bytes
         self._receive = receive
         self._send = send
         self._body = b""
@@ -238,7 +239,7 @@ class Exchange:
         """False if the client left first."""
         chunks: list[bytes] = []
         declared, size, values, more = self.declared_bytes, 0, 0, True
-        while (expected := max(size, declared)) <= MAX_BODY_BYTES:
+        while (expected := max(size, declared)) <= self.max_body:
             self.hold(expected + _VALUE_BYTES * min(values, MAX_ITEMS))
             if not more:
                 self._body = b"".join(chunks)
@@ -249,7 +250,7 @@ class Exchange:
             chunks.append(chunk := message.get("body", b""))
             size, more = size + len(chunk), message.get("more_body", False)
             values += chunk.count(b",") if self._holding else 0
-        raise ApiError(f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413)
+        raise ApiError(f"The request body is larger than {self.max_body >> 20} MiB.", status=413)
 
     async def _receive_soon(self) -> Message:
         try:

@@ -12,9 +12,6 @@ from trunkline.gateway.structure.calls.prompting import describe_tool
 
 log = logging.getLogger(__name__)
 
-# In place of an image or a file that a tool returned. A 400 would end the agent's whole session.
-UNREADABLE = "[The tool returned an image or a file here. This model reads only text.]"
-
 _BEFORE_INPUT = re.compile(r'[^:]*:\s*"')
 _WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]++|\\u[0-9a-fA-F]{4}|\\[^u])*+')
 _SYNTAXES = {"lark": "Lark grammar", "regex": "regular expression"}

@@ -8,14 +8,18 @@ from msgspec.structs import replace
 from trunkline.gateway.api.base.body import convert, refuse_unsupported
 from trunkline.gateway.api.base.errors import required, unsupported_type
 from trunkline.gateway.api.base.fields import base_request
-from trunkline.gateway.api.base.tools import UNREADABLE, note_left_out
+from trunkline.gateway.api.base.media import url_of
+from trunkline.gateway.api.base.tools import note_left_out
 from trunkline.gateway.api.base.turns import Turns
 from trunkline.gateway.api.messages.tools import MessagesTools
 from trunkline.gateway.errors import ApiError
+from trunkline.gateway.images.marks import ImageSources
 from trunkline.gateway.request import (
+    UNREADABLE,
     Caller,
     Conversation,
     Format,
+    ImageSource,
     Message,
     PastCall,
     Reasoning,
@@ -30,7 +34,7 @@ FIELD_NAMES = {
     "thinking_budget": "thinking.budget_tokens",
 }
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"container": (), "mcp_servers": ([],)}
-_ONLY_TEXT = "text, thinking and tool blocks only: no images or documents"
+_BLOCKS = "text, thinking and tool blocks, and images in messages: no documents, video or audio"
 # Claude Code opens its system prompt with this line, which differs in each request and would
 # keep everything after it out of the prefix cache.
 _BILLING_LINE = "x-anthropic-billing-header:"
@@ -44,19 +48,20 @@ def read_request(fields: dict[str, Any], caller: Caller) -> tuple[MessagesBody, 
     stop = (*(body.stop_sequences or ()), *request.options.stop)
     options = replace(request.options, stop=stop, fit_context=True)
     tools = MessagesTools(body.tools or [], body.tool_choice)
-    conversation = _conversation(body, tools)
+    images = ImageSources()
+    conversation = _conversation(body, tools, images)
     note_left_out(tools.left_out.values(), caller)
-    return body, replace(request, prompts=(conversation,), options=options)
+    return body, replace(request, prompts=(conversation,), options=options, images=tuple(images))
 
 
-def _conversation(body: MessagesBody, tools: MessagesTools) -> Conversation:
+def _conversation(body: MessagesBody, tools: MessagesTools, images: ImageSources) -> Conversation:
     turns = Turns()
     for k, block in enumerate(_blocks(body.system)):
         text = _text(block, f"system[{k}]")
         if text and ("\n" in text or not text.startswith(_BILLING_LINE)):
             turns.say("system", text)
     for k, turn in enumerate(body.messages):
-        _add(turns, tools, turn, f"messages[{k}].content")
+        _add(turns, tools, images, turn, f"messages[{k}].content")
     messages = turns.messages()
     if messages and messages[-1] == Message("assistant"):  # an empty prefill
         messages = messages[:-1]
@@ -72,7 +77,7 @@ def _conversation(body: MessagesBody, tools: MessagesTools) -> Conversation:
     )
 
 
-def _add(turns: Turns, tools: MessagesTools, turn: Turn, field: str) -> None:
+def _add(turns: Turns, tools: MessagesTools, images: ImageSources, turn: Turn, field: str) -> None:
     for k, block in enumerate(_blocks(turn.content) or _blocks("")):
         at = f"{field}[{k}]"
         match turn.role, block.type:
@@ -86,11 +91,13 @@ def _add(turns: Turns, tools: MessagesTools, turn: Turn, field: str) -> None:
                 turns.call(PastCall(call_id, name, arguments))
             case "user", "tool_result":
                 call_id = required(block.tool_use_id, f"{at}.tool_use_id")
-                turns.answer(call_id, _result(block, tools, f"{at}.content"), at)
+                turns.answer(call_id, _result(block, tools, images, f"{at}.content"), at)
             case "system" | "user", "tool_addition" | "tool_removal":
                 turns.say(turn.role, tools.change(block, at))
             case "system" | "user", "tool_reference":
-                turns.say(turn.role, _result_part(block, tools, at))
+                turns.say(turn.role, _result_part(block, tools, images, at))
+            case _, "image":
+                turns.say(turn.role, images.add(ImageSource(_image_url(block), at)))
             case _, "thinking" | "redacted_thinking" | "tool_use" | "tool_result":
                 problem = f"A {turn.role} message cannot hold the {block.type} block `{at}`."
                 raise ApiError(problem, param=at)
@@ -98,22 +105,32 @@ def _add(turns: Turns, tools: MessagesTools, turn: Turn, field: str) -> None:
                 turns.say(turn.role, _text(block, at))
 
 
-def _result(block: ContentBlock, tools: MessagesTools, at: str) -> str:
+def _result(block: ContentBlock, tools: MessagesTools, images: ImageSources, at: str) -> str:
     content = block.content
     if not isinstance(content, str):
         blocks = convert(content or [], list[ContentBlock], at)
-        content = "\n".join(_result_part(b, tools, f"{at}[{k}]") for k, b in enumerate(blocks))
+        texts = [_result_part(b, tools, images, f"{at}[{k}]") for k, b in enumerate(blocks)]
+        content = "\n".join(texts)
     failed = block.is_error or block.status == "failed"
     return f"Error: {content}" if failed else content  # templates have no such flag
 
 
-def _result_part(block: ContentBlock, tools: MessagesTools, at: str) -> str:
+def _result_part(block: ContentBlock, tools: MessagesTools, images: ImageSources, at: str) -> str:
     match block.type, block.source:
         case "tool_reference", _:
             return tools.load(required(block.tool_name, f"{at}.tool_name"))
+        case "image", _ if url := _image_url(block):
+            return images.add(ImageSource(url, at, returned=True))
         case ("image", _) | ("document", {"type": "base64" | "url" | "file"}):
             return UNREADABLE
     return _text(block, at)
+
+
+def _image_url(block: ContentBlock) -> str:
+    match block.source:
+        case {"data": str(data)}:
+            return f"data:;base64,{data}"
+    return url_of(block.source)
 
 
 def _blocks(content: str | list[ContentBlock] | None) -> list[ContentBlock]:
@@ -122,7 +139,7 @@ def _blocks(content: str | list[ContentBlock] | None) -> list[ContentBlock]:
 
 def _text(block: ContentBlock, at: str) -> str:
     if block.type != "text":
-        raise unsupported_type(block.type, at, _ONLY_TEXT)
+        raise unsupported_type(block.type, at, _BLOCKS)
     return required(block.text, f"{at}.text")
 
 

@@ -6,16 +6,16 @@ from msgspec.structs import replace
 
 from trunkline.gateway.api.base.body import convert, refuse_unsupported
 from trunkline.gateway.api.base.fields import UNSUPPORTED, to_options, to_request
+from trunkline.gateway.api.base.media import url_of
 from trunkline.gateway.core import MAX_CHOICES
 from trunkline.gateway.errors import ApiError
-from trunkline.gateway.request import Caller, Reasoning, Request
+from trunkline.gateway.request import Caller, ImageSource, Reasoning, Request
 from trunkline.protocol.native import GenerateBody, NativeSampling
 from trunkline.protocol.openai import GenerationBody
 
 _UNSUPPORTED = UNSUPPORTED | {
     "audio_data": ([],),
     "bootstrap_host": (),
-    "image_data": ([],),
     "input_embeds": (),
     "return_routed_experts": (False,),
     "token_ids_logprob": ([],),
@@ -60,7 +60,7 @@ def _share(fields: dict[str, Any], index: int, count: int) -> dict[str, Any]:
         name: fields.get(name) for name in (*GenerateBody.__struct_fields__, "sampling_params")
     }
     for name, value in share.items():
-        if isinstance(value, list) and name != "stream":
+        if isinstance(value, list) and name != "stream" and (value or name != "image_data"):
             if len(value) != count:
                 raise ApiError(f"`{name}` has {len(value)} values for {count} prompts.", param=name)
             share[name] = value[index]
@@ -101,4 +101,19 @@ def _prompt(fields: dict[str, Any], base: Request, name: str) -> tuple[GenerateB
         cache_salt=body.cache_salt or body.extra_key,
         timeout=body.timeout,
         lora_path=body.lora_path or base.lora_path,
+        images=_images(body),
+    )
+
+
+def _images(body: GenerateBody) -> tuple[ImageSource, ...]:
+    given = body.image_data
+    if given is None or given == []:
+        return ()
+    if body.text is None:
+        raise ApiError("`image_data` needs `text`, not `input_ids`.", param="image_data")
+    if not isinstance(given, list):
+        return (ImageSource(url_of(given), "image_data"),)
+    return tuple(
+        ImageSource(url_of(each), f"image_data[{k}]", param="image_data")
+        for k, each in enumerate(given)
     )

@@ -3,6 +3,7 @@
 from typing import Any
 
 import orjson
+from msgspec.structs import replace
 
 from trunkline.gateway.api.base.body import convert, refuse_unsupported
 from trunkline.gateway.api.base.exchange import Exchange
@@ -31,6 +32,7 @@ from trunkline.gateway.events import (
     Thought,
     TokenLogprob,
 )
+from trunkline.gateway.images.marks import ImageSources
 from trunkline.gateway.request import Caller, Request
 from trunkline.gateway.sampling import check_range
 from trunkline.protocol.openai import ChatBody
@@ -75,8 +77,13 @@ def read_request(fields: dict[str, Any], caller: Caller) -> tuple[ChatBody, Requ
     if body.top_logprobs and not body.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
     options = to_options(body, (body.top_logprobs or 0) if body.logprobs else None)
-    prompts, reasoning = (to_conversation(body),), to_reasoning(body)
-    return body, to_request(body, prompts, caller, options, reasoning, new_id("chatcmpl"))
+    images = ImageSources()
+    prompts, reasoning = (to_conversation(body, images),), to_reasoning(body)
+    request = to_request(body, prompts, caller, options, reasoning, new_id("chatcmpl"))
+    if images:
+        refuse_unsupported(fields, {"mm_processor_kwargs": ({},)})
+        request = replace(request, images=tuple(images))
+    return body, request
 
 
 class _Stream:

@@ -3,10 +3,19 @@
 import json
 
 from trunkline.gateway.api.base.errors import required
-from trunkline.gateway.api.base.tools import UNREADABLE, custom_call, custom_tool
+from trunkline.gateway.api.base.media import (
+    IMAGE_PARTS,
+    OTHER_MEDIA_PARTS,
+    unsupported_part,
+    url_of,
+)
+from trunkline.gateway.api.base.tools import custom_call, custom_tool
 from trunkline.gateway.errors import ApiError
+from trunkline.gateway.images.marks import ImageSources
 from trunkline.gateway.request import (
+    UNREADABLE,
     Conversation,
+    ImageSource,
     InputGrammar,
     Message,
     PastCall,
@@ -24,10 +33,10 @@ from trunkline.protocol.openai import (
 )
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_MEDIA_PARTS = ("image_url", "input_image", "image", "input_audio", "file")
 
 
-def to_conversation(body: ChatBody) -> Conversation:
+def to_conversation(body: ChatBody, images: ImageSources) -> Conversation:
+    """Adds its images to `images`."""
     if body.continue_final_message and body.add_generation_prompt:
         raise ApiError(
             "`continue_final_message` and `add_generation_prompt` cannot both be true.",
@@ -37,7 +46,7 @@ def to_conversation(body: ChatBody) -> Conversation:
     if body.documents is not None:
         kwargs = {**kwargs, "documents": body.documents}
     return Conversation(
-        tuple([_message(message, k) for k, message in enumerate(body.messages)]),
+        tuple([_message(message, k, images) for k, message in enumerate(body.messages)]),
         _tools(body.tools or [], "tools"),
         _tool_choice(body),
         kwargs,
@@ -57,11 +66,12 @@ def to_reasoning(body: ChatBody) -> Reasoning:
     return Reasoning(effort, budget)
 
 
-def _message(message: ChatMessage, position: int) -> Message:
+def _message(message: ChatMessage, position: int, images: ImageSources) -> Message:
     content, role = message.content, message.role
     if isinstance(content, list):
         field = f"messages[{position}].content"
-        content = "\n".join([_part_text(part, role, field) for part in content])
+        texts = [_part_text(part, role, field, k, images) for k, part in enumerate(content)]
+        content = "\n".join(texts)
     elif content is None and role == "user":
         required(content, f"messages[{position}].content")
     reasoning = message.reasoning_content
@@ -75,19 +85,19 @@ def _message(message: ChatMessage, position: int) -> Message:
     )
 
 
-def _part_text(part: ContentPart | str, role: str, field: str) -> str:
+def _part_text(part: ContentPart | str, role: str, field: str, k: int, images: ImageSources) -> str:
     if isinstance(part, str):
         return part
     if part.type == "refusal":
         return part.refusal or ""
-    if part.type in _MEDIA_PARTS and role == "tool":
+    if part.type in IMAGE_PARTS:
+        url = url_of(part.image_url or part.image or part.url)
+        if url or role != "tool":
+            return images.add(ImageSource(url, f"{field}[{k}]", role == "tool", field))
+    if part.type in (*IMAGE_PARTS, *OTHER_MEDIA_PARTS) and role == "tool":
         return UNREADABLE
     if part.type not in _TEXT_PARTS:
-        raise ApiError(
-            f"`{field}` has a part of type {part.type[:50]!r}. This server takes text only: no "
-            "images, audio or files.",
-            param=field,
-        )
+        raise unsupported_part(part.type, f"{field}[{k}]", field)
     if part.text is None:
         raise ApiError(f"`{field}` has a text part without `text`.", param=field)
     return part.text

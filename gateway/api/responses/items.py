@@ -8,13 +8,15 @@ import msgspec
 from msgspec.structs import replace
 
 from trunkline.gateway.api.base.errors import required, unsupported_type
-from trunkline.gateway.api.base.tools import UNREADABLE, announcement, custom_call
+from trunkline.gateway.api.base.media import OTHER_MEDIA_PARTS, unsupported_part, url_of
+from trunkline.gateway.api.base.tools import announcement, custom_call
 from trunkline.gateway.api.base.turns import Turns
 from trunkline.gateway.api.responses.server_tools import arguments_text, past_call
 from trunkline.gateway.api.responses.tools import SEARCH, ResponsesTools, flat_name
 from trunkline.gateway.errors import ApiError
+from trunkline.gateway.images.marks import ImageSources
 from trunkline.gateway.prompt.builder import MAX_MESSAGES
-from trunkline.gateway.request import Message, PastCall
+from trunkline.gateway.request import UNREADABLE, ImageSource, Message, PastCall
 from trunkline.protocol.responses import Item, Part
 
 SERVER_ITEMS = {
@@ -38,20 +40,24 @@ ID_PREFIXES = {
 CLIENT_CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 TOOL_ITEMS = ("additional_tools", "tool_search_output")  # these declare tools
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
-_MEDIA_PARTS = ("input_image", "input_file", "input_audio")
+_IMAGE = "input_image"
+_IMAGE_PLACES = {("content", "message"), *(("output", kind) for kind in _OUTPUTS)}
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 
 
-def check_items(given: str | list[Item] | None) -> list[Item]:
-    """The items of `input`, each with its type and the fields that the type needs."""
+def check_items(given: str | list[Item] | None, *, sees: bool = False) -> list[Item]:
+    """The items of `input`, each with its type and the fields that the type needs.
+
+    Unless the model `sees`, a tool's images are dropped here, and so are never stored.
+    """
     if isinstance(given, str):
         return [Item("message", role="user", content=given)]
     if given and len(given) > MAX_MESSAGES:
         raise ApiError(f"`input` may hold at most {MAX_MESSAGES:,} items.", param="input")
-    return [_check(item, f"input[{k}]") for k, item in enumerate(given or ())]
+    return [_check(item, f"input[{k}]", sees) for k, item in enumerate(given or ())]
 
 
-def _check(item: Item, at: str) -> Item:
+def _check(item: Item, at: str, sees: bool) -> Item:
     kind = item.type or ("item_reference" if item.id and not item.role else "message")
     match kind:
         case "message":
@@ -64,9 +70,7 @@ def _check(item: Item, at: str) -> Item:
         case _ if kind in _OUTPUTS:
             required(item.call_id, f"{at}.call_id")
             if isinstance(item.output, list):
-                stand_in = Part("input_text", UNREADABLE)
-                output = [stand_in if part.type in _MEDIA_PARTS else part for part in item.output]
-                item = replace(item, output=output)
+                item = replace(item, output=[_returned(part, sees) for part in item.output])
         case _ if kind in TOOL_ITEMS:
             required(item.tools, f"{at}.tools")
         case "item_reference":
@@ -82,20 +86,45 @@ def _check(item: Item, at: str) -> Item:
         ("output", item.output),
     ):
         for k, part in enumerate(parts if isinstance(parts, list) else ()):
-            if part.type not in _TEXT_PARTS:
-                only = "text only: no images, audio or files"
-                raise unsupported_type(part.type, f"{at}.{field}[{k}]", only)
-            if part.type != "refusal":
+            if part.type == _IMAGE and (field, kind) in _IMAGE_PLACES:
+                part.image_url = url_of(part.image_url)
+            elif part.type not in _TEXT_PARTS:
+                raise unsupported_part(part.type, f"{at}.{field}[{k}]")
+            elif part.type != "refusal":
                 required(part.text, f"{at}.{field}[{k}].text")
     if isinstance(item.arguments, dict) and kind != "tool_search_call":
         item = replace(item, arguments=arguments_text(item))
     return replace(item, type=kind)
 
 
+def _returned(part: Part, sees: bool) -> Part:
+    unseen = part.type == _IMAGE and not (sees and url_of(part.image_url))
+    return Part("input_text", UNREADABLE) if unseen or part.type in OTHER_MEDIA_PARTS else part
+
+
+def has_image(item: Item) -> bool:
+    lists = (parts for parts in (item.content, item.output) if isinstance(parts, list))
+    return any(part.type == _IMAGE for parts in lists for part in parts)
+
+
 def to_messages(
-    instructions: str | None, items: Iterable[Item], tools: ResponsesTools
+    instructions: str | None,
+    items: Iterable[Item],
+    tools: ResponsesTools,
+    images: ImageSources,
+    history: int = 0,
 ) -> tuple[Message, ...]:
-    """Adds the tools that items declare to `tools`."""
+    """Adds what the items declare to `tools` and `images`. `history` of them precede `input`."""
+
+    def marked(content: str | list[Part] | None, position: int, field: str) -> str:
+        texts = _texts(content)
+        for k, part in enumerate(content if isinstance(content, list) else ()):
+            if part.type == _IMAGE:
+                at = f"input[{position - history}].{field}[{k}]"
+                at = "previous_response_id" if position < history else at
+                texts[k] = images.add(ImageSource(part.image_url, at, field == "output"))
+        return "\n".join(texts)
+
     turns, begun = Turns(), False
     if instructions:
         turns.say("system", instructions)
@@ -104,7 +133,7 @@ def to_messages(
         begun |= item.type != "additional_tools" and item.role not in ("system", "developer")
         match item.type:
             case "message":
-                turns.say(item.role or "user", _text(item.content))
+                turns.say(item.role or "user", marked(item.content, position, "content"))
                 if item.role == "user":
                     turns.end_turn()
             case "reasoning":
@@ -114,7 +143,7 @@ def to_messages(
             case "custom_tool_call":
                 turns.call(custom_call(call_id, name, item.input or ""))
             case "function_call_output" | "custom_tool_call_output":
-                turns.answer(call_id, _text(item.output), "input")
+                turns.answer(call_id, marked(item.output, position, "output"), "input")
             case "tool_search_call":
                 turns.call(PastCall(call_id, SEARCH, arguments_text(item)))
             case "tool_search_output":
@@ -173,4 +202,12 @@ def _text(content: str | list[Part] | None) -> str:
 
 
 def _parts(content: str | list[Part] | None, kind: str, **more: Any) -> list[dict[str, Any]]:
-    return [{"type": kind, "text": text, **more} for text in _texts(content)]
+    parts = [{"type": kind, "text": text, **more} for text in _texts(content)]
+    for k, part in enumerate(content if isinstance(content, list) else ()):
+        if part.type == _IMAGE:
+            parts[k] = {
+                "type": _IMAGE,
+                "image_url": part.image_url,
+                "detail": part.detail or "auto",
+            }
+    return parts

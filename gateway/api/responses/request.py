@@ -14,6 +14,7 @@ from trunkline.gateway.api.base.tools import note_left_out
 from trunkline.gateway.api.responses.items import TOOL_ITEMS, check_items, to_messages
 from trunkline.gateway.api.responses.tools import ResponsesTools, echoed
 from trunkline.gateway.errors import ApiError
+from trunkline.gateway.images.marks import ImageSources
 from trunkline.gateway.request import Caller, Conversation, Format, Reasoning, Request
 from trunkline.gateway.sampling import check_range
 from trunkline.protocol.responses import Item, ResponsesBody, TextFormat
@@ -40,6 +41,7 @@ class ResponsesRequest:
         fields: dict[str, Any],
         caller: Caller,
         has_server: Callable[[str], bool] = lambda _: False,
+        sees: bool = False,
     ) -> None:
         refuse_unsupported(fields, _UNSUPPORTED)
         self.body = body = convert(fields, ResponsesBody)
@@ -52,7 +54,7 @@ class ResponsesRequest:
         check_metadata(body.metadata or {})
         check_range("max_output_tokens", body.max_output_tokens, 1)
         check_range("thinking_budget", body.thinking_budget, 0, 2**31 - 1)
-        self.items = check_items(body.input)
+        self.items = check_items(body.input, sees=sees)
         check_range("max_tool_calls", body.max_tool_calls, 1, 2**31 - 1)
         self.tools = ResponsesTools(has_server)
         self.tools.add(body.tools or [], "tools")
@@ -64,7 +66,8 @@ class ResponsesRequest:
     def request(self, items: list[Item]) -> Request:
         """`tools` gains those that the items declare."""
         body, tools = self.body, self.tools
-        messages = to_messages(body.instructions, items, tools)
+        images, history = ImageSources(), len(items) - len(self.items)
+        messages = to_messages(body.instructions, items, tools, images, history)
         conversation = Conversation(
             messages,
             tuple(tools.tools.values()),
@@ -73,7 +76,7 @@ class ResponsesRequest:
             servers=tuple(tools.servers.values()),
         )
         note_left_out(tools.left_out, self._request.caller)
-        return replace(self._request, prompts=(conversation,))
+        return replace(self._request, prompts=(conversation,), images=tuple(images))
 
     def echo(self, model: str) -> dict[str, Any]:
         """The fields that a response repeats."""

@@ -57,14 +57,14 @@ class _Api:
     def __init__(self, core: Core, records: Records, leases: Leases, tools: ToolServers) -> None:
         self._core = core
         self._loop = ToolLoop(core, tools)
-        self._read = partial(ResponsesRequest, has_server=tools.may_have)
+        self._read = partial(ResponsesRequest, has_server=tools.may_have, sees=core.takes_images)
         self._records = records
         self._background = Background(records, leases, self._loop, self._read)
 
     async def create(self, exchange: Exchange) -> None:
         store, asked = self._store(exchange), await exchange.read(self._read)
         body = asked.body
-        items = await store.conversation(body.previous_response_id, asked.items)
+        items = await store.conversation(body.previous_response_id, asked.items, exchange.max_body)
         exchange.hold(len(msgspec.json.encode(items)))  # a short body may name a long history
         if asked.stored:
             await store.check()
@@ -84,7 +84,7 @@ class _Api:
     async def count_tokens(self, exchange: Exchange) -> None:
         asked = await exchange.read(self._read)
         previous = asked.body.previous_response_id
-        items = await self._store(exchange).conversation(previous, asked.items)
+        items = await self._store(exchange).conversation(previous, asked.items, exchange.max_body)
         with renaming(FIELD_NAMES):
             count = await self._loop.count_tokens(asked.request(items))
         await exchange.reply({"object": "response.input_tokens", "input_tokens": count})

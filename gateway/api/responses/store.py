@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from trunkline.gateway.api.base.body import MAX_BODY_BYTES
-from trunkline.gateway.api.responses.items import SERVER_ITEMS, with_ids
+from trunkline.gateway.api.responses.items import SERVER_ITEMS, has_image, with_ids
 from trunkline.gateway.api.responses.shapes import output_items, response_id_of
 from trunkline.gateway.errors import ApiError
 from trunkline.gateway.store.records import Kind, Records
@@ -27,8 +27,12 @@ def _version(items: Sequence[Item | Block]) -> int:
     return 1 if plain else 2
 
 
+def _input_version(items: list[Item]) -> int:
+    return 3 if any(map(has_image, items)) else _version(items)
+
+
 RESPONSE: Kind[Response] = Kind("response", 2, Response, lambda one: _version(one.blocks))
-INPUT: Kind[list[Item]] = Kind("response-input", 2, list[Item], _version)
+INPUT: Kind[list[Item]] = Kind("response-input", 3, list[Item], _input_version)
 
 _ID = re.compile(r"resp_[0-9a-f]{32}")
 _ORPHANED = Failure("server_error", "The gateway that ran this response is gone. Send it again.")
@@ -86,7 +90,9 @@ class ResponseStore:
             raise _not_found(name)
         return items
 
-    async def conversation(self, previous: str | None, items: list[Item]) -> list[Item]:
+    async def conversation(
+        self, previous: str | None, items: list[Item], most: int = MAX_BODY_BYTES
+    ) -> list[Item]:
         """All that came before the new `items`, then those, with references looked up."""
         whole = await self._history(previous) if previous else []
         size = len(msgspec.json.encode(whole))
@@ -97,9 +103,9 @@ class ResponseStore:
                     outputs |= await self._siblings(item.id or "")
                 item = outputs[item.id]
             size += len(msgspec.json.encode(item))
-            if size > MAX_BODY_BYTES:
+            if size > most:
                 raise ApiError(
-                    f"With its history, `input` is over {MAX_BODY_BYTES >> 20} MiB.", param="input"
+                    f"With its history, `input` is over {most >> 20} MiB.", param="input"
                 )
             whole.append(item)
         return whole

@@ -7,7 +7,7 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.harness.dialects import CITY, check_life_cycle
-from trunkline.gateway.api.base.tools import UNREADABLE
+from trunkline.gateway.request import UNREADABLE
 
 HELLO = {"role": "user", "content": "Hello"}
 GREEDY = {"model": "default", "temperature": 0}

@@ -15,7 +15,7 @@ from trunkline.gateway.prompt.builder import PromptBuilder
 from trunkline.gateway.prompt.files import ModelFiles, read_model_files
 from trunkline.gateway.prompt.template import ChatTemplate
 from trunkline.gateway.prompt.tokens import TooManyTokens
-from trunkline.gateway.request import Caller
+from trunkline.gateway.request import Caller, Options, Request
 from trunkline.shared.child import StartupError
 from trunkline.shared.settings import Settings
 from trunkline.shared.settings.api import ApiSettings
@@ -72,6 +72,11 @@ def build(builder, body):
     return asyncio.run(builder.build(request, request.prompts[0], 10**5, b""))
 
 
+def encode(builder, text, add_special):
+    request = Request((text,), Caller("test"), Options(add_special_tokens=add_special))
+    return asyncio.run(builder.build(request, text, 100, b"")).ids().tolist()
+
+
 def render(source, messages, **more):
     conversation = request_of({"messages": messages, **more}).prompts[0]
     return ChatTemplate({"default": source}, {}).render(conversation)
@@ -107,10 +112,7 @@ def test_text_is_split_as_the_models_own_file_says():
     """For SmolLM2, `AutoTokenizer` swaps the file's splitter for GPT-2's; this class keeps it."""
     reference = PreTrainedTokenizerFast(tokenizer_file=f"{model_folder('smollm2')}/tokenizer.json")
     text = "a  12\n    3"
-    packed = asyncio.run(
-        PromptBuilder(model_files("smollm2"), Settings()).encode(text, 9, b"", True)
-    )
-    ids = memoryview(packed).cast("i").tolist()
+    ids = encode(PromptBuilder(model_files("smollm2"), Settings()), text, True)
     assert ids == reference.encode(text)
     assert reference.convert_ids_to_tokens(ids)[:4] == ["a", "ĠĠ", "1", "2"]
 
@@ -168,8 +170,7 @@ def test_a_prompt_has_one_bos():
     builder = PromptBuilder(files, Settings())
     assert build(builder, {"messages": ASKED}).ids().tolist().count(1) == 1
     for text, add, count in (("the", True, 1), ("<s>the", True, 1), ("the", False, 0)):
-        packed = asyncio.run(builder.encode(text, 100, b"", add))
-        assert memoryview(packed).cast("i").tolist().count(1) == count
+        assert encode(builder, text, add).count(1) == count
 
 
 def test_the_flag_keeps_special_token_text_as_text():

@@ -2,10 +2,9 @@
 
 import pytest
 
-from trunkline.gateway.api.base.tools import UNREADABLE
 from trunkline.gateway.api.messages.request import read_request
 from trunkline.gateway.errors import ApiError
-from trunkline.gateway.request import Caller, Reasoning
+from trunkline.gateway.request import UNREADABLE, Caller, Reasoning
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -86,8 +85,8 @@ def test_a_hosted_tool_is_left_out_unless_it_is_demanded(caplog):
             request_of(tools=[WEB], tool_choice=choice)
 
 
-@pytest.mark.parametrize("kind", ["image", "document"])
-def test_what_a_tool_returned_and_the_model_cannot_read_gets_a_placeholder(kind):
-    media = {"type": kind, "source": {"type": "base64", "data": "AAAA"}}
+@pytest.mark.parametrize(("kind", "source"), [("image", "file"), ("document", "base64")])
+def test_what_a_tool_returned_and_the_model_cannot_read_gets_a_placeholder(kind, source):
+    media = {"type": kind, "source": {"type": source}}
     [conversation] = request_of(messages=returned({"type": "text", "text": "See:"}, media)).prompts
     assert conversation.messages[-1].content == f"See:\n{UNREADABLE}"

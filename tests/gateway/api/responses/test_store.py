@@ -13,6 +13,7 @@ from trunkline.gateway.api.responses.shapes import response_object
 from trunkline.gateway.api.responses.store import INPUT, ResponseStore
 from trunkline.gateway.api.responses.tools import ResponsesTools
 from trunkline.gateway.errors import ApiError
+from trunkline.gateway.images.marks import ImageSources
 from trunkline.gateway.request import Message, PastCall
 from trunkline.gateway.store.records import Kind, open_records
 from trunkline.protocol.responses import Item
@@ -41,7 +42,7 @@ def test_version_1_opens(tmp_path):
     assert response.output[1].content[0].logprobs[0].logprob == -0.5
     usage = response.usage
     assert (usage.total_tokens, usage.input_tokens_details.cached_tokens) == (49, 16)
-    assert to_messages(None, items, ResponsesTools(bool)) == (
+    assert to_messages(None, items, ResponsesTools(bool), ImageSources()) == (
         Message("user", "Weather?"),
         Message("assistant", "", "Look it up.", (PastCall("call_1", "weather", "{}"),)),
         Message("tool", "Which city?", call_id="call_1", name="weather"),

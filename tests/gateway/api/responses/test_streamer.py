@@ -14,6 +14,7 @@ from trunkline.gateway.api.responses.streamer import ResponseStreamer
 from trunkline.gateway.api.responses.tools import ResponsesTools
 from trunkline.gateway.errors import ApiError
 from trunkline.gateway.events import CallArguments, CallOpened, Ended, Text, Thought, Usage
+from trunkline.gateway.images.marks import ImageSources
 from trunkline.gateway.request import Caller
 from trunkline.protocol.responses import Item
 from trunkline.protocol.stored import Response
@@ -65,9 +66,8 @@ def test_streams_are_whole_and_resume_anywhere(runs, reason, random):
     assert parse(ResponseStreamer(after).events(stored)) == events[after + 1 :]
 
     # Sent back as input, the items make one assistant turn that has lost nothing.
-    messages = to_messages(
-        None, check_items(msgspec.convert(response["output"], list[Item])), ResponsesTools(bool)
-    )
+    items = check_items(msgspec.convert(response["output"], list[Item]))
+    messages = to_messages(None, items, ResponsesTools(bool), ImageSources())
     calls = [(call.id, call.arguments) for message in messages for call in message.calls]
     assert calls == [(f"call_{k}", "".join(p)) for k, (t, p) in enumerate(runs) if t is CallOpened]
     for kind, text in (

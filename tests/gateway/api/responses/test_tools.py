@@ -6,14 +6,13 @@ from pydantic import TypeAdapter
 
 from tests.gateway.api.responses.test_streamer import parse
 from tests.harness.dialects import check_life_cycle
-from trunkline.gateway.api.base.tools import UNREADABLE
 from trunkline.gateway.api.responses.builder import ResponseBuilder
 from trunkline.gateway.api.responses.items import describe, with_ids
 from trunkline.gateway.api.responses.request import ResponsesRequest
 from trunkline.gateway.api.responses.streamer import ResponseStreamer
 from trunkline.gateway.errors import ApiError
 from trunkline.gateway.events import CallArguments, CallOpened, Ended, Usage
-from trunkline.gateway.request import Caller, InputGrammar, PastCall
+from trunkline.gateway.request import UNREADABLE, Caller, InputGrammar, PastCall
 
 HELLO = {"role": "user", "content": "Hello"}
 DIGITS = {"type": "grammar", "syntax": "regex", "definition": "[0-9]+"}

@@ -1,0 +1,1 @@
+"""How each family of models wants its images resized, tiled and written into a prompt."""
