@@ -51,7 +51,7 @@ def build_engine(rank: Rank, grammars: Grammars) -> Engine:
 def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
     settings, device, rpc = launch.settings, torch.device(launch.device), RankRPC(group)
     lora_pool = build_lora_pool(launch, backend.lora) if settings.lora.enabled else None
-    model, predictor, _ = load_model(
+    model, predictor, _, _ = load_model(
         launch.model_folder,
         settings.model,
         device,
@@ -59,6 +59,7 @@ def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
         group,
         lora_pool.adapt if lora_pool else None,
         predicts=settings.speculation.speculative_algorithm == "NEXTN",
+        sees=settings.media.max_images > 0,
     )
     if lora_pool:
         lora_pool.reserve(model.dtype)

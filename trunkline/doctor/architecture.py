@@ -34,7 +34,10 @@ def check_architecture(settings: Settings) -> tuple[Finding, ListedModel | None]
     if model.config.stored_as:
         scheme = declared.get("quant_algo") or declared.get("format")
         fact += f", in {declared['quant_method']}" + (f" ({scheme})" if scheme else "")
-    return Finding("ok", "architecture", fact), model
+    tower = model.config.tower if settings.media.max_images else None
+    obstacle = tower.obstacle(model.config.source(model.stored, plain)) if tower else None
+    advice = f"It takes only text. {obstacle}" if obstacle else ""
+    return Finding("ok", "architecture", fact, advice), model
 
 
 def _judge(settings: Settings) -> None:

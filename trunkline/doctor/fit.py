@@ -52,6 +52,7 @@ class _Sizer:
         self._listed = listed
         self._capability = device.capability
         self._predicts = settings.speculation.speculative_algorithm == "NEXTN"
+        self._sees = settings.media.max_images > 0
         self._slots = settings.lora.max_loras_per_batch
         self._adapters = preload(settings) if settings.lora.enabled else None
         self._draft = ListedDraft.read(settings)
@@ -70,8 +71,8 @@ class _Sizer:
         rank = LastRank(settings.tp_size), self._capability
         slots, adapters = self._slots, self._adapters
         lora = LoRAPool(slots, adapters, PlainLoRA(slots), META) if adapters else None
-        model, predictor, parameters = self._listed.allocate(
-            settings, *rank, lora.adapt if lora else None, predicts=self._predicts
+        model, predictor, parameters, _ = self._listed.allocate(
+            settings, *rank, lora.adapt if lora else None, predicts=self._predicts, sees=self._sees
         )
         nbytes = parameters.nbytes
         if lora:

@@ -87,12 +87,15 @@ class ListedModel:
         adapt: Adapt | None = None,
         *,
         predicts: bool = False,
+        sees: bool = False,
     ) -> Loaded:
         """For a GPU of this compute capability, or the CPU. Raises StartupError as loading does."""
         dtype = self.config.dtype(settings, half_precision=capability is not None)
         source, weights = self.allocator(settings, capability, dtype)
-        family = self.config.family
+        family, tower = self.config.family, self.config.tower
         loaded = allocate_model(family, settings, weights, group, adapt, predicts=predicts)
+        if sees and tower and not tower.obstacle(source):
+            loaded = loaded._replace(tower=tower.allocate(weights))
         loaded.parameters.used(source, source.stored.tensors)
         return loaded
 

@@ -92,6 +92,7 @@ class EncoderAttention:
     out: Projection
     heads: int
     window: int | None = None  # how far a token sees to either side
+    scale: float | None = None  # of the scores, in place of the usual one
 
     def __call__(self, x: Tensor, sequences: Sequences, turns: Tensor | None = None) -> Tensor:
         """`turns` has each token's row of a RoPE table."""
@@ -99,7 +100,7 @@ class EncoderAttention:
         if turns is not None:
             self.kernels.rotate(qkv[:, : 2 * self.heads], turns)
         q, k, v = qkv.chunk(3, dim=1)
-        scale = q.shape[2] ** -0.5
+        scale = self.scale or q.shape[2] ** -0.5
         return self.out(self.kernels.attend_packed(q, k, v, sequences, scale, self.window))
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn import functional
 
+from trunkline.workers.attention.forward_batch import ForwardBatch
 from trunkline.workers.layers.factory import Factory
 from trunkline.workers.layers.parts import Norm, Projection, SandwichNorm, look_up
 from trunkline.workers.parallel.group import Group
@@ -34,17 +35,20 @@ class PerLayerEmbeddings:
     norm: Norm
     branches: Sequence[Branch]
     group: Group
+    padding: int  # the token whose vectors an image's tokens bring
 
-    def inputs(self, tokens: Tensor, embedded: Tensor) -> Sequence[Tensor]:
+    def inputs(self, batch: ForwardBatch, embedded: Tensor) -> Sequence[Tensor]:
         """[tokens, size] for each layer."""
-        size = len(self.norm.weight)
+        size, tokens = len(self.norm.weight), batch.tokens
+        if batch.images is not None:
+            tokens = batch.images.masked(tokens, self.padding)
         own = look_up(tokens, self.table, self.share, self.group).view(-1, size)
         total = self.norm.apply(self.projection(embedded).view(-1, size)).add_(own, alpha=size**0.5)
         return total.mul_(0.5**0.5).view(len(tokens), -1, size).unbind(1)
 
 
 def per_layer_embeddings(
-    make: Factory, tokens: int, size: int, eps: float, ends: Sequence[SandwichNorm]
+    make: Factory, tokens: int, size: int, eps: float, ends: Sequence[SandwichNorm], padding: int
 ) -> PerLayerEmbeddings:
     """`ends` has the norms that follow each layer's branch."""
     width, share = len(ends) * size, vocabulary_share(tokens, make.group.rank, make.group.size)
@@ -64,4 +68,5 @@ def per_layer_embeddings(
         Norm(make.weights.kernels, weight, eps * make.hidden),  # as of its input / sqrt(hidden)
         branches,
         make.group,
+        padding,
     )

@@ -4,7 +4,6 @@ transformers takes seconds to import, so configs are read here. Tests hold them 
 """
 
 import math
-import re
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 import msgspec
@@ -17,15 +16,11 @@ from trunkline.workers.layers.parts import Norm, VocabLayers
 from trunkline.workers.layers.rope import AnyRope, Positive, Rope
 from trunkline.workers.models.decoder import Block, Layer, Mixer, Mlp, Model
 from trunkline.workers.models.predictor import Predictor
+from trunkline.workers.weights.checkpoint import TOWERS
 
 Size = Annotated[int, Meta(gt=0)]
 Count = Annotated[int, Meta(ge=0)]
 LayerTypes: TypeAlias = list[Literal["full_attention", "sliding_attention"]]
-# What a vision-language checkpoint holds beside its text model.
-TOWERS = re.compile(
-    r"(model\.)?(visual|vision_model|(vision|audio)_tower|embed_(vision|audio)"
-    r"|(mm|multi_modal)_projector)\."
-)
 
 
 class SpelledFloat(Struct):

@@ -57,6 +57,7 @@ class Gemma4(Gemma3, kw_only=True):
     use_double_wide_mlp: bool = False
     vocab_size_per_layer_input: Count = 262_144
     hidden_size_per_layer_input: Count | None = 256
+    pad_token_id: int | None = 0
     enable_moe_block: bool = False
     num_experts: Size | None = None
     top_k_experts: Size | None = None
@@ -156,8 +157,8 @@ class Gemma4(Gemma3, kw_only=True):
             if size:
                 ends.append(parts.end(index, "post_per_layer_input_norm", scalar))
         if size:
-            tokens = self.vocab_size_per_layer_input
-            per_layer = per_layer_embeddings(make, tokens, size, self.rms_norm_eps, ends)
+            tokens, padding = self.vocab_size_per_layer_input, self.pad_token_id or 0
+            per_layer = per_layer_embeddings(make, tokens, size, self.rms_norm_eps, ends, padding)
         cap = self.final_logit_softcapping
         return SandwichModel(parts, blocks, self.hidden_size**0.5, cap, per_layer)
 

@@ -23,6 +23,8 @@ from trunkline.workers.models.family import Family
 from trunkline.workers.models.interface import LanguageModel
 from trunkline.workers.models.predictor import Predictor
 from trunkline.workers.models.registry import FAMILIES
+from trunkline.workers.models.vision.interface import Tower
+from trunkline.workers.models.vision.loader import DeclaredTower
 from trunkline.workers.parallel.group import Group
 from trunkline.workers.weights.allocator import Allocator
 from trunkline.workers.weights.checkpoint import Listing, open_checkpoint
@@ -67,6 +69,7 @@ class ModelConfig:
     quantization: Mapping[str, Any]  # as declared; empty for a plain checkpoint
     stored_as: Format | None
     float16: bool
+    tower: DeclaredTower | None = None
 
     @classmethod
     def parse(
@@ -109,7 +112,10 @@ class ModelConfig:
         if (stored_as or settings.quantization) and not isinstance(family, Family):
             family.check_quantized()
         float16 = (header.dtype or header.torch_dtype) == "float16"
-        return cls(architecture, family, declared, stored_as, float16)
+        native = family if isinstance(family, Family) else None
+        sees = bool(written.get("vision_config"))
+        tower = DeclaredTower(architecture, written, folder, native) if sees else None
+        return cls(architecture, family, declared, stored_as, float16, tower)
 
     @classmethod
     def read(cls, folder: Path, settings: ModelSettings) -> "ModelConfig":
@@ -139,7 +145,8 @@ class ModelConfig:
 class Loaded(NamedTuple):
     model: LanguageModel
     predictor: Predictor | None  # only to draft with
-    parameters: Parameters  # of both
+    parameters: Parameters  # of all three
+    tower: Tower | None = None
 
 
 def load_model(
@@ -151,8 +158,12 @@ def load_model(
     adapt: Adapt | None = None,
     *,
     predicts: bool = False,
+    sees: bool = False,
 ) -> Loaded:
-    """`adapt` wraps each projection. `predicts` also loads the family's layer for drafting."""
+    """`adapt` wraps each projection.
+
+    `predicts` also loads the family's layer for drafting, and `sees` any tower that can be served.
+    """
     config, began = ModelConfig.read(Path(folder), settings), time.monotonic()
     dtype = config.dtype(settings, half_precision=traits_of(device).half_precision)
     if group.rank == 0 and not isinstance(config.family, Family):
@@ -163,6 +174,11 @@ def load_model(
             loaded = allocate_model(
                 config.family, settings, weights, group, adapt, predicts=predicts
             )
+            if sees and config.tower:
+                if not (obstacle := config.tower.obstacle(source)):
+                    loaded = loaded._replace(tower=config.tower.allocate(weights))
+                elif group.rank == 0:
+                    log.warning("The model takes only text. %s", obstacle)
             loaded.parameters.fill(source, show_progress=group.rank == 0)
         except torch.OutOfMemoryError as error:
             raise StartupError(

@@ -17,6 +17,7 @@ from trunkline.workers.models.gpt_oss import GptOss
 from trunkline.workers.models.granite import Granite
 from trunkline.workers.models.granite4 import Granite4
 from trunkline.workers.models.granite_moe import GraniteMoe
+from trunkline.workers.models.idefics3 import Idefics3
 from trunkline.workers.models.lfm2 import Lfm2
 from trunkline.workers.models.lfm2_moe import Lfm2Moe
 from trunkline.workers.models.llama import Llama
@@ -29,6 +30,7 @@ from trunkline.workers.models.mixtral import Mixtral
 from trunkline.workers.models.nemotron_h import NemotronH
 from trunkline.workers.models.phi3 import Phi3
 from trunkline.workers.models.qwen2 import Qwen2
+from trunkline.workers.models.qwen2_5_vl import Qwen25Vl
 from trunkline.workers.models.qwen3 import Qwen3
 from trunkline.workers.models.qwen3_5 import Qwen35
 from trunkline.workers.models.qwen3_5_moe import Qwen35Moe
@@ -55,6 +57,7 @@ FAMILIES: Mapping[str, type[Family]] = {
     "GraniteForCausalLM": Granite,
     "GraniteMoeForCausalLM": GraniteMoe,
     "GraniteMoeHybridForCausalLM": Granite4,
+    "Idefics3ForConditionalGeneration": Idefics3,
     "KimiK25ForConditionalGeneration": DeepseekV3,
     "Kimi_K25ForConditionalGeneration": DeepseekV3,
     "Lfm2ForCausalLM": Lfm2,
@@ -72,6 +75,7 @@ FAMILIES: Mapping[str, type[Family]] = {
     "NemotronHForCausalLM": NemotronH,
     "Phi3ForCausalLM": Phi3,
     "Qwen2ForCausalLM": Qwen2,
+    "Qwen2_5_VLForConditionalGeneration": Qwen25Vl,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3Moe,
     "Qwen3NextForCausalLM": Qwen3Next,
@@ -82,4 +86,5 @@ FAMILIES: Mapping[str, type[Family]] = {
     "Qwen3_5MoeForCausalLM": Qwen35Moe,
     "Qwen3_5MoeForConditionalGeneration": Qwen35Moe,
     "SmolLM3ForCausalLM": SmolLM3,
+    "SmolVLMForConditionalGeneration": Idefics3,
 }

@@ -97,7 +97,7 @@ class SandwichModel(Model):
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         stream, _ = self._inputs(batch)
-        inputs = self._per_layer.inputs(batch.tokens, stream) if self._per_layer else ()
+        inputs = self._per_layer.inputs(batch, stream) if self._per_layer else ()
         x, wanted = self._norm.apply(stream), []
         for index, layer in enumerate(self._layers):
             if index in batch.hidden_layers:

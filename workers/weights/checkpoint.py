@@ -21,6 +21,11 @@ from trunkline.shared.tensor_index import StoredTensor, index_tensors
 from trunkline.workers.device.traits import traits_of
 
 FLOATS = ("BF16", "F16", "F32")
+# What a vision-language checkpoint holds beside its text model.
+TOWERS = re.compile(
+    r"(visual|vision_model|(vision|audio)_tower|embed_(vision|audio)|connector"
+    r"|(mm|multi_modal)_projector)\."
+)
 
 _DTYPES = {
     "BF16": torch.bfloat16,
@@ -173,7 +178,10 @@ def text_name(name: str) -> str:
     """A tensor's or layer's name without what vision-language models and Nemotron-H put first."""
     # transformers saves Kimi K2.5's layers under the name of its tower's.
     name = name.replace("language_model.model.blocks.", "model.layers.", 1)
-    return re.sub(r"^backbone\.", "model.", name.replace("language_model.", "", 1))
+    name = name.replace("language_model.", "", 1)
+    if TOWERS.match(tower := name.removeprefix("model.")):  # releases of transformers differ
+        return tower.replace("vision_tower.vision_model.", "vision_tower.", 1)
+    return re.sub(r"^(backbone|model\.text_model)\.", "model.", name)
 
 
 def spelled_like(pattern: str, name: str) -> str:
@@ -182,13 +190,19 @@ def spelled_like(pattern: str, name: str) -> str:
         return f"language_model.{name}"
     if "language_model" in pattern:
         return re.sub(r"^model\.", "model.language_model.", name)
+    if "text_model" in pattern:
+        return re.sub(r"^model\.", "model.text_model.", name)
     return re.sub(r"^model\.", "backbone.", name) if "backbone" in pattern else name
 
 
 def _squeezed(name: str, stored: StoredTensor) -> StoredTensor:
-    """A convolution's [channels, 1, taps] is read as a matrix."""
+    """Convolutions are read as matrices, and the limits of a clamp as vectors."""
     if name.endswith(("conv1d.weight", "conv.weight")) and stored.shape[1:-1] == (1,):
         return replace(stored, shape=stored.shape[::2])
+    if "patch" in name and len(stored.shape) > 3 and stored.shape[1] == 3:  # over RGB
+        return replace(stored, shape=(stored.shape[0], math.prod(stored.shape[1:])))
+    if name.endswith(("_min", "_max")) and not stored.shape:
+        return replace(stored, shape=(1,))
     return stored
 
 

@@ -182,7 +182,7 @@ def test_a_missing_or_unused_tensor_is_refused(tmp_path):
 def test_dummy_weights_are_refilled_in_place(tmp_path):
     write_shrunk("qwen2_moe", tmp_path, num_hidden_layers=1)
     settings = ModelSettings(load_format="dummy")
-    model, _, parameters = load_model(tmp_path, settings, CPU, PlainKernels(), Group.single())
+    model, _, parameters, _ = load_model(tmp_path, settings, CPU, PlainKernels(), Group.single())
     assert 0.3 < scheduled_logits(model, sequences(256))[2].std() < 3
     refill(parameters, tmp_path)
     assert_same_logits(model, tmp_path)

@@ -36,7 +36,7 @@ def assert_refills(old, new, **settings):
     """First every other layer's tensors, which must change nothing else, and then all."""
     group = Group(1, 2, HOST, ())
     load = partial(load_as_on_a_gpu, group=group, tp_size=2, **settings)
-    model, _, parameters = load(old)
+    model, _, parameters, _ = load(old)
     addresses = [tensor.data_ptr() for tensor in tensors_in(model)]
     before, after = contents(model), contents(load(new).model)
 
@@ -109,7 +109,7 @@ def test_an_engine_answers_from_the_new_weights(tmp_path, monkeypatch, tied):
 def test_a_refill_that_is_refused_changes_nothing(tmp_path, edit, message):
     old, new = (plain(tmp_path / str(n), seed=n, tie_word_embeddings=True) for n in (0, 1))
     edit_weights(new, edit)
-    model, _, parameters = load_as_on_a_gpu(old)
+    model, _, parameters, _ = load_as_on_a_gpu(old)
     before = contents(model)
     with pytest.raises(StartupError, match=message):
         refill(parameters, new)
@@ -126,7 +126,9 @@ def test_a_refill_that_is_refused_changes_nothing(tmp_path, edit, message):
     ],
 )
 def test_another_layout_is_refused(tmp_path, writer, message):
-    model, _, parameters = load_as_on_a_gpu(write(tmp_path / "old", "llama", gptq(group_size=64)))
+    model, _, parameters, _ = load_as_on_a_gpu(
+        write(tmp_path / "old", "llama", gptq(group_size=64))
+    )
     before = contents(model)
     with pytest.raises(StartupError, match=message):
         refill(parameters, write(tmp_path / "new", "llama", writer, seed=1))

@@ -1,0 +1,95 @@
+"""From a checkpoint's configs to its tower, or to the reason why it serves only text."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from trunkline.shared.child import StartupError
+from trunkline.workers.kernels.plain import PlainKernels
+from trunkline.workers.models.family import Family
+from trunkline.workers.models.vision.config import Vision
+from trunkline.workers.models.vision.factory import TowerFactory
+from trunkline.workers.models.vision.gemma3 import Gemma3Vision
+from trunkline.workers.models.vision.gemma4 import Gemma4Vision
+from trunkline.workers.models.vision.idefics3 import Idefics3Vision
+from trunkline.workers.models.vision.interface import Tower
+from trunkline.workers.models.vision.mistral3 import Mistral3Vision
+from trunkline.workers.models.vision.qwen2_5_vl import Qwen25VlVision
+from trunkline.workers.models.vision.qwen3_vl import Qwen3VlVision, Qwen35Vision
+from trunkline.workers.weights.allocator import Allocator
+from trunkline.workers.weights.checkpoint import TOWERS
+from trunkline.workers.weights.source import Source
+
+VISION_FAMILIES: Mapping[str, type[Vision]] = {
+    "Gemma3ForConditionalGeneration": Gemma3Vision,
+    "Gemma4ForConditionalGeneration": Gemma4Vision,
+    "Idefics3ForConditionalGeneration": Idefics3Vision,
+    "Mistral3ForConditionalGeneration": Mistral3Vision,
+    "Qwen2_5_VLForConditionalGeneration": Qwen25VlVision,
+    "Qwen3VLForConditionalGeneration": Qwen3VlVision,
+    "Qwen3VLMoeForConditionalGeneration": Qwen3VlVision,
+    "Qwen3_5ForConditionalGeneration": Qwen35Vision,
+    "Qwen3_5MoeForConditionalGeneration": Qwen35Vision,
+    "SmolVLMForConditionalGeneration": Idefics3Vision,
+}
+# Beside a vision tower: one for sound, SigLIP's own head, and what follows from the config.
+_UNUSED = re.compile(r"audio|vision_tower\.head\.|\.(inv_freq|position_ids)$")
+
+
+@dataclass(frozen=True)
+class DeclaredTower:
+    """That of a config.json with a `vision_config`."""
+
+    architecture: str
+    config: Mapping[str, object]
+    folder: Path
+    text: Family | None  # None: it runs through transformers' code
+
+    def obstacle(self, source: Source) -> str | None:
+        """Why the model can take no images, if it cannot. It allocates nothing."""
+        meta = torch.device("meta")
+        trial = Allocator(source, PlainKernels(), torch.float32, meta, _is_unused)
+        try:
+            self.allocate(trial)
+            trial.parameters.used(source, filter(TOWERS.match, source.stored.tensors))
+        except (ValueError, StartupError) as error:
+            return str(error)
+        return None
+
+    def allocate(self, weights: Allocator) -> Tower:
+        """Raises ValueError or StartupError, unless it has no `obstacle`."""
+        kind = VISION_FAMILIES.get(self.architecture)
+        if kind is None:
+            raise ValueError(f"The vision tower of {self.architecture} is not supported.")
+        if self.text is None:
+            raise ValueError("--model-impl transformers runs no vision tower.")
+        nested = self._read("processor_config.json").get("image_processor")  # since transformers 5
+        if not (processor := nested or self._read("preprocessor_config.json")):
+            raise ValueError("The checkpoint has no preprocessor_config.json.")
+        try:
+            fields = _given(msgspec.convert(processor, dict[str, Any]))
+            make = TowerFactory(weights, msgspec.convert(fields, kind.normalization, strict=False))
+            return msgspec.convert(_given(self.config), kind, strict=False).build(make, self.text)
+        except ValueError as error:
+            raise ValueError(f"Its vision tower is unusual: {error}.") from error
+
+    def _read(self, name: str) -> dict[str, Any]:
+        path = self.folder / name
+        try:
+            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        except (OSError, ValueError, TypeError) as error:
+            raise ValueError(f"{name} cannot be read as a JSON object: {error}.") from error
+
+
+def _given(fields: Mapping[str, object]) -> dict[str, object]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _is_unused(tensor: str) -> bool:
+    return _UNUSED.search(tensor) is not None
