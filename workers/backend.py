@@ -14,6 +14,7 @@ from trunkline.workers.kernels.interface import Kernels
 from trunkline.workers.kernels.plain import PlainKernels
 from trunkline.workers.kv_cache.cache import LayerCache, StateCache
 from trunkline.workers.kv_cache.operators import PageOperators, PlainPageOperators
+from trunkline.workers.runner.images import ImageFeed
 from trunkline.workers.runner.interface import Network, Runner, Switch
 from trunkline.workers.runner.plain import PlainRunner
 from trunkline.workers.sampling.sample import SampleFunction, plain_sample
@@ -35,6 +36,7 @@ class Backend(Protocol):
         limits: Limits,
         last_tokens: Tensor,
         switch: Switch,
+        feed: ImageFeed,
     ) -> Runner:
         """So warm that no request waits for a compiler."""
 
@@ -57,7 +59,8 @@ class PlainBackend:
         limits: Limits,
         last_tokens: Tensor,
         switch: Switch,
+        feed: ImageFeed,
     ) -> Runner:
         recurrence = PlainRecurrence(model.recurrent_layers, states) if states else None
         attention = NetworkAttention(model.attention_layers, caches, plain_backend, recurrence)
-        return PlainRunner(model, attention, last_tokens)
+        return PlainRunner(model, attention, last_tokens, feed)

@@ -33,6 +33,7 @@ from trunkline.workers.kv_cache.kernels import CudaPageOperators
 from trunkline.workers.kv_cache.operators import PageOperators
 from trunkline.workers.parallel.group import Group
 from trunkline.workers.runner.cuda import CudaRunner
+from trunkline.workers.runner.images import ImageFeed
 from trunkline.workers.runner.interface import Network, Runner, Switch
 from trunkline.workers.sampling.kernels import fused_sample
 from trunkline.workers.sampling.sample import NO_MASK, SAMPLE_PARAMS, SampleFunction
@@ -65,11 +66,12 @@ class CudaBackend:
         limits: Limits,
         last_tokens: Tensor,
         switch: Switch,
+        feed: ImageFeed,
     ) -> Runner:
         build = partial(self._attention, limits, model.dtype)
         recurrence = CudaRecurrence(model.recurrent_layers, states, limits) if states else None
         attention = NetworkAttention(model.attention_layers, caches, build, recurrence)
-        runner = CudaRunner(model, attention, limits, last_tokens, switch)
+        runner = CudaRunner(model, attention, limits, last_tokens, switch, feed)
         log.info("Compiling kernels")
         runner.compile()
         params = np.zeros(1, SAMPLE_PARAMS)

@@ -11,6 +11,7 @@ from trunkline.workers.checks import check_settings
 from trunkline.workers.device.memory import host_memory
 from trunkline.workers.device.traits import traits_of
 from trunkline.workers.engine.engine import Engine
+from trunkline.workers.features.images.build import build_feed, build_images
 from trunkline.workers.features.interface import Feature
 from trunkline.workers.features.lora.build import build_adapters, build_lora_pool
 from trunkline.workers.features.rank import Rank
@@ -22,6 +23,7 @@ from trunkline.workers.models.decoder import Model
 from trunkline.workers.models.loader import load_model
 from trunkline.workers.parallel.group import Group
 from trunkline.workers.parallel.rpc import RankRPC
+from trunkline.workers.runner.images import ImageFeed
 from trunkline.workers.runner.interface import Switch
 from trunkline.workers.runner.ranks import RankedRunner
 from trunkline.workers.scheduler.plan import PageChanges
@@ -51,7 +53,7 @@ def build_engine(rank: Rank, grammars: Grammars) -> Engine:
 def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
     settings, device, rpc = launch.settings, torch.device(launch.device), RankRPC(group)
     lora_pool = build_lora_pool(launch, backend.lora) if settings.lora.enabled else None
-    model, predictor, _, _ = load_model(
+    model, predictor, _, tower = load_model(
         launch.model_folder,
         settings.model,
         device,
@@ -64,15 +66,18 @@ def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
     if lora_pool:
         lora_pool.reserve(model.dtype)
     drafter = load_drafter(launch, model, predictor, backend.kernels, group)
-    limits, layout = sizes = size_worker(settings, model, drafter, _memory(launch), group)
+    memory = _memory(launch)
+    limits, layout = sizes = size_worker(settings, model, drafter, memory, group, tower)
     check_sizes(sizes, launch, model)
     cache = KVCache(layout, limits, device, backend.page_operators)
     served = drafter.watch(model, limits.step_tokens, device) if drafter else model
     cells = torch.zeros(limits.rows * (1 + limits.draft_depth), dtype=torch.int32, device=device)
     switch = lora_pool.backend.switch if lora_pool else Switch()
-    runners = [backend.runner(served, *_caches(cache, 0), limits, cells, switch)]
-    if drafter:
-        runners.append(backend.runner(drafter, *_caches(cache, 1), limits, cells, drafter.switch))
+    feed = build_feed(tower, limits.rows)
+    runners = [backend.runner(served, *_caches(cache, 0), limits, cells, switch, feed)]
+    if drafter:  # it reads an image's tokens as text, which can cost only drafts
+        own = drafter.switch, ImageFeed()
+        runners.append(backend.runner(drafter, *_caches(cache, 1), limits, cells, *own))
     if group.size > 1:
         runners = [RankedRunner(runner, group, rpc) for runner in runners]
     rank = Rank(
@@ -97,6 +102,8 @@ def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
 
         features.append(transfer := build_kv_transfer(launch, rank))
         rank = replace(rank, pages_at=transfer.address)
+    if tower:
+        features.append(build_images(rank, model, tower, feed, memory.share))
     if speculator := build_speculator(drafter, runners, limits, rpc):
         features.append(speculator)
     return replace(rank, features=tuple(features))

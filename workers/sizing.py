@@ -17,9 +17,11 @@ from trunkline.shared.settings import Settings
 from trunkline.shared.settings.engine import EngineSettings
 from trunkline.workers.attention.sharing import MAX_LEVELS
 from trunkline.workers.attention.sparse import SCORE_BYTES
+from trunkline.workers.features.images.limits import ImageLimits
 from trunkline.workers.kv_cache.layout import CachedLayer, CacheLayout, StatefulLayer, plan_layout
 from trunkline.workers.kv_cache.state import MOST_DRAFTS
 from trunkline.workers.models.interface import LanguageModel
+from trunkline.workers.models.vision.interface import Tower
 from trunkline.workers.parallel.group import Group
 from trunkline.workers.runner.graphs import TILE_TOKENS
 from trunkline.workers.runner.interface import LOGITS_BLOCK, Network
@@ -31,6 +33,7 @@ log = logging.getLogger(__name__)
 GIB = 2**30
 CPU_ROWS, GPU_ROWS, GPU_ROWS_PER_GIB = 64, 512, 8
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 256, 2048
+TWO_WAY_TOKENS = 1120  # of the largest image whose tokens share a step, which is Gemma 4's
 # A step of this size is still bound by reading the weights, so that drafts in it cost little.
 CPU_CHEAP_TOKENS, GPU_CHEAP_TOKENS = 16, 128
 CPU_CACHE_SHARE = 0.25  # of the available memory
@@ -53,6 +56,10 @@ class Memory:
     weights: int  # and all else that this rank holds
     sharers: int = 1  # ranks on this device
 
+    @property
+    def share(self) -> int:
+        return self.total // self.sharers
+
 
 class Sizes(NamedTuple):
     limits: Limits  # its context length is 0 if no request fits
@@ -66,12 +73,19 @@ class Sizes(NamedTuple):
 
 
 def size_worker(
-    settings: Settings, model: LanguageModel, drafter: Network | None, memory: Memory, group: Group
+    settings: Settings,
+    model: LanguageModel,
+    drafter: Network | None,
+    memory: Memory,
+    group: Group,
+    tower: Tower | None = None,
 ) -> Sizes:
     """Call on every rank. Raises StartupError for settings that contradict each other."""
     engine, gpu = settings.engine, memory.gpu
     rows = engine.max_running_requests or group.minimum(_default_rows(memory))
     usual = max(GPU_STEP_TOKENS if gpu else CPU_STEP_TOKENS, rows)
+    if tower and tower.two_way != "none":
+        usual = max(usual, rows + TWO_WAY_TOKENS)
     step_tokens = engine.chunked_prefill_size or usual
     if not 0 < step_tokens <= MOST_STEP_TOKENS:
         step_tokens = MOST_STEP_TOKENS
@@ -98,6 +112,8 @@ def size_worker(
     for_states = _least_for_states(state_pages)
     if gpu:
         step_bytes = _step_bytes(networks, model.vocab_size, max(rows, cheap_tokens), step_tokens)
+        if tower:
+            step_bytes += ImageLimits.of(tower, model.dtype, step_tokens, memory.share).device_bytes
         room = _gpu_room(memory, engine, step_bytes)
     elif engine.kv_cache_memory_bytes:
         room = min(engine.kv_cache_memory_bytes, memory.free // memory.sharers)
@@ -166,7 +182,7 @@ def check_sizes(sizes: Sizes, launch: WorkerLaunch, model: LanguageModel) -> Non
 def _default_rows(memory: Memory) -> int:
     if not memory.gpu:
         return CPU_ROWS
-    return min(max(GPU_ROWS_PER_GIB * memory.total // memory.sharers // GIB, CPU_ROWS), GPU_ROWS)
+    return min(max(GPU_ROWS_PER_GIB * memory.share // GIB, CPU_ROWS), GPU_ROWS)
 
 
 def _least_for_states(state_pages: int) -> int:
@@ -203,7 +219,7 @@ def _gpu_room(memory: Memory, engine: EngineSettings, step_bytes: int) -> int:
         return min(engine.kv_cache_memory_bytes, memory.free - step_bytes)
     fraction = engine.mem_fraction_static
     if not fraction:
-        share = memory.total // memory.sharers - step_bytes - GIB  # a CUDA context
+        share = memory.share - step_bytes - GIB  # a CUDA context
     elif fraction * memory.sharers > 1:
         raise StartupError(
             f"{memory.sharers} processes share a GPU, so --mem-fraction-static, which is for "

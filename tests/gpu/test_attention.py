@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from tests.harness.cache import Attention, cache_for
 from tests.harness.engine import job
 from trunkline.shared.child import StartupError
+from trunkline.workers.attention.forward_batch import Lookahead
 from trunkline.workers.attention.layer import AttentionLayer
 from trunkline.workers.kv_cache.spec import CacheSpec
 from trunkline.workers.scheduler.limits import Limits
@@ -62,7 +63,17 @@ def padded(batch, count):
     return replace(batch, **{n: pad(getattr(batch, n), (0, count), value=-1) for n in names})
 
 
-def compare(layers, device, dtype, arrivals, step_tokens, build=attention_for, cache_dtype=None):
+def looking_ahead(batch, plan, blocks):
+    last = plan.positions.copy()
+    for start, end in blocks:
+        last[(start <= last) & (last < end)] = end - 1
+    last_seen = torch.from_numpy(last).to(batch.rows.device)
+    return replace(batch, lookahead=Lookahead(last_seen, windowed_only=False)) if blocks else batch
+
+
+def compare(
+    layers, device, dtype, arrivals, step_tokens, build=attention_for, cache_dtype=None, blocks=()
+):
     """Run each round of prompts for a few steps. Returns the most levels of sharing seen."""
     from trunkline.workers.attention.sharing import find_shared
     from trunkline.workers.kv_cache.kernels import CudaPageOperators
@@ -85,7 +96,8 @@ def compare(layers, device, dtype, arrivals, step_tokens, build=attention_for, c
         if arrivals and not scheduler.waiting.requests:
             for prompt in arrivals.pop(0):
                 keys += 1
-                scheduler.add(Request(keys, "", keys, job(prompt, 3), np.array(prompt, np.int32)))
+                tokens = np.array(prompt, np.int32)
+                scheduler.add(Request(keys, "", keys, job(prompt, 3), tokens, blocks=blocks))
         if not (step := scheduler.schedule()):
             return levels
         plan, count = step.plan, len(step.plan.tokens)
@@ -93,6 +105,7 @@ def compare(layers, device, dtype, arrivals, step_tokens, build=attention_for, c
             shared, _ = find_shared(plan.rows, plan.starts, scheduler.tables.table[0])
             levels = max(levels, len(shared))
         wide, batch = plain.begin(step), padded(ours.begin(step), 3 * (count > 8))
+        wide, batch = (looking_ahead(each, plan, blocks) for each in (wide, batch))
         for layer in network:
             width = layer.heads * layer.cache.head_dim + layer.cache.values * layer.stores
             shape = len(batch.rows), width
@@ -174,6 +187,22 @@ def test_layers_of_two_sizes_and_windows_share_one_pool(device, dtype):
     )
     arrivals = [[text(70, 0)], [[*text(55, 0), 1]]]
     compare([small, large, small], device, dtype, arrivals, 32)
+
+
+@pytest.mark.interpretable
+def test_blocks_whose_tokens_see_one_another(device, dtype):
+    """The second is longer than a tile and than the window, and a hit ends within it."""
+    layers = [make_layer(device, 2, 1, 32, dtype, window=window) for window in (None, 20)]
+    arrivals = [[text(82, 0)], [[*text(52, 0), *text(30, 1)]]]
+    compare(layers, device, dtype, arrivals, 72, blocks=((2, 5), (9, 80)))
+
+
+@pytest.mark.parametrize("window", [None, 1024])
+def test_long_blocks_in_split_and_cascaded_steps(device, dtype, window):
+    layer, shared = make_layer(device, 16, 8, 256, dtype, window=window), text(1500, 0)
+    arrivals = [[shared + text(1300, n)] for n in range(2)]
+    arrivals.append([shared + text(1300, n) for n in range(2, 6)])
+    compare(layer, device, dtype, arrivals, 4096, blocks=((700, 956), (1600, 2720)))
 
 
 def test_gemmas_pattern_in_mixed_split_and_cascaded_steps(device, dtype):

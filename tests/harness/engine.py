@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from trunkline.protocol.sampling import Sampling
-from trunkline.protocol.wire import Job
+from trunkline.protocol.wire import Job, Pixels
 from trunkline.shared.launch import WorkerLaunch
 from trunkline.shared.settings import Settings
 from trunkline.shared.settings.declare import declared
@@ -23,6 +23,7 @@ class Answer:
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list | None = None
     cached_tokens: int = 0
+    wanted: list = field(default_factory=list)  # digests
     end: object = None  # a Finished or a Refused
 
 
@@ -53,14 +54,20 @@ def open_engine(folder, device="cpu", *, overlap=True, **values):
             yield engine
 
 
-def generate(engine, jobs):
-    """Run the jobs together, through two gateways, and audit the pages afterwards."""
+def generate(engine, jobs, pixels=None):
+    """Run the jobs together, through two gateways, and audit the pages afterwards.
+
+    `pixels` has their images', by digest.
+    """
     answers = [Answer() for _ in jobs]
     for number, each in enumerate(jobs):
         engine.submit(f"gateway{number % 2}", number, each)
     while True:
-        for output in engine.step().values():
+        for gateway, output in engine.step().items():
             apply_output(answers, output)
+            for number, digests in output.wanted.items():
+                for digest in digests:
+                    engine.supply(gateway, Pixels(number, digest, pixels[digest]))
         if engine.idle:
             break
     engine.scheduler.pool.audit()
@@ -68,6 +75,8 @@ def generate(engine, jobs):
 
 
 def apply_output(answers, output):
+    for number, digests in output.wanted.items():
+        answers[number].wanted += digests
     for number, count in output.cached_tokens.items():
         answers[number].cached_tokens = count
     for number, scores in output.prompt_logprobs.items():

@@ -20,6 +20,7 @@ from trunkline.workers.features.lora.pool import LoRAPool
 from trunkline.workers.features.lora.reader import read_factors
 from trunkline.workers.features.speculation.prediction import PredictionNetwork
 from trunkline.workers.models.interface import LanguageModel
+from trunkline.workers.models.vision.interface import Tower
 from trunkline.workers.runner.interface import Network
 from trunkline.workers.sizing import Memory, Sizes, size_worker
 
@@ -42,6 +43,7 @@ class _Networks(NamedTuple):
     drafter: Network | None
     nbytes: int
     lora: LoRAPool | None
+    tower: Tower | None
 
 
 class _Sizer:
@@ -62,16 +64,18 @@ class _Sizer:
 
     def sizes(self, settings: Settings, device: Device) -> Sizes:
         check_settings(settings, device.capability)
-        model, drafter, weights, _ = self.networks(settings.model)
+        model, drafter, weights, _, tower = self.networks(settings.model)
         free, gpu = max(device.free - device.sharers * weights, 0), device.capability is not None
         memory = Memory(gpu, device.total, free, weights, device.sharers)
-        return size_worker(settings, model, drafter, memory, LastRank(settings.model.tp_size))
+        return size_worker(
+            settings, model, drafter, memory, LastRank(settings.model.tp_size), tower
+        )
 
     def _allocate(self, settings: ModelSettings) -> _Networks:
         rank = LastRank(settings.tp_size), self._capability
         slots, adapters = self._slots, self._adapters
         lora = LoRAPool(slots, adapters, PlainLoRA(slots), META) if adapters else None
-        model, predictor, parameters, _ = self._listed.allocate(
+        model, predictor, parameters, tower = self._listed.allocate(
             settings, *rank, lora.adapt if lora else None, predicts=self._predicts, sees=self._sees
         )
         nbytes = parameters.nbytes
@@ -80,16 +84,16 @@ class _Sizer:
             nbytes += lora.nbytes
         if self._draft is None:
             network = PredictionNetwork(predictor, model.dtype) if predictor else None
-            return _Networks(model, network, nbytes, lora)
+            return _Networks(model, network, nbytes, lora, tower)
         drafter, own = self._draft.allocate(settings, model, *rank)
-        return _Networks(model, drafter, nbytes + own, lora)
+        return _Networks(model, drafter, nbytes + own, lora, tower)
 
 
 def check_fit(listed: ListedModel, settings: Settings, device: Device) -> Finding:
     try:
         sizer = _Sizer(listed, settings, device)
         sizes = sizer.sizes(settings, device)
-        model, _, weights, lora = sizer.networks(settings.model)
+        model, _, weights, lora, _ = sizer.networks(settings.model)
         if lora:
             _check_adapters(lora)
         if settings.kv_offload.enabled and sizes.limits.context_length:

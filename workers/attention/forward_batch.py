@@ -1,6 +1,6 @@
 """The input of a model's forward pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -41,6 +41,14 @@ class ImageInputs:
 
 
 @dataclass(frozen=True, slots=True)
+class Lookahead:
+    """Some tokens see later ones of their span. A window still limits how far back they see."""
+
+    last_seen: Tensor  # int32 [tokens] a cache position, never before the token's own
+    windowed_only: bool  # layers without a window stay causal
+
+
+@dataclass(frozen=True, slots=True)
 class ForwardBatch:
     """A step's tokens, of all its requests end to end. In a graph, padding follows them."""
 
@@ -53,6 +61,13 @@ class ForwardBatch:
     # Layers whose inputs are wanted too. They follow the last hidden state, side by side.
     hidden_layers: tuple[int, ...] = ()
     images: ImageInputs | None = None
+    rope: Tensor | None = None  # in place of each layer's table
+    lookahead: Lookahead | None = None
+
+    def last_seen(self, layer: AttentionLayer) -> Tensor | None:
+        """None if the layer is causal in this step."""
+        ahead = self.lookahead
+        return ahead.last_seen if ahead and (layer.windowed or not ahead.windowed_only) else None
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         """Norm and rotate Q and K, store K and V, then attend. `qkv`'s rows may have gaps.
@@ -60,6 +75,8 @@ class ForwardBatch:
         All of the step's K and V are stored first: a span may read pages that another writes.
         [tokens, heads * head_dim + cached values] -> [tokens, heads * (latent or head_dim)]
         """
+        if self.rope is not None:
+            layer = replace(layer, rope=self.rope)
         return self.attention(layer, qkv, self)
 
     def choose(self, indexer: AttentionLayer, qk: Tensor, weights: Tensor) -> None:

@@ -27,6 +27,7 @@ class AttentionLayer:
     v_norm: bool = False  # an RMSNorm without weights
     q_scales: Tensor | None = None  # float32 [positions]: a factor on the queries
     soft_cap: float | None = None  # a scaled score s becomes soft_cap * tanh(s / soft_cap)
+    windowed: bool = False  # in the model, even if the context is too short for it to slide
     stores: bool = True  # else it has only queries, and reads what an earlier layer has stored
     attends: bool = True  # else only its K and V are wanted, and its output means nothing
     # Sparse latent attention: a token sees only so many, which the last indexer to run has chosen.

@@ -85,7 +85,7 @@ class PagedAttention:
 
     def prepare(self, plan: Plan) -> None:
         if self._long_prefill:
-            self._long_spans = self._long_prefill.prepare(plan)
+            self._long_spans = self._long_prefill.prepare(plan) if plan.causal else None
         self._list.prepare(plan, self._long_spans)
 
     def __call__(self, layer: AttentionLayer, qkv: Tensor, batch: ForwardBatch) -> Tensor:
@@ -141,6 +141,7 @@ class PagedAttention:
             cache.pages,
             cache.table,
             batch.cache_positions,
+            batch.last_seen(layer),
             self._list.work,
             self._list.partials,
             self._list.log_totals,

@@ -71,7 +71,7 @@ class PlainAttention:
         self._slots = {index: _Slots.of(cache.pages) for index, cache in caches.items()}
         self._device = caches[layers[0].index].pages.device
         # Of this step, made for the first layer that needs them.
-        self._layouts: dict[tuple[int, int, int], _Layout] = {}
+        self._layouts: dict[tuple[int, int, int, bool], _Layout] = {}
         self._rotations: dict[int, tuple[Tensor, Tensor]] = {}
 
     def prepare(self, plan: Plan) -> None:
@@ -84,8 +84,10 @@ class PlainAttention:
         split = layer.heads * layer.cache.head_dim
         q, kv = qkv.split_with_sizes([split, qkv.shape[1] - split], dim=1)
         own, slots = self._caches[layer.index], self._slots[layer.index]
-        if (key := (own.group, slots.page_rows, slots.token_rows)) not in self._layouts:
-            self._layouts[key] = self._lay_out(own, slots, qkv.dtype)
+        last_seen = batch.last_seen(layer)
+        key = own.group, slots.page_rows, slots.token_rows, last_seen is None
+        if key not in self._layouts:
+            self._layouts[key] = self._lay_out(own, slots, qkv.dtype, last_seen)
         layout, cache = self._layouts[key], slots.matrix
         if layer.stores and cache.dtype.itemsize == 1:  # torch cannot scatter FP8
             cache.view(torch.uint8).index_copy_(0, layout.slots, narrow(layer, kv, cache.dtype))
@@ -124,7 +126,9 @@ class PlainAttention:
         qk = qk.narrow(2, spec.latent, cos.shape[2])
         torch.addcmul(qk * cos, qk.roll(qk.shape[2] // 2, -1), signed_sin, out=qk)
 
-    def _lay_out(self, cache: LayerCache, slots: _Slots, dtype: torch.dtype) -> _Layout:
+    def _lay_out(
+        self, cache: LayerCache, slots: _Slots, dtype: torch.dtype, last_seen: Tensor | None
+    ) -> _Layout:
         def find(rows: Ints, positions: NDArray[np.integer]) -> Tensor:
             pages = cache.host_table[rows, positions // PAGE_SIZE].astype(np.int64)
             found = pages * slots.page_rows + positions % PAGE_SIZE * slots.token_rows
@@ -138,7 +142,8 @@ class PlainAttention:
         rows = plan.rows[span_of[firsts]]
         starts = plan.positions[firsts]
         oldest = np.maximum(starts - window + 1, 0) if window else np.zeros_like(starts)
-        lengths = starts + counts - oldest
+        last = plan.positions if last_seen is None else last_seen.cpu().numpy()
+        lengths = last[firsts + counts - 1] + 1 - oldest
 
         batches = []
         order = np.empty(tokens, np.int32)
@@ -153,7 +158,7 @@ class PlainAttention:
             done += len(queries)
 
             own = shared + beyond
-            hidden = (owner != asker[:, None]) | (own > plan.positions[queries, None])
+            hidden = (owner != asker[:, None]) | (own > last[queries, None])
             mask = torch.zeros(1, 1, len(queries), shared + len(own), dtype=dtype)
             mask[..., shared:].masked_fill_(torch.from_numpy(hidden), -math.inf)
             parts = find(rows[members[:1]], np.arange(shared)), find(rows[members][owner], own)
@@ -170,19 +175,18 @@ class PlainAttention:
 
             keys = oldest[spans] + np.arange(lengths[members].max())  # [spans, keys] positions
             stored = np.minimum(keys, (oldest + lengths - 1)[spans])
-            mask = self._mask(self._indices(starts[spans] + offsets), self._indices(keys), dtype)
+            mask = self._mask(plan.positions[queries], last[queries], self._indices(keys), dtype)
             batches.append(_Batch(self._indices(queries.ravel()), find(rows[spans], stored), mask))
         in_order = len(batches) == 1 and done == tokens and alone.all()
         written = find(plan.rows[span_of], plan.positions)
         return _Layout(batches, None if in_order else self._indices(order), written)
 
-    def _mask(self, queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
-        queries, keys = queries[:, None, :, None], keys[:, None, None, :]
-        hidden = keys > queries
-        if self._window and self._chunked:
-            hidden |= keys < queries - queries % self._window
-        elif self._window:
-            hidden |= keys <= queries - self._window
+    def _mask(self, positions: Ints, last: Ints, keys: Tensor, dtype: torch.dtype) -> Tensor:
+        keys = keys[:, None, None, :]
+        hidden = keys > self._indices(last)[:, None, :, None]
+        if window := self._window:
+            behind = positions % window if self._chunked else window - 1
+            hidden |= keys < self._indices(positions - behind)[:, None, :, None]
         return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)
 
     def _indices(self, values: NDArray[np.integer]) -> Tensor:

@@ -114,6 +114,7 @@ def self_attention(
         index=index,
         heads=len(own),
         cache=CacheSpec(len(own_kv), head_dim, window if slides else None, 0, chunked and slides),
+        windowed=bool(window),
         scale=head_dim**-0.5 if scale is None else scale,
         rope=None if rope is None else make.table(rope),
         sinks=make.weights.tensor([own_sinks], torch.float32) if sinks else None,

@@ -7,17 +7,17 @@ from trunkline.workers.attention.forward_batch import ForwardBatch
 from trunkline.workers.attention.interface import NetworkAttention
 from trunkline.workers.device.transfer import upload, upload_into
 from trunkline.workers.runner.graphs import Graphs, capture_sizes
+from trunkline.workers.runner.images import ImageFeed
 from trunkline.workers.runner.interface import LOGITS_BLOCK, Network, Switch
 from trunkline.workers.runner.kernels import resolve_tokens
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.plan import Ints, Plan
 
-INPUTS = 3  # arrays in a step's upload: tokens, positions and rows
 PADDING = -1  # as a row; as a token it names a cell, which serves as well as any
 
 
 def _pitch(tokens: int) -> int:
-    """Of those arrays. Triton would compile again for each alignment of a pointer."""
+    """Of a step's arrays. Triton would compile again for each alignment of a pointer."""
     return -(-tokens // 4) * 4
 
 
@@ -29,14 +29,18 @@ class CudaRunner:
         limits: Limits,
         last_tokens: Tensor,
         switch: Switch,
+        feed: ImageFeed,
     ) -> None:
         self._model = model
         self._attention = attention
         self._switch = switch
+        self._feed = feed
+        # Tokens, rows and cache positions, and then RoPE's positions if those can differ.
+        self._arrays = 3 if feed.shifts is None else 4
         self._step_tokens = limits.step_tokens
         self._graphs: Graphs | None = None
         self.last_tokens = last_tokens
-        self._inputs = last_tokens.new_full((INPUTS * _pitch(limits.step_tokens),), PADDING)
+        self._inputs = last_tokens.new_full((self._arrays * _pitch(limits.step_tokens),), PADDING)
         shape = limits.step_tokens, model.hidden_size
         self.hidden = last_tokens.new_zeros(shape, dtype=model.dtype)
 
@@ -46,6 +50,8 @@ class CudaRunner:
             for _ in self._switch.sweep():
                 self._forward(tokens)
             self._model.logits(self.hidden[: min(tokens, LOGITS_BLOCK)])
+        for tokens in self._feed.rehearse(self._step_tokens, self.hidden.device):
+            self._forward(tokens)
 
     def capture(self, *, show_progress: bool) -> None:
         self._graphs = Graphs(
@@ -53,11 +59,14 @@ class CudaRunner:
         )
 
     def forward(self, plan: Plan) -> None:
-        self._attention.prepare(plan)
-        count, graphs = len(plan.tokens), self._graphs if self._attention.graphable else None
+        self._attention.prepare(self._feed.for_attention(plan))
+        graphable = self._attention.graphable and self._feed.images is None
+        count, graphs = len(plan.tokens), self._graphs if graphable else None
         padded = graphs and graphs.size_for(count)
-        inputs = np.full((INPUTS, _pitch(padded or count)), PADDING, np.int32)
-        inputs[:, :count] = plan.tokens, plan.positions, plan.rows.repeat(plan.counts)
+        inputs = np.full((self._arrays, _pitch(padded or count)), PADDING, np.int32)
+        inputs[:3, :count] = plan.tokens, plan.rows.repeat(plan.counts), plan.positions
+        if self._feed.shifts is not None:
+            inputs[3, :count] = self._feed.positions(plan)
         upload_into(self._inputs[: inputs.size], inputs.ravel())
         if graphs and padded:
             graphs.replay(padded)
@@ -70,7 +79,8 @@ class CudaRunner:
         return self._model.logits(self.hidden.index_select(0, upload(tokens, self.hidden.device)))
 
     def _forward(self, count: int) -> None:
-        ids, positions, rows = self._inputs[: INPUTS * _pitch(count)].view(INPUTS, -1)[:, :count]
+        inputs = self._inputs[: self._arrays * _pitch(count)].view(self._arrays, -1)
+        ids, rows, *positions = inputs[:, :count]
         tokens = resolve_tokens(ids, self.last_tokens)
-        batch = ForwardBatch(tokens, positions, rows, positions, self._attention)
-        self.hidden[:count] = self._model.forward(batch)
+        batch = ForwardBatch(tokens, positions[-1], rows, positions[0], self._attention)
+        self.hidden[:count] = self._model.forward(self._feed.add_to(batch))

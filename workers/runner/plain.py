@@ -7,6 +7,7 @@ from torch import Tensor
 
 from trunkline.workers.attention.forward_batch import Attend, ForwardBatch
 from trunkline.workers.attention.interface import NetworkAttention
+from trunkline.workers.runner.images import ImageFeed
 from trunkline.workers.runner.interface import Network
 from trunkline.workers.scheduler.plan import Ints, Plan
 
@@ -18,18 +19,28 @@ def batch_of(plan: Plan, attention: Attend, device: torch.device) -> ForwardBatc
 
 
 class PlainRunner:
-    def __init__(self, model: Network, attention: NetworkAttention, last_tokens: Tensor) -> None:
+    def __init__(
+        self,
+        model: Network,
+        attention: NetworkAttention,
+        last_tokens: Tensor,
+        feed: ImageFeed | None = None,
+    ) -> None:
         self._model = model
         self._attention = attention
+        self._feed = feed or ImageFeed()
         self.last_tokens = last_tokens
         self.hidden = torch.empty(0)
 
     def forward(self, plan: Plan) -> None:
-        self._attention.prepare(plan)
+        self._attention.prepare(self._feed.for_attention(plan))
         ids, unread = plan.tokens.copy(), plan.tokens < 0
         ids[unread] = self.last_tokens.cpu().numpy()[~ids[unread]]
         batch = batch_of(replace(plan, tokens=ids), self._attention, self.last_tokens.device)
-        self.hidden = self._model.forward(batch)
+        if self._feed.shifts is not None:
+            positions = torch.from_numpy(self._feed.positions(plan)).to(batch.tokens.device)
+            batch = replace(batch, positions=positions)
+        self.hidden = self._model.forward(self._feed.add_to(batch))
 
     def logits(self, tokens: Ints) -> Tensor:
         return self._model.logits(self.hidden[torch.from_numpy(tokens)])

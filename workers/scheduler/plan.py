@@ -31,6 +31,7 @@ class Plan:
     sample_tokens: Ints  # [samples] indices into the token arrays
 
     admits: bool = False  # some row has changed hands since the last step
+    causal: bool = True  # or else its batch has a `lookahead`
 
 
 @dataclass(frozen=True, slots=True)

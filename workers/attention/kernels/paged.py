@@ -50,6 +50,7 @@ def _fold(
     state: tl.tuple,
     q: tl.tensor,  # [BLOCK_M, BLOCK_D]
     position: tl.tensor,  # [BLOCK_M]
+    last: tl.tensor,  # [BLOCK_M] the last position that each sees
     keys: tl.tensor,  # this head's K in page 0
     pages: tl.tensor,  # the row's page table
     start: tl.tensor,
@@ -77,7 +78,7 @@ def _fold(
         if MASKED:
             present = (block + n < end)[:, None] & (d[None, :] < DIM)
             scores = _scores(q, tl.load(cells, mask=present, other=0.0), scale, CAP)
-            seen = (block + n)[None, :] <= tl.minimum(position, end - 1)[:, None]
+            seen = (block + n)[None, :] <= tl.minimum(last, end - 1)[:, None]
             if CHUNKED:
                 seen &= (block + n)[None, :] >= (position // WINDOW * WINDOW)[:, None]
             elif WINDOW:
@@ -105,6 +106,7 @@ def attend(
     cache: tl.tensor,
     page_table: tl.tensor,  # [rows, table_width]
     cache_positions: tl.tensor,  # [tokens]
+    last_seen: tl.tensor,  # [tokens], or None if each token sees none after itself
     work: tl.tensor,
     partials: tl.tensor,  # [partials, HEADS, DIM]
     log_totals: tl.tensor,  # [partials, HEADS]
@@ -142,10 +144,11 @@ def attend(
         real = m // GROUP < tl.load(item + 1)
         token = tl.load(queries + tl.load(item) + tl.where(real, m // GROUP, 0))
         position = tl.load(cache_positions + token)
+        last = position if last_seen is None else tl.load(last_seen + token)
         partial = tl.load(work + HEADER_SIZE + token)
         pages = page_table + tl.load(item + 2) * table_width
         start, end, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
-        end = tl.minimum(end, tl.max(position) + 1)
+        end = tl.minimum(end, tl.max(last) + 1)
         head = kv_head * GROUP + m % GROUP
         cells = real[:, None] & (d[None, :] < DIM)
         if not ALONGSIDE:
@@ -171,12 +174,12 @@ def attend(
             seen_by_all = tl.minimum(end, tl.min(position) + 1)
             clear = start + tl.maximum(seen_by_all - start, 0) // BLOCK_N * BLOCK_N
             state = _fold(
-                state, q, position, keys, pages, start, clear, factor,
+                state, q, position, last, keys, pages, start, clear, factor,
                 PAGE_STRIDE, KV_HEADS, DIM, WINDOW, CHUNKED, CAP, BLOCK_N, BLOCK_D, MASKED=False,
             )  # fmt: skip
             start = clear
         weighted, peak, total = _fold(
-            state, q, position, keys, pages, start, end, factor,
+            state, q, position, last, keys, pages, start, end, factor,
             PAGE_STRIDE, KV_HEADS, DIM, WINDOW, CHUNKED, CAP, BLOCK_N, BLOCK_D, MASKED=True,
         )  # fmt: skip
 

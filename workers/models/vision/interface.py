@@ -51,6 +51,10 @@ class Tower(Protocol):
     def patch_bytes(self) -> int:
         """A bound on the memory that `encode` needs for each patch."""
 
+    @property
+    def tile_patches(self) -> int | None:
+        """Of every tile, if all have one size."""
+
     def check(self, shape: Shape) -> None:
         """Raises ValueError unless it can encode an image of this shape."""
 
@@ -62,6 +66,8 @@ class Tower(Protocol):
 
     def encode(self, images: Sequence[Tensor]) -> Tensor:
         """All in one pass, which never waits for the device. The pixels are kept.
+
+        A tile's outputs depend on no other tile, so an image may come in parts.
 
         uint8 [tiles, height, width, 3] each, on the device -> [their outputs end to end, width]
         """

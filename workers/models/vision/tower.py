@@ -76,6 +76,10 @@ class PatchTower:
     mrope: Mrope | None
     two_way: TwoWay
 
+    @property
+    def tile_patches(self) -> int | None:
+        return self.patching.tile and self.patching.tile**2
+
     def check(self, shape: Shape) -> None:
         self.patching.check(shape)
 

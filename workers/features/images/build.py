@@ -1,0 +1,23 @@
+"""From a loaded tower to the feature, in two parts: the runner needs its feed before it is warm."""
+
+from trunkline.workers.features.images.encoder import Encoder
+from trunkline.workers.features.images.feature import Images
+from trunkline.workers.features.images.limits import ImageLimits
+from trunkline.workers.features.rank import Rank
+from trunkline.workers.models.interface import LanguageModel
+from trunkline.workers.models.vision.interface import Tower
+from trunkline.workers.runner.images import ImageFeed
+
+
+def build_feed(tower: Tower | None, rows: int) -> ImageFeed:
+    if tower is None:
+        return ImageFeed()
+    return ImageFeed(rows, mrope=tower.mrope is not None, two_way=tower.two_way != "none")
+
+
+def build_images(
+    rank: Rank, model: LanguageModel, tower: Tower, feed: ImageFeed, memory: int
+) -> Images:
+    limits = ImageLimits.of(tower, model.dtype, rank.limits.step_tokens, memory)
+    encoder = Encoder(tower, model, feed, limits.batch_patches, rank.cache.device)
+    return Images(tower, encoder, feed, limits, rank.rpc)
