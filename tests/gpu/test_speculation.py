@@ -10,6 +10,7 @@ from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.drafting import acceptance, blurred_copy, looping_jobs, predicting_checkpoint
 from tests.harness.engine import job, open_engine
 from tests.harness.engine_cases import Reference, logits_processors, mixed_batch
+from tests.harness.heads import LAYOUTS, exact_head, with_prediction_layer
 from tests.harness.tokenizer import write_byte_tokenizer
 from trunkline.protocol.constraints import Constraint
 
@@ -18,14 +19,20 @@ SETTINGS = dict(max_total_tokens=8192, max_running_requests=32, chunked_prefill_
 ROUNDING = 0.2
 
 
-@pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "NEXTN"])
+@pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "NEXTN", "MTP", *LAYOUTS])
 def test_answers_are_the_models_own(device, tmp_path, algorithm):
     tokenizer, settings = write_byte_tokenizer(tmp_path), dict(speculative_algorithm=algorithm)
     if algorithm == "NEXTN":
         latents = dict(kv_lora_rank=512, qk_rope_head_dim=64)
         folder, _ = predicting_checkpoint(tmp_path, tokenizer=tokenizer, **SHAPE, **latents)
+    elif algorithm == "MTP":  # over recurrent state
+        folder = with_prediction_layer(tmp_path, "qwen3_5", tokenizer=tokenizer, **SHAPE)[0]
+        settings["speculative_algorithm"] = "NEXTN"
     else:
-        folder = tiny_checkpoint(tmp_path / "model", "qwen3", tokenizer=tokenizer, **SHAPE)
+        shape = SHAPE | dict(num_hidden_layers=7 if algorithm in LAYOUTS else 2)
+        folder = tiny_checkpoint(tmp_path / "model", "qwen3", tokenizer=tokenizer, **shape)
+    if algorithm in LAYOUTS:
+        settings = LAYOUTS[algorithm].write(tmp_path / "head", folder, head_dim=128)
     if algorithm == "STANDALONE":
         settings["speculative_draft_model_path"] = str(blurred_copy(folder, tmp_path / "draft"))
     reference = Reference(folder, ROUNDING)
@@ -53,3 +60,12 @@ def test_answers_are_the_models_own(device, tmp_path, algorithm):
         ]
         for answer in acceptance(engine, held)[0]:
             assert re.fullmatch(pattern, text.decode(answer.tokens[:-1]))
+
+
+@pytest.mark.parametrize("algorithm", ["EAGLE", "EAGLE3"])
+def test_an_exact_head_is_right_after_steps_that_only_wrote_its_kv(device, tmp_path, algorithm):
+    """But for rounding. With 80 requests, a step has no room for drafts."""
+    model, settings = exact_head(tmp_path, algorithm)
+    jobs = [job([n, 1, 2, 3], 10 if n > 3 else 80, temperature=1.0) for n in range(80)]
+    with open_engine(model, str(device), max_total_tokens=8192, **settings) as engine:
+        assert acceptance(engine, jobs)[1] > 0.7

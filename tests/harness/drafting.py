@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.harness.checkpoints import tiny_checkpoint
-from tests.harness.engine import generate, job
+from tests.harness.engine import generate, job, open_engine
+from trunkline.workers.sampling.sampler import Sampler
 
 
 def blurred_copy(folder, destination, blur=0.1):
@@ -52,6 +53,42 @@ def acceptance(engine, jobs):
     drafted = after.drafted_tokens - before.drafted_tokens
     assert drafted > 0
     return answers, (after.accepted_drafts - before.accepted_drafts) / drafted
+
+
+def assert_guesses(folder, settings, reference, states, predict, monkeypatch):
+    """Each draft's logits are `predict`'s, and the answers are those without drafts.
+
+    `states(text)` are what the drafter reads of the model. `predict(states, next tokens)` gives
+    its last state and logits. Two requests outlive a batch that is too large for drafts.
+    """
+    guesses, guess, rows = [], Sampler.guess, 10
+
+    def record(sampler, logits, spans, positions, cells):
+        guess(sampler, logits, spans, positions, cells)
+        numbers = [engine.scheduler.rows.requests[row].number for row in spans]
+        drafts = sampler._last_tokens[torch.from_numpy(cells)].tolist()
+        guesses.extend(zip(numbers, positions, cells // rows, logits, drafts, strict=True))
+
+    monkeypatch.setattr(Sampler, "guess", record)
+    prompts = [reference.prompt(length, n) for n, length in enumerate([7, 29] + [1] * (rows - 2))]
+    jobs = [job(each, 14 if len(each) > 1 else 4, temperature=4.0) for each in prompts]
+    sizes = dict(max_running_requests=rows, chunked_prefill_size=32, max_total_tokens=4096)
+    with open_engine(folder, **sizes) as engine:
+        expected = [answer.tokens for answer in generate(engine, jobs)]
+    with open_engine(folder, **sizes, **settings) as engine:
+        assert [answer.tokens for answer in generate(engine, jobs)] == expected
+    assert max(depth for _, _, depth, _, _ in guesses) >= 3
+
+    texts, chains = [prompt + answer for prompt, answer in zip(prompts, expected, strict=True)], {}
+    with torch.no_grad():
+        read = {number: states(texts[number]) for number in {each[0] for each in guesses}}
+        for number, position, depth, logits, draft in guesses:
+            if depth == 1:
+                chains[number] = read[number][: position - 1], texts[number][1:position]
+            before, tokens = chains[number]
+            state, wanted = predict(before, tokens)
+            torch.testing.assert_close(logits, wanted, atol=1e-3, rtol=0)
+            chains[number] = torch.cat([before, state[None]]), [*tokens, draft]
 
 
 def looping_jobs(reference):

@@ -155,7 +155,7 @@ class Engine:
             self._change_pages(step.changes)
         speculator, rows = self._speculator, self.scheduler.rows
         if speculator:
-            speculator.draft(step, self._sampler)
+            speculator.draft(step, rows, self._sampler)
         self._runner.forward(step.plan)
         self._computed_tokens += len(step.plan.tokens)
         self._scorer.score(step.plan)

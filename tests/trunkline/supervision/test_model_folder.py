@@ -83,6 +83,17 @@ def test_a_model_is_judged_before_its_weights_are_fetched_and_only_then(hub, tmp
     assert model_folder(read(line), tmp_path, weights=True) == folder
 
 
+def test_a_head_is_judged_against_its_model_before_its_weights_are_fetched(hub, tmp_path):
+    line, fetched = hub
+    (refs := tmp_path / "hub/models--a--b/refs").mkdir()
+    (refs / "main").write_text("0" * 40)
+    served = tiny_checkpoint(tmp_path / "served", tokenizer=None, hidden_size=32)
+    line = f"{served} --speculative-algorithm EAGLE3 --speculative-draft-model-path {line}"
+    with pytest.raises(StartupError, match=r"^--speculative-draft-model-path: The head is for a"):
+        model_folder(read(line), tmp_path, weights=True)
+    assert not fetched
+
+
 @pytest.mark.parametrize(
     ("overrides", "theta", "context"),
     [

@@ -34,7 +34,7 @@ class NgramDrafter:
                 counts[index] = 0
         return counts
 
-    def draft(self, step: Step, sampler: Sampler) -> None:
+    def draft(self, step: Step, state: Rows, sampler: Sampler) -> None:
         """Straight into the plan, since the device is idle until that is launched."""
         if step.depths is not None:
             tokens, rows = step.plan.tokens, self._drafts.shape[1]

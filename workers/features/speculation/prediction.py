@@ -103,7 +103,7 @@ class PredictionDrafter:
         counts: Ints = most * self._ready[rows]
         return counts
 
-    def draft(self, step: Step, sampler: Sampler) -> None:
+    def draft(self, step: Step, state: Rows, sampler: Sampler) -> None:
         plan = step.plan
         self._passes = passes = Passes(self._runner, step, self._rows)
         if step.depths is None:

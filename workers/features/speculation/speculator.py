@@ -27,7 +27,7 @@ class Drafter(Protocol):
     def offer(self, state: Rows, rows: Ints, most: Ints) -> Ints:
         """How many drafts it has for each of `rows`, up to `most`."""
 
-    def draft(self, step: Step, sampler: Sampler) -> None:
+    def draft(self, step: Step, state: Rows, sampler: Sampler) -> None:
         """Before every step's forward pass: make its drafts, if it has any."""
 
     def read(self) -> Ints:
@@ -62,8 +62,8 @@ class Speculator(Feature):
             counts = self._drafter.offer(state, rows, counts)
         return counts if self._lengths.worthwhile(rows, counts) else np.zeros_like(counts)
 
-    def draft(self, step: Step, sampler: Sampler) -> None:
-        self._drafter.draft(step, sampler)
+    def draft(self, step: Step, state: Rows, sampler: Sampler) -> None:
+        self._drafter.draft(step, state, sampler)
 
     def observe(self, step: Step, state: Rows) -> None:
         if step.depths is not None:  # first, since the device will not run ahead of this step

@@ -1,6 +1,8 @@
 """Drafts from a smaller model, which computes every token that the served one does.
 
-Its KV thus lies in the same pages, and a prefix hit or a restored page serves both.
+Its KV thus lies in the same pages, and a prefix hit or a restored page serves both. Nobody else
+reads a page until it is full. So while a row has no drafts, the model computes its answer a page at
+a time, and reads its KV once for all those tokens.
 """
 
 from dataclasses import replace
@@ -10,13 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trunkline.shared.pages import PAGE_SIZE
 from trunkline.workers.attention.forward_batch import ForwardBatch
 from trunkline.workers.features.speculation.passes import Passes
 from trunkline.workers.models.interface import LanguageModel
 from trunkline.workers.runner.interface import Network, Runner, Switch
 from trunkline.workers.sampling.sampler import Sampler
 from trunkline.workers.scheduler.limits import Limits
-from trunkline.workers.scheduler.plan import Ints
+from trunkline.workers.scheduler.plan import Flags, Ints, Plan
 from trunkline.workers.scheduler.rows import Rows
 from trunkline.workers.scheduler.scheduler import Step
 
@@ -54,16 +57,28 @@ class StandaloneDrafter:
     def __init__(self, runner: Runner, limits: Limits) -> None:
         self._runner = runner
         self._rows = limits.rows
+        self._step_tokens = limits.step_tokens
         self._passes: Passes | None = None
+        # A snapshot of recurrent state may be taken within a page.
+        self._may_lag = not limits.state_pages and limits.step_tokens >= PAGE_SIZE
+        self._given = np.zeros(limits.rows, np.int32)  # the tokens that a row was admitted with
+        self._lag = np.zeros(limits.rows, np.int32)  # that only the served model has computed
 
     def offer(self, state: Rows, rows: Ints, most: Ints) -> Ints:
         return most
 
-    def draft(self, step: Step, sampler: Sampler) -> None:
+    def draft(self, step: Step, state: Rows, sampler: Sampler) -> None:
         plan = step.plan
+        for request in step.admitted:
+            self._given[request.row], self._lag[request.row] = len(request.tokens), 0
         if step.depths is None:
-            self._runner.forward(plan)
+            ends = plan.starts + plan.counts
+            waits = (plan.starts >= self._given[plan.rows]) & (ends % PAGE_SIZE > 0) & self._may_lag
+            self._lag[plan.rows[waits]] += 1
+            self._catch_up(plan, state, ~waits, ends)
             return
+        if (lagging := self._lag[plan.rows] > 0).any():
+            self._catch_up(plan, state, lagging, plan.starts)
         self._passes = passes = Passes(self._runner, step, self._rows)
         known = np.ones(len(plan.tokens), np.bool_)
         known[plan.sample_tokens[step.depths > 0]] = False
@@ -89,3 +104,20 @@ class StandaloneDrafter:
             spans = passes.deeper_than(0)
             depths = passes.drafts[spans]
             passes.run_singly(spans, depths, passes.cells(spans, depths - 1))
+
+    def _catch_up(self, plan: Plan, state: Rows, spans: Flags, ends: Ints) -> None:
+        """Compute these spans' rows as far as their `ends`, in as few passes as hold them."""
+        rows = plan.rows[spans]
+        starts = plan.starts[spans] - self._lag[rows]
+        counts, self._lag[rows] = ends[spans] - starts, 0
+        while len(rows):
+            offsets = counts.cumsum(dtype=np.int32)
+            fit = int(offsets.searchsorted(self._step_tokens, "right"))
+            token_rows = rows[:fit].repeat(counts[:fit])
+            positions = np.arange(len(token_rows), dtype=np.int32)
+            positions += (starts + counts - offsets)[:fit].repeat(counts[:fit])
+            unread = positions >= state.confirmed[token_rows]
+            tokens = np.where(unread, ~token_rows, state.tokens[token_rows, positions])
+            part = replace(plan, rows=rows[:fit], starts=starts[:fit], counts=counts[:fit])
+            self._runner.forward(replace(part, tokens=tokens, positions=positions))
+            rows, starts, counts = rows[fit:], starts[fit:], counts[fit:]

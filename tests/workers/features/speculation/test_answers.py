@@ -3,19 +3,28 @@
 import json
 import threading
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 from tokenizers import Tokenizer
 
 from tests.harness.checkpoints import tiny_checkpoint
-from tests.harness.drafting import acceptance, blurred_copy, looping_jobs, predicting_checkpoint
+from tests.harness.drafting import (
+    acceptance,
+    assert_guesses,
+    blurred_copy,
+    looping_jobs,
+    predicting_checkpoint,
+)
 from tests.harness.engine import generate, job, open_engine
 from tests.harness.engine_cases import Reference, logits_processors, prompt_logprobs
+from tests.harness.heads import LAYER_IDS, LAYOUTS
 from tests.harness.tokenizer import write_byte_tokenizer
 from trunkline.protocol.constraints import Budget, Constraint
 from trunkline.protocol.wire import Finish
 from trunkline.shared.child import StartupError
+from trunkline.workers.runner.plain import PlainRunner
 from trunkline.workers.sampling import masks
 
 
@@ -41,8 +50,11 @@ def blurred(folder):
     return dict(speculative_algorithm="STANDALONE", speculative_draft_model_path=str(draft))
 
 
-@pytest.fixture(params=["NGRAM", "STANDALONE", "NEXTN"])
-def drafting(request, blurred):
+@pytest.fixture(params=["NGRAM", "STANDALONE", "NEXTN", "EAGLE3"])
+def drafting(request, folder, blurred):
+    if request.param == "EAGLE3":
+        head = replace(LAYOUTS["EAGLE-3"], config={LAYER_IDS: [0, 1]}, reads=(0, 1))
+        return head.write(folder.with_name("head"), folder)
     return blurred if request.param == "STANDALONE" else dict(speculative_algorithm=request.param)
 
 
@@ -177,10 +189,31 @@ def test_a_model_that_drafts_for_itself_is_never_wrong(folder, reference):
             assert acceptance(engine, jobs)[1] == 1
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_a_draft_model_catches_up_by_pages_on_a_busy_server(
+    tokenizer, tmp_path, family, monkeypatch
+):
+    """And leaves no gap, either for a request that goes on or for one that finds its pages."""
+    folder = tiny_checkpoint(tmp_path, family, tokenizer=tokenizer)
+    itself = dict(speculative_algorithm="STANDALONE", speculative_draft_model_path=str(folder))
+    passes, forward = Counter(), PlainRunner.forward
+    monkeypatch.setattr(
+        PlainRunner, "forward", lambda own, plan: (passes.update([own]), forward(own, plan))
+    )
+    prompts = [[n, 7, 8] for n in range(12)]
+    with open_engine(folder, chunked_prefill_size=64, **itself) as engine:
+        answers = generate(engine, [job(prompt, 40, temperature=1.0) for prompt in prompts])
+        assert sorted(passes.values()) == [1 + 2 * 3, 40]  # two pages, of 12 rows, in steps of 64
+        pairs = [*zip(prompts, answers, strict=True)]
+        turns = [job(prompt + answer.tokens, 9) for prompt, answer in pairs[:2]]
+        answers, rate = acceptance(engine, turns)
+        assert rate == 1 and all(answer.cached_tokens == 32 for answer in answers)
+        uneven = [job([n, 9], 8 if n else 30, temperature=1.0) for n in range(12)]
+        assert acceptance(engine, uneven)[1] == 1
+
+
 def test_the_prediction_layer_matches_transformers(folder, reference, monkeypatch):
     from safetensors.torch import load_file
-
-    from trunkline.workers.sampling.sampler import Sampler
 
     whole = Reference(folder.with_name("plain"), 0).model.model
     stored = load_file(folder / "model.safetensors")
@@ -194,32 +227,14 @@ def test_the_prediction_layer_matches_transformers(folder, reference, monkeypatc
             for name, x in inputs
         ]
         joined = torch.cat(normed, 1) @ stored["model.layers.2.eh_proj.weight"].T
-        return whole(inputs_embeds=joined[None], use_cache=False).last_hidden_state[0, -1:]
+        state = whole(inputs_embeds=joined[None], use_cache=False).last_hidden_state[0, -1]
+        return state, reference.model.lm_head(state)
 
-    guesses, guess = [], Sampler.guess
+    def states(text):
+        return reference.model.model(torch.tensor([text])).last_hidden_state[0]
 
-    def record(sampler, logits, rows, positions, cells):
-        guess(sampler, logits, rows, positions, cells)
-        drafts = sampler._last_tokens[torch.from_numpy(cells)].tolist()
-        guesses.extend(zip(rows, positions, cells // 2, logits, drafts, strict=True))
-
-    monkeypatch.setattr(Sampler, "guess", record)
-    prompts = [reference.prompt(length, length) for length in (7, 29)]
-    settings = dict(speculative_algorithm="NEXTN", max_running_requests=2, chunked_prefill_size=16)
-    with open_engine(folder, **settings) as engine:
-        answers, _ = acceptance(engine, [job(each, 24, temperature=4.0) for each in prompts])
-    assert max(depth for _, _, depth, _, _ in guesses) == 4
-
-    texts = [prompt + answer.tokens for prompt, answer in zip(prompts, answers, strict=True)]
-    chains = {}
-    with torch.no_grad():
-        states = [reference.model.model(torch.tensor([t])).last_hidden_state[0] for t in texts]
-        for row, position, depth, logits, draft in guesses:
-            if depth == 1:
-                chains[row] = states[row][: position - 1], texts[row][1:position]
-            state = predict(*chains[row])
-            assert (reference.model.lm_head(state)[0] - logits).abs().max() < 1e-3
-            chains[row] = torch.cat([chains[row][0], state]), [*chains[row][1], draft]
+    settings = dict(speculative_algorithm="NEXTN")
+    assert_guesses(folder, settings, reference, states, predict, monkeypatch)
 
 
 def test_drafts_back_off_as_the_batch_grows_or_acceptance_falls(
