@@ -20,7 +20,7 @@ DENSE = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "granite")
 def limit(config: Json, load: Workload) -> float | None:
     """For a dense model's `config.json`, in 16 bits; None where the formula does not apply."""
     dense = config.get("model_type") in DENSE and "quantization_config" not in config
-    if not dense or load.turns > 1 or load.beside:
+    if not dense or load.turns > 1 or load.beside or load.picture_side:
         return None
     hidden, layers = config["hidden_size"], config["num_hidden_layers"]
     heads = config["num_attention_heads"]

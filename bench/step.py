@@ -30,7 +30,8 @@ from trunkline.workers.engine.engine import Engine
 from trunkline.workers.parallel.group import Group
 
 GATEWAYS, TEMPLATE_BEFORE, TEMPLATE_AFTER = 6, 46, 8
-LOADS = WORKLOADS | {"full": replace(WORKLOADS["batch"], clients=512)}  # every row in use
+LOADS = {name: load for name, load in WORKLOADS.items() if not load.picture_side}
+LOADS["full"] = replace(WORKLOADS["batch"], clients=512)  # every row in use
 
 
 class ClosedLoop:

@@ -45,3 +45,4 @@ class Overview(Struct):
     hosts: list[Host]
     workers: list[Worker]
     warning: str  # why this may be incomplete
+    images: bool = False  # whether the model takes them

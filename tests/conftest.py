@@ -10,7 +10,12 @@ from tests.harness.server import Server
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Each process of pytest-xdist would start these for itself, so files that share one stay together.
-SHARED = {"tiny_server": "servers", "smol_server": "servers", "tools": "dialects"}
+SHARED = {
+    "tiny_server": "servers",
+    "smol_server": "servers",
+    "tools": "dialects",
+    "seeing": "seeing",
+}
 
 
 @pytest.hookimpl(wrapper=True)
@@ -58,6 +63,15 @@ def tiny_model(tmp_path_factory):
 def tiny_server(tiny_model):
     with Server(tiny_model, "--device", "cpu", "--tokenizer-worker-num", 2) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def seeing():
+    """A real gateway for SmolVLM's tokenizer and template, before a worker that has no model."""
+    from tests.harness.pictures import seeing_gateway
+
+    with seeing_gateway() as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

@@ -56,7 +56,10 @@ class Dashboard:
         hosts.append(self._local.host())
         hosts.sort(key=lambda host: (host.name, host.id))
         core = self._core
-        overview = Overview(core.model_name, release(), SECONDS, hosts, workers(core.pool), warning)
+        images = core.takes_images and bool(core.pool.info and core.pool.info.images)
+        overview = Overview(
+            core.model_name, release(), SECONDS, hosts, workers(core.pool), warning, images
+        )
         await exchange.reply(
             msgspec.to_builtins(overview), headers=[(b"cache-control", b"no-store")]
         )

@@ -12,6 +12,7 @@ import pytest
 from openapi_spec_validator import validate
 
 from tests.harness.browser import Browser
+from tests.harness.pictures import data_url, picture, saved
 from tests.harness.probes import bearer, completion, scrape, stream
 from tests.harness.server import Server, wait_until
 from trunkline.gateway.app import build_app
@@ -142,6 +143,46 @@ def test_a_prompt_is_answered(page):
     ask(page, "prompt", "Hello", tokens=5)
     assert re.match(r"Finished: length · \d+ tokens in, 5 out", page.text("#outcome"))
     assert page.run("byId('content').textContent")
+
+
+def test_a_picture_is_chosen_pasted_and_removed(page, seeing, tmp_path):
+    def sent(file):
+        """How many images the worker got, and whether the page shows this file."""
+        ask(page, "prompt", "What is this?", tokens=2)
+        assert page.text("#outcome").startswith("Finished")
+        shown = page.run("document.querySelector('#preview img')?.src ?? null")
+        return len(seeing.worker.jobs()[-1].images), shown == (file and data_url(file))
+
+    assert not page.text("#picture-field")  # this model takes none
+    first, second = saved(picture(30, 50)), saved(picture(50, 30))
+    (path := tmp_path / "a.png").write_bytes(first)
+    earlier = len(page.events)
+    try:
+        page.open(f"{seeing.url}/dashboard")
+        wait_until(lambda: page.text("#login"))
+        log_in(page, seeing.keys[0])
+        wait_until(lambda: page.text("#picture-field"))
+        field = page.call("Runtime.evaluate", expression="byId('picture')")["result"]["objectId"]
+        page.call("DOM.setFileInputFiles", files=[str(path)], objectId=field)
+        assert sent(first) == (1, True)
+        page.resize(320)
+        assert page.run("document.documentElement.scrollWidth") <= 320
+        page.resize(1280)
+        page.run(f"""{{
+            const clipboardData = new DataTransfer();
+            const bytes = new Uint8Array({list(second)});
+            clipboardData.items.add(new File([bytes], "b.png", {{ type: "image/png" }}));
+            const paste = new ClipboardEvent("paste", {{ clipboardData, bubbles: true }});
+            byId("prompt").dispatchEvent(paste);
+        }}""")
+        assert sent(second) == (1, True)
+        page.run("byId('remove-picture').click()")
+        assert sent(None) == (0, True)
+    finally:
+        page.open("about:blank")
+        page.events[earlier:] = [
+            e for e in page.events[earlier:] if "Network" not in str(e.get("method"))
+        ]
 
 
 def test_markup_in_an_answer_or_a_call_stays_text(page):

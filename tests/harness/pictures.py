@@ -3,10 +3,20 @@
 import base64
 import json
 import random
+import tempfile
+from contextlib import contextmanager
 from io import BytesIO
+from types import SimpleNamespace
 
 from PIL import Image
 from tokenizers import Tokenizer
+
+from tests.harness.mesh import ToyProcess
+from tests.harness.server import Server
+from tests.harness.toy_worker import Toy
+from trunkline.shared.checkpoint import resolve, tokenizer_fingerprint
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 _QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"]
 _ROWS = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
@@ -97,3 +107,19 @@ def data_url(image):
 
 def image_part(image):
     return {"type": "image_url", "image_url": {"url": data_url(image)}}
+
+
+@contextmanager
+def seeing_gateway():
+    """An image is one tile of 64 tokens. `worker.jobs()` are those that the gateway has sent."""
+    model, keys = resolve(SMOLVLM, None, weights=False), ("key-a", "key-b")
+    flags = ["--mm-processor-kwargs", '{"size": {"longest_edge": 512}}', "--api-key", *keys]
+    flags += ["--limit-mm-per-prompt.image", 4, "--allowed-media-domains", "127.0.0.1"]
+    with tempfile.TemporaryDirectory() as folder:
+        traits = dict(tokenizer=tokenizer_fingerprint(model), images=True, step_seconds=0)
+        worker = ToyProcess(Toy(f"ipc://{folder}/worker", journal=f"{folder}/jobs", **traits))
+        try:
+            with Server(model, *flags, "--worker-urls", worker.url, command="gateway") as server:
+                yield SimpleNamespace(server=server, url=server.url, worker=worker, keys=keys)
+        finally:
+            worker.kill()

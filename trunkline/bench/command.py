@@ -18,7 +18,7 @@ from trunkline.bench.driver import Target, closed_loop, open_loop
 from trunkline.bench.endpoint import Endpoint, Unusable
 from trunkline.bench.numbers import count, positive
 from trunkline.bench.sweep import Point, Sweep, header
-from trunkline.bench.workloads import STANDARD, Workload
+from trunkline.bench.workloads import IMAGES, STANDARD, Workload
 
 _USUAL = Workload(1, 1, prompt_tokens=256, max_tokens=128)
 _PLOT = Path("trunkline-bench.svg")
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     level("--rate", type=positive, nargs="+", help="Or requests a second, arriving at random.")
     add("--seconds", type=positive, default=10.0, help="Measured at each load. Default: 10.")
-    add("--workload", choices=STANDARD, help="The requests of a published benchmark.")
+    add("--workload", choices=STANDARD | IMAGES, help="The requests of a published benchmark.")
     add("--input-tokens", type=count, metavar="N", help="A prompt's mean length. Default: 256.")
     add("--output-tokens", type=count, metavar="N", help="An answer's mean length. Default: 128.")
     add(
@@ -138,7 +138,7 @@ def _plot_path(given: Path | None) -> Path | None:
 
 
 def _workload(arguments: argparse.Namespace) -> Workload:
-    load = STANDARD.get(arguments.workload, _USUAL)
+    load = (STANDARD | IMAGES).get(arguments.workload, _USUAL)
     return replace(
         load,
         prompt_tokens=arguments.input_tokens or load.prompt_tokens,

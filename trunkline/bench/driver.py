@@ -93,7 +93,7 @@ class Sender:
         self._turnover = clients
 
         async def user() -> None:
-            await self._send(self._requests.remainder(), check=False)
+            await self._send(self._requests.remainder(), check=False, measured=not self._load.again)
             for done in itertools.takewhile(lambda _: self._going(), itertools.count()):
                 await self._converse(check=done == 0)
 
@@ -123,13 +123,18 @@ class Sender:
         history = None
         for turns_left in reversed(range(self._load.turns)):
             body = self._requests.next(history)
+            if self._load.again:
+                await self._send(body, check=False, measured=False)
+                body, due = self._requests.again(body), math.inf
             reply = await self._send(body, check=check, due=due)
             if reply is None or not turns_left or not self._going():
                 return
             history = [*body["messages"], {"role": "assistant", "content": reply.text()}]
             due = math.inf
 
-    async def _send(self, body: Json, *, check: bool, due: float = math.inf) -> Reply | None:
+    async def _send(
+        self, body: Json, *, check: bool, due: float = math.inf, measured: bool = True
+    ) -> Reply | None:
         try:
             limit = self._clock.deadline - time.monotonic()
             if limit <= 0:
@@ -150,7 +155,8 @@ class Sender:
             self._turnover -= 1
             if self._turnover == 0:
                 self._clock.ramped(self._index)
-        self.harvest.samples.append(sample)
+        if measured:
+            self.harvest.samples.append(sample)
         return reply
 
 

@@ -5,6 +5,7 @@ import random
 from dataclasses import dataclass, field
 
 from trunkline.bench.client import BadAnswer, Json, Reply
+from trunkline.bench.pictures import new_picture
 from trunkline.bench.schemas import ORDER, TICKET, check_cut_off, endless, new_record
 from trunkline.bench.text import prose
 
@@ -20,6 +21,8 @@ class Workload:
     turns: int = 1  # each turn sends the conversation so far and a new question
     item: Json | None = None  # answers are lists of this schema
     new_schemas: bool = False  # in place of `item`, each request has a schema of its own
+    picture_side: int = 0  # a new square JPEG precedes each question, and `max_tokens` is exact
+    again: bool = False  # each picture gets a second question, and only that one is measured
     sampling: Json = field(default_factory=dict)
     beside: "Workload | None" = None  # sent meanwhile, and reported apart
 
@@ -32,6 +35,11 @@ STANDARD = {
     "agent": Workload(128, 2048, 64, 32, shared_tokens=8000),
     "free": Workload(256, 1024, 64, 128),
     "json": Workload(256, 1024, 64, 128, item=ORDER),
+}
+IMAGES = {  # for a model that sees
+    "image": Workload(64, 256, 16, 64, picture_side=1024),
+    "image-first": Workload(1, 16, 16, 64, picture_side=1024),
+    "image-again": Workload(1, 16, 16, 64, picture_side=1024, again=True),
 }
 WORKLOADS = STANDARD | {
     # The same kinds with other lengths, concurrencies, schemas and sampling values.
@@ -47,6 +55,7 @@ WORKLOADS = STANDARD | {
     "long": Workload(8, 64, 8000, 64),
     "streams": Workload(16, 64, 64, 128),
     "pause": Workload(16, 64, 64, 128, beside=Workload(1, 8, 16000, 2)),
+    **IMAGES,
 }
 
 
@@ -80,12 +89,22 @@ class Requests:
 
     def next(self, history: list[Json] | None = None) -> Json:
         load, rng = self._load, self._rng
-        question = prose(rng, round(load.prompt_tokens * rng.uniform(0.5, 1.5)))
+        question: str | list[Json] = self._question()
+        if load.picture_side:
+            picture = {"url": new_picture(rng, load.picture_side)}
+            question = [{"type": "image_url", "image_url": picture}, _text_part(question)]
         history = history or [{"role": "system", "content": rng.choice(self._systems)}]
         messages = [*history, {"role": "user", "content": question}]
         max_tokens = round(load.max_tokens * rng.uniform(0.5, 1.5)) or 1
+        max_tokens = load.max_tokens if load.picture_side else max_tokens
         own = _list_of(new_record(rng)) if load.new_schemas else {}
         return chat_request(self._model, messages, max_tokens) | self._options | own
+
+    def again(self, body: Json) -> Json:
+        """The same request, with another question about its picture."""
+        *history, asked = body["messages"]
+        content = [asked["content"][0], _text_part(self._question())]
+        return body | {"messages": [*history, asked | {"content": content}]}
 
     def remainder(self) -> Json:
         """A request as short as what is left of one picked at a random moment of a long run."""
@@ -93,6 +112,13 @@ class Requests:
         while rng.uniform(0, longest) > (body := self.next())["max_tokens"]:
             pass  # a request is the likelier to be picked the longer it runs
         return body | {"max_tokens": rng.randint(1, body["max_tokens"])}
+
+    def _question(self) -> str:
+        return prose(self._rng, round(self._load.prompt_tokens * self._rng.uniform(0.5, 1.5)))
+
+
+def _text_part(text: object) -> Json:
+    return {"type": "text", "text": text}
 
 
 def _list_of(item: Json) -> Json:

@@ -1,10 +1,19 @@
-// The box that tries a prompt, a schema or a tool.
+// The box that tries a prompt, a schema or a tool, with or without a picture.
 "use strict";
+
+const dataUrl = (file) =>
+  new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(new Error(`${file.name} cannot be read.`));
+    reader.readAsDataURL(file);
+  });
 
 const playground = {
   form: byId("question"),
   running: null, // the AbortController of the answer that is arriving
   model: null, // the server's own
+  picture: null, // the promise of its data URL
   listed: false, // whether the list of models is of the server that answers now
 
   start() {
@@ -24,6 +33,40 @@ const playground = {
     });
     byId("models").addEventListener("focus", () => this.listModels());
     this.showMode();
+
+    byId("picture").addEventListener("change", (event) => this.setPicture(event.target.files));
+    byId("remove-picture").addEventListener("click", () => {
+      this.setPicture(new DataTransfer().files);
+      byId("picture").focus();
+    });
+    for (const kind of ["paste", "dragover", "drop"]) {
+      this.form.addEventListener(kind, (event) => {
+        const { types, files } = event.clipboardData ?? event.dataTransfer;
+        // Office programs put a picture of copied text beside the text.
+        const isText = kind === "paste" && types.includes("text/rtf");
+        if (byId("picture-field").hidden || !types.includes("Files") || isText) return;
+        event.preventDefault();
+        if (files.length) this.setPicture(files);
+      });
+    }
+  },
+
+  offerPictures(offered) {
+    // One that is chosen stays in sight while a worker restarts.
+    byId("picture-field").hidden = !offered && !this.picture;
+  },
+
+  async setPicture([file]) {
+    const chosen = new DataTransfer();
+    if (file) chosen.items.add(file);
+    byId("picture").files = chosen.files;
+    byId("remove-picture").hidden = !file;
+    byId("preview").replaceChildren();
+    const picture = (this.picture = file ? dataUrl(file) : null);
+    const src = await picture?.catch(() => null); // sending reports the failure
+    if (src && picture === this.picture) {
+      byId("preview").append(Object.assign(new Image(), { src, alt: "The chosen picture" }));
+    }
   },
 
   showMode() {
@@ -52,10 +95,13 @@ const playground = {
     this.listed = true;
   },
 
-  body() {
+  async body() {
+    const text = byId("prompt").value;
+    const url = await this.picture;
+    const content = url ? [{ type: "image_url", image_url: { url } }, { type: "text", text }] : text;
     const body = {
       model: byId("models").value || null,
-      messages: [{ role: "user", content: byId("prompt").value }],
+      messages: [{ role: "user", content }],
       max_tokens: byId("max-tokens").valueAsNumber, // an empty field is NaN, which is sent as null
       temperature: byId("temperature").valueAsNumber,
       stream: true,
@@ -93,7 +139,7 @@ const playground = {
     show(byId("send"), "Stop");
     show(byId("outcome"), "Waiting for the answer…");
     try {
-      show(byId("outcome"), await this.receive(this.body(), this.running.signal));
+      show(byId("outcome"), await this.receive(await this.body(), this.running.signal));
     } catch (error) {
       const stopped = this.running.signal.aborted;
       show(byId("outcome"), stopped ? "Stopped." : "");

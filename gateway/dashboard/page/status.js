@@ -76,6 +76,7 @@ function render(state) {
   show(byId("version"), `Trunkline ${state.version}`);
   const ready = (one) => one.health === "ready";
   playground.follow(state.model, workers.some(ready));
+  playground.offerPictures(state.images);
   const running = gateways.filter((one) => !["down", "silent"].includes(one.health));
   if (running.every((one) => one.health === "draining")) setHealth("Draining", "", state.warning);
   else if (!workers.some(ready)) setHealth("No worker", "bad", state.warning);
