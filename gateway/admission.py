@@ -5,22 +5,40 @@ Growth is reviewed a few times a second, so that a token pays nothing for it.
 
 import asyncio
 from dataclasses import dataclass
+from typing import Protocol
 
 from trunkline.gateway.errors import ApiError
-from trunkline.gateway.generation import Generation
+from trunkline.gateway.events import Usage
 from trunkline.gateway.limits.budget import Budget, Holding
 from trunkline.gateway.limits.rates import KeyRates
+from trunkline.gateway.pool.request_state import Stage
+from trunkline.gateway.request import Request
 
 REVIEW_INTERVAL = 0.25  # seconds
 _SMALL_BYTES = 2**17  # an answer of this size is never refused or ended for memory
-# What Python's objects take. A logprob's figure includes its part of the reply.
-_CHOICE_BYTES, _PROMPT_TOKEN_BYTES, _TOKEN_BYTES, _EVENT_BYTES, _LOGPROB_BYTES = (
-    2048,
-    4,
-    48,
-    96,
-    192,
-)
+
+
+class Active(Protocol):
+    """A request from its admission until it is closed: a generation, or texts being pooled."""
+
+    request: Request
+    usage: Usage
+    over: bool
+
+    @property
+    def refused(self) -> bool: ...
+
+    @property
+    def held_bytes(self) -> int: ...
+
+    def stages(self) -> list[Stage]: ...
+
+    def abort(self) -> None: ...
+
+    def discard(self, error: ApiError) -> None:
+        """Fail, and let go of the answer so far."""
+
+    def close(self) -> None: ...
 
 
 @dataclass(slots=True)
@@ -42,11 +60,11 @@ class Admission:
     def __init__(self, answers: Budget, rates: KeyRates | None) -> None:
         self._answers = answers
         self._rates = rates
-        self._accounts: dict[Generation, _Account] = {}
+        self._accounts: dict[Active, _Account] = {}
         self._calls: dict[int, _Call] = {}  # by the id of their caller
         self._timer: asyncio.TimerHandle | None = None
 
-    def open(self, generation: Generation) -> None:
+    def open(self, generation: Active) -> None:
         """Raises if its key is over a limit."""
         request, call = generation.request, None
         caller = request.caller
@@ -60,10 +78,10 @@ class Admission:
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(REVIEW_INTERVAL, self._review)
 
-    def charge_prompts(self, generation: Generation) -> None:
+    def charge_prompts(self, generation: Active) -> None:
         """Call before any work is sent. Raises if its key lacks the tokens or the memory."""
         account, request = self._accounts[generation], generation.request
-        size = _size(generation)
+        size = generation.held_bytes
         if size > _SMALL_BYTES and not account.memory.fits(size):
             raise self._too_large(size)
         account.memory.resize(size)
@@ -75,7 +93,7 @@ class Admission:
             account.tokens = paid if request.answered else 0
             self._charge_tokens(generation, account)
 
-    def over(self, generation: Generation) -> None:
+    def over(self, generation: Active) -> None:
         account, caller = self._accounts.get(generation), generation.request.caller
         if self._rates and account and (call := account.call):
             if generation.refused:
@@ -88,12 +106,12 @@ class Admission:
                 del self._calls[id(caller)]
                 self._rates.end(caller.tenant)
 
-    def close(self, generation: Generation) -> None:
+    def close(self, generation: Active) -> None:
         """Only now are its events gone: a slow client may read them long after it is over."""
         if account := self._accounts.pop(generation, None):
             account.memory.resize(0)
 
-    def _charge_tokens(self, generation: Generation, account: _Account) -> None:
+    def _charge_tokens(self, generation: Active, account: _Account) -> None:
         if self._rates and account.call and account.tokens is not None:
             usage = generation.usage
             if (due := usage.prompt_tokens + usage.completion_tokens - account.tokens) > 0:
@@ -106,39 +124,22 @@ class Admission:
         large = []
         for generation, account in self._accounts.items():
             self._charge_tokens(generation, account)
-            account.memory.resize(size := _size(generation))
+            account.memory.resize(size := generation.held_bytes)
             if size > _SMALL_BYTES and not generation.over:
                 large.append((size, generation, account.memory))
         for size, generation, memory in sorted(large, key=lambda each: -each[0]):
             if not memory.fits(size):
                 memory.resize(0)
-                generation.events.clear()
-                generation.fail(self._too_large(size))
+                generation.discard(self._too_large(size))
 
     def _too_large(self, size: int) -> ApiError:
         most = self._answers.capacity // 2
         if size > most:
             return ApiError(
                 f"This answer takes over {most >> 20:,} MiB, half of --max-answer-memory-mb. Ask "
-                "for fewer choices, tokens or logprobs, or stream it and read it as it comes.",
+                "for fewer texts, choices, tokens or logprobs, or stream it and read it as it "
+                "comes.",
                 code="answer_too_large",
             )
         message = "This API key's unread answers fill its share of the gateway's memory; try again."
         return ApiError(message, status=429, code="overloaded")
-
-
-def _size(generation: Generation) -> int:
-    """An estimate, in bytes."""
-    usage, options = generation.usage, generation.request.options
-    event = _EVENT_BYTES + (
-        0 if options.logprobs is None else _LOGPROB_BYTES * (options.logprobs + 1)
-    )
-    choices = len(generation.request.prompts) * options.n
-    size = choices * _CHOICE_BYTES + usage.prompt_tokens * _PROMPT_TOKEN_BYTES
-    size += usage.completion_tokens * _TOKEN_BYTES
-    if options.prompt_logprobs:
-        size += usage.prompt_tokens * options.n * event
-    unread = usage.completion_tokens
-    if generation.streamed:
-        unread = min(unread, len(generation.events))
-    return size + unread * event

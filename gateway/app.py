@@ -23,6 +23,7 @@ from trunkline.gateway.api.messages import routes as messages
 from trunkline.gateway.api.native import routes as native
 from trunkline.gateway.api.openai import routes as openai
 from trunkline.gateway.api.openapi import document as openapi
+from trunkline.gateway.api.pooling import routes as pooled
 from trunkline.gateway.api.responses import routes as responses
 from trunkline.gateway.core import Core
 from trunkline.gateway.errors import ApiError
@@ -31,6 +32,7 @@ from trunkline.gateway.limits.budget import Budget, Memory
 from trunkline.gateway.limits.rates import KeyRates
 from trunkline.gateway.limits.threads import PythonThreads
 from trunkline.gateway.pool.pool import Pool
+from trunkline.gateway.pooling.core import PoolingCore
 from trunkline.gateway.prompt.files import read_model_files
 from trunkline.gateway.store.leases import Leases
 from trunkline.gateway.store.records import open_records
@@ -38,6 +40,7 @@ from trunkline.gateway.tools.servers import ToolServers
 from trunkline.shared.checkpoint import tokenizer_fingerprint
 from trunkline.shared.launch import GatewayLaunch
 from trunkline.shared.metrics import GatewayMetrics
+from trunkline.shared.pooling import read_pooling
 
 # Nearly all that a request allocates dies by reference count, so frequent collections would only
 # walk the requests in flight.
@@ -78,7 +81,11 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
     files = read_model_files(launch.model_folder, settings.api.chat_template)
     fingerprint = tokenizer_fingerprint(launch.model_folder)
     endpoints, lora = launch.worker_endpoints, settings.lora.enabled
-    pool = Pool(settings.pool, endpoints, launch.index, fingerprint, metrics, needs_lora=lora)
+    config = read_pooling(launch.model_folder, settings)
+    task = str(config or "")
+    pool = Pool(
+        settings.pool, endpoints, launch.index, fingerprint, metrics, needs_lora=lora, pooling=task
+    )
     limits, rates = settings.limits, None
     memory = Memory(
         Budget(limits.max_body_memory_mb << 20), Budget(limits.max_answer_memory_mb << 20)
@@ -86,7 +93,9 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
     if limits.limits_keys:
         assert launch.metrics_folder
         rates = KeyRates(limits, launch.metrics_folder, Access(settings.server).tenants)
-    core = Core(settings, files, pool, metrics, Admission(memory.answers, rates))
+    admission = Admission(memory.answers, rates)
+    core = Core(settings, files, pool, metrics, admission, config)
+    pooling = PoolingCore(core, admission, files, config, settings) if config else None
     records = open_records(settings.store)
     admin = Admin(pool, records, core.deployment)
     adapters = AdapterAdmin(core, launch, records)
@@ -100,6 +109,8 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
         asyncio.get_running_loop().set_default_executor(PythonThreads())
         async with AsyncExitStack() as stack:
             stack.callback(core.close)
+            if pooling:
+                stack.callback(pooling.tokenizer.close)
             await records.start()
             stack.push_async_callback(records.close)
             await admin.start()
@@ -121,11 +132,15 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
         *responses.routes(core, records, leases, tools),
         *messages.routes(core),
     ]
+    vectors = pooled.routes(pooling)
+    batched = vectors if pooling else dialects
     routes = [
+        *vectors,
         *dialects,
         *native.routes(core, launch),
-        *Batches(settings.store, records, leases, core.model_name, dialects).routes(),
-        *health.routes(core),
+        *Batches(settings.store, records, leases, core.model_name, batched).routes(),
+        *pooled.refusals(config),
+        *health.routes(core, pooling),
         *admin.routes(),
         *adapters.routes(),
         *compatibility.routes(core, metrics),

@@ -4,15 +4,15 @@ import asyncio
 import hashlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import orjson
 from msgspec.structs import replace
 
 from trunkline.gateway.adapters.catalog import Catalog
-from trunkline.gateway.admission import Admission
+from trunkline.gateway.admission import Active, Admission
 from trunkline.gateway.errors import ApiError
 from trunkline.gateway.generation import Generation
 from trunkline.gateway.images.loader import Picture, TooManyImageTokens
@@ -38,6 +38,7 @@ from trunkline.protocol.images import Image
 from trunkline.protocol.wire import Cancel, Job, WorkerInfo
 from trunkline.shared.adapters import base_names
 from trunkline.shared.metrics import Demand, GatewayMetrics
+from trunkline.shared.pooling import PoolingConfig
 from trunkline.shared.settings import Settings
 
 MAX_CHOICES = 1024
@@ -50,6 +51,11 @@ _FEW_CHOICES, _CHOICES_PER_TURN = 8, 128
 _REQUESTS_PER_TURN = 4  # of those with more than a few choices, for each key
 _MAX_UNANSWERED = 512  # choices of one key, before such requests slow down
 _WORKER_PATIENCE, _POLL_SECONDS = 0.25, 0.01  # short, as those may be waiting for a grammar
+
+A = TypeVar("A", bound=Active)
+_Told: TypeAlias = Callable[[Active], None]
+# From a request, its timeout, the metrics, and whom to tell when it is over and when it is closed.
+_Make: TypeAlias = Callable[[Request, float | None, GatewayMetrics, _Told, _Told], A]
 
 
 class _Work(NamedTuple):
@@ -67,7 +73,9 @@ class Core:
         pool: Pool,
         metrics: GatewayMetrics,
         admission: Admission,
+        pooling: PoolingConfig | None = None,
     ) -> None:
+        self.pooling = pooling  # None if the model generates
         self.model_name = base_names(settings)[0]
         # Its name in the store, which servers of different models may share.
         self.deployment = f"{pool.tokenizer_fingerprint}:{self.model_name}"
@@ -83,12 +91,12 @@ class Core:
         self._admission = admission
         self._vision = Vision(settings.media, files.folder, files.tokenizer)
         self.takes_images = self._vision.loader is not None  # if its workers do too
-        self._image_memory: dict[Generation, Holding] = {}
+        self._image_memory: dict[Active, Holding] = {}
         self._prompts = PromptBuilder(files, settings, self._vision.processor)
         config = files.generation_config if settings.api.sampling_defaults == "model" else {}
         overrides = settings.api.override_generation_config or {}
         self._defaults = SamplingDefaults(config | overrides, self._prompts.eos_ids)
-        self._running: set[Generation] = set()
+        self._running: set[Active] = set()
         self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_REQUESTS_PER_TURN)
         )
@@ -113,6 +121,23 @@ class Core:
 
     async def open(self, request: Request) -> Generation:
         """A generation that has its deadline and can be aborted, but has no work yet."""
+        self.check_generates()
+        request, info = await self._arrive(request)
+        check_options(request.options, info.vocab_size)
+        _check_choices(request, self.settings.top_logprobs)
+        return self._admit(request, Generation)
+
+    async def admit(self, request: Request, make: _Make[A]) -> tuple[A, WorkerInfo]:
+        """As `open`, for a request that does not generate."""
+        request, info = await self._arrive(request)
+        return self._admit(request, make), info
+
+    def check_generates(self) -> None:
+        if self.pooling:
+            message = f"This model does not generate text. {self.pooling.offer}"
+            raise ApiError(message, code="unsupported_task")
+
+    async def _arrive(self, request: Request) -> tuple[Request, WorkerInfo]:
         if receipt := request.caller.receipt:
             receipt.model = request.model or self.model_name
         info = self.pool.info
@@ -126,10 +151,12 @@ class Core:
         # Nothing waits from here on, so an unloading either refuses the request or sees it run.
         if not request.adapter and (adapter := self.catalog.find(request.model, request.lora_path)):
             request = replace(request, adapter=adapter)
-        check_options(request.options, info.vocab_size)
-        _check_request(request, self.settings.top_logprobs)
+        return request, info
+
+    def _admit(self, request: Request, make: _Make[A]) -> A:
+        _check_request(request)
         timeout = min(filter(None, (request.timeout, self.settings.request_timeout)), default=None)
-        generation = Generation(request, timeout, self._metrics, self._over, self._closed)
+        generation = make(request, timeout, self._metrics, self._over, self._closed)
         try:
             self._admission.open(generation)
         except ApiError:
@@ -138,11 +165,11 @@ class Core:
         self._running.add(generation)
         return generation
 
-    def _over(self, generation: Generation) -> None:
+    def _over(self, generation: Active) -> None:
         self._running.discard(generation)
         self._admission.over(generation)
 
-    def _closed(self, generation: Generation) -> None:
+    def _closed(self, generation: Active) -> None:
         self._admission.close(generation)
         if memory := self._image_memory.pop(generation, None):
             memory.resize(0)
@@ -237,7 +264,7 @@ class Core:
 
     async def _prepare(self, generation: Generation, info: WorkerInfo) -> list[_Work]:
         request, options = generation.request, generation.request.options
-        salt = self._salt(request)
+        salt = self.salt(request)
         work: list[_Work] = []
         pictures: list[Picture] = []
         if request.images:
@@ -358,7 +385,7 @@ class Core:
                 request,
                 source,
                 limit,
-                self._salt(request),
+                self.salt(request),
                 with_boundaries=info.recurrent,
                 layouts=[picture.layout for picture in pictures],
             )
@@ -369,7 +396,7 @@ class Core:
             check_ids(_field(source), prompt.ids(), info.vocab_size)
         return prompt
 
-    def _salt(self, request: Request) -> bytes:
+    def salt(self, request: Request) -> bytes:
         tenant = request.caller.tenant if self.settings.isolate_cache_by_key else ""
         if not tenant and not request.cache_salt:
             return b""
@@ -380,7 +407,7 @@ def _field(source: Conversation | str | list[int]) -> str:
     return "messages" if isinstance(source, Conversation) else "prompt"
 
 
-def _check_request(request: Request, top_logprobs: int) -> None:
+def _check_choices(request: Request, top_logprobs: int) -> None:
     if not 0 < len(request.prompts) * request.options.n <= MAX_CHOICES:
         raise ApiError(
             f"`prompt` must hold from 1 to {MAX_CHOICES:,} prompts, each counted `n` times.",
@@ -388,6 +415,9 @@ def _check_request(request: Request, top_logprobs: int) -> None:
         )
     name = "top_logprobs" if isinstance(request.prompts[0], Conversation) else "logprobs"
     check_range(name, request.options.logprobs, 0, top_logprobs)
+
+
+def _check_request(request: Request) -> None:
     check_range("priority", request.priority, -(2**31), 2**31 - 1)
     check_range("timeout", request.timeout, 0.001, MAX_TIMEOUT)
     for field, text in (

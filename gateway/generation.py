@@ -15,6 +15,14 @@ from trunkline.gateway.request import Request
 from trunkline.shared.metrics import GatewayMetrics, Generated, Outcome
 
 _BATCH_ENTRIES = 8192  # events and their logprobs; encoding them holds the loop for some 20 ms
+# What Python's objects take. A logprob's figure includes its part of the reply.
+_CHOICE_BYTES, _PROMPT_TOKEN_BYTES, _TOKEN_BYTES, _EVENT_BYTES, _LOGPROB_BYTES = (
+    2048,
+    4,
+    48,
+    96,
+    192,
+)
 
 
 class Generation:
@@ -126,6 +134,23 @@ class Generation:
         """It failed before workers had taken it, so its HTTP status says why."""
         return self._error is not None and self._unaccepted > 0
 
+    @property
+    def held_bytes(self) -> int:
+        """An estimate."""
+        usage, options = self.usage, self.request.options
+        event = _EVENT_BYTES + (
+            0 if options.logprobs is None else _LOGPROB_BYTES * (options.logprobs + 1)
+        )
+        choices = len(self.request.prompts) * options.n
+        size = choices * _CHOICE_BYTES + usage.prompt_tokens * _PROMPT_TOKEN_BYTES
+        size += usage.completion_tokens * _TOKEN_BYTES
+        if options.prompt_logprobs:
+            size += usage.prompt_tokens * options.n * event
+        unread = usage.completion_tokens
+        if self.streamed:
+            unread = min(unread, len(self.events))
+        return size + unread * event
+
     def check(self) -> None:
         if self._error is not None:
             raise self._error
@@ -165,6 +190,10 @@ class Generation:
             if receipt := self.request.caller.receipt:  # a stream's status is 200 all the same
                 receipt.error = error.message
             self._finish("error")
+
+    def discard(self, error: ApiError) -> None:
+        self.events.clear()
+        self.fail(error)
 
     def flush(self) -> None:
         if self._first_token is None:

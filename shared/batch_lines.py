@@ -17,8 +17,11 @@ from trunkline.protocol.batches import Entry
 ID_PREFIX = "batch_req_"
 ATTEMPTS = 3  # of a request that fails while the server is well
 # Only routes that answer: a file must not reach the admin routes through this machine's loopback.
-ROUTES = ("/chat/completions", "/completions", "/responses", "/messages", "/embeddings")
-_URL = re.compile(r"(?:https?://[^/]+)?/?(?:v1/)?(.*?)/?")
+ROUTES = (
+    *("/chat/completions", "/completions", "/responses", "/messages"),
+    *("/embeddings", "/rerank", "/score", "/classify", "/pooling"),
+)
+_URL = re.compile(r"(?:https?://[^/]+)?/?(?:v1/|v2/(?=rerank))?(.*?)/?")
 _WHOLE_ANSWER = ("stream", "stream_options", "background")  # a result is one finished body
 _WHOLE_JSON = re.compile(r'\s*(\[\s*[{\]]|\{[ \t]*\n\s*")')
 

@@ -3,6 +3,7 @@
 import gc
 import signal
 from contextlib import closing
+from functools import partial
 
 if __name__ == "__main__":
     gc.disable()  # until `run_child`: collecting would add a quarter to the time of the imports
@@ -14,27 +15,38 @@ from trunkline.shared.checkpoint import tokenizer_fingerprint
 from trunkline.shared.child import report_ready, run_child
 from trunkline.shared.launch import WorkerLaunch
 from trunkline.shared.pages import PAGE_SIZE
+from trunkline.shared.pooling import read_pooling
 from trunkline.shared.transport.addresses import parse_address
 from trunkline.shared.transport.keys import WorkerKeys
 from trunkline.workers.build import build_engine, build_grammars, build_rank
+from trunkline.workers.build_pooling import build_pooling
+from trunkline.workers.engine.engine import Engine
 from trunkline.workers.features.rank import Rank
 from trunkline.workers.link import Link
 from trunkline.workers.loop import StepLoop
 from trunkline.workers.parallel.group import Group
+from trunkline.workers.parallel.rpc import RankRPC
+from trunkline.workers.pooling.engine import PoolingEngine
 
 
 @torch.inference_mode()
 def main(launch: WorkerLaunch) -> None:
     WorkerKeys(launch.settings.pool, parse_address(launch.endpoint))  # fail before the long load
-    rank = build_rank(launch, Group.join(launch))
-    if rank.group.rank:
-        rank.rpc.follow()
+    pooling, group = read_pooling(launch.model_folder, launch.settings), Group.join(launch)
+    if pooling:
+        engine, info = build_pooling(launch, pooling, rpc := RankRPC(group))
+        serve = partial(_serve, launch, engine, info)
     else:
-        _serve(launch, rank)
-        rank.rpc.dismiss()
+        rank = build_rank(launch, group)
+        rpc, serve = rank.rpc, partial(_generate, launch, rank)
+    if group.rank:
+        rpc.follow()
+    else:
+        serve()
+        rpc.dismiss()
 
 
-def _serve(launch: WorkerLaunch, rank: Rank) -> None:
+def _generate(launch: WorkerLaunch, rank: Rank) -> None:
     info = WorkerInfo(
         tokenizer_fingerprint=tokenizer_fingerprint(launch.model_folder),
         weights_fingerprint=rank.identity.model,
@@ -55,14 +67,18 @@ def _serve(launch: WorkerLaunch, rank: Rank) -> None:
         # its server's only one gets no such stream, and has no core to spare.
         if launch.device != "cpu" or launch.settings.server.dp_size > 1:
             grammars.warm_up()
-        gc.freeze()  # or each full collection walks all of torch, and pauses every stream
-        with closing(Link(launch.endpoint, launch.settings.pool, info)) as link:
-            for feature in engine.features:
-                feature.wake = link.wake
-            loop = StepLoop(engine, link, launch.settings.server.drain_timeout)
-            signal.signal(signal.SIGTERM, lambda *_: loop.drain())
-            report_ready()
-            loop.run()
+        _serve(launch, engine, info)
+
+
+def _serve(launch: WorkerLaunch, engine: Engine | PoolingEngine, info: WorkerInfo) -> None:
+    gc.freeze()  # or each full collection walks all of torch, and pauses every stream
+    with closing(Link(launch.endpoint, launch.settings.pool, info)) as link:
+        for feature in engine.features:
+            feature.wake = link.wake
+        loop = StepLoop(engine, link, launch.settings.server.drain_timeout)
+        signal.signal(signal.SIGTERM, lambda *_: loop.drain())
+        report_ready()
+        loop.run()
 
 
 if __name__ == "__main__":

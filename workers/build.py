@@ -32,7 +32,7 @@ from trunkline.workers.sizing import Memory, check_sizes, size_worker
 
 def build_rank(launch: WorkerLaunch, group: Group) -> Rank:
     try:
-        return _build_rank(launch, group, _backend(launch, group))
+        return _build_rank(launch, group, build_backend(launch, group))
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"{launch.device} ran out of memory while the worker started, perhaps to another "
@@ -66,7 +66,7 @@ def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
     if lora_pool:
         lora_pool.reserve(model.dtype)
     drafter = load_drafter(launch, model, predictor, backend.kernels, group)
-    memory = _memory(launch)
+    memory = measure_memory(launch)
     limits, layout = sizes = size_worker(settings, model, drafter, memory, group, tower)
     check_sizes(sizes, launch, model)
     cache = KVCache(layout, limits, device, backend.page_operators)
@@ -113,7 +113,7 @@ def _caches(cache: KVCache, network: int) -> tuple[list[LayerCache], list[StateC
     return cache.of_network(network), cache.states_of(network)
 
 
-def _memory(launch: WorkerLaunch) -> Memory:
+def measure_memory(launch: WorkerLaunch) -> Memory:
     if launch.device == "cpu":
         return Memory(False, host_memory(), host_memory(), 0, launch.device_sharers)
     torch.cuda.empty_cache()
@@ -122,7 +122,7 @@ def _memory(launch: WorkerLaunch) -> Memory:
     return Memory(True, total, free, weights, launch.device_sharers)
 
 
-def _backend(launch: WorkerLaunch, group: Group) -> Backend:
+def build_backend(launch: WorkerLaunch, group: Group) -> Backend:
     if launch.device == "cpu":
         check_settings(launch.settings, None)
         return PlainBackend(launch)

@@ -6,6 +6,7 @@ import time
 from trunkline.protocol.wire import Abort, Drain, FlushCache, Submit
 from trunkline.workers.engine.engine import Engine
 from trunkline.workers.link import Command, Gone, Link
+from trunkline.workers.pooling.engine import PoolingEngine
 
 IDLE_WAIT = 1.0  # seconds; the link wakes sooner for a command or a heartbeat
 POLL_WAIT = 0.001  # while only features have work
@@ -13,7 +14,7 @@ AUDIT_AFTER = 5.0  # of idleness, so that an audit's milliseconds delay nobody
 
 
 class StepLoop:
-    def __init__(self, engine: Engine, link: Link, drain_timeout: float) -> None:
+    def __init__(self, engine: Engine | PoolingEngine, link: Link, drain_timeout: float) -> None:
         self._engine = engine
         self._link = link
         self._drain_timeout = drain_timeout
@@ -34,7 +35,7 @@ class StepLoop:
                 audit_at = time.monotonic() + AUDIT_AFTER
             elif time.monotonic() > audit_at:
                 audit_at = math.inf
-                engine.scheduler.pool.audit()
+                (engine if isinstance(engine, PoolingEngine) else engine.scheduler.pool).audit()
             for gateway, output in engine.step().items():
                 link.send(gateway, output)
             link.progress(engine.load())

@@ -8,13 +8,15 @@ from trunkline.gateway.api.base.exchange import Exchange, route
 from trunkline.gateway.api.base.fold import fold
 from trunkline.gateway.core import Core
 from trunkline.gateway.errors import ApiError
+from trunkline.gateway.pooling.core import PoolingCore
+from trunkline.gateway.pooling.request import Inputs, PoolingRequest
 from trunkline.gateway.request import Caller, Options, Request
 
 _GENERATE_SECONDS = 20
 
 
-def routes(core: Core) -> list[Route]:
-    health = _Health(core)
+def routes(core: Core, pooling: PoolingCore | None) -> list[Route]:
+    health = _Health(core, pooling)
     return [
         route("/health", health.stepping, ["GET"]),
         route("/ready", health.stepping, ["GET"]),
@@ -31,8 +33,9 @@ async def _alive(exchange: Exchange) -> None:
 
 
 class _Health:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, pooling: PoolingCore | None) -> None:
         self._core = core
+        self._pooling = pooling
         self._probe: asyncio.Task[str | None] | None = None
 
     async def stepping(self, exchange: Exchange) -> None:
@@ -45,7 +48,8 @@ class _Health:
         if self._probe is None or self._probe.done():
             self._probe = asyncio.create_task(self._try_one_token())
         if problem := await asyncio.shield(self._probe):
-            raise ApiError(f"No token could be generated: {problem}", status=503)
+            work = "No text could be pooled" if self._pooling else "No token could be generated"
+            raise ApiError(f"{work}: {problem}", status=503)
         await exchange.reply({"status": "ok"})
 
     def _check_pool(self) -> None:
@@ -62,7 +66,11 @@ class _Health:
             timeout=_GENERATE_SECONDS,
         )
         try:
-            await fold(await self._core.start(request))
+            if self._pooling:
+                probe = PoolingRequest(request, (Inputs([[0]], "input"),))
+                (await self._pooling.run(probe)).close()
+            else:
+                await fold(await self._core.start(request))
         except ApiError as error:
             return None if error.status == 429 else error.message  # a full queue is not a fault
         return None

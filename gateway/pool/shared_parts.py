@@ -22,7 +22,7 @@ class SharedParts:
     def submit(self, number: int, job: Job, prompt: bytes) -> None:
         """`job.tokens` begins with `prompt`."""
         keys = []
-        if len(prompt) >= MIN_PROMPT_BYTES:
+        if len(prompt) >= MIN_PROMPT_BYTES and not job.texts:
             keys.append(self._share("tokens", prompt))
             job = replace(job, tokens=job.tokens[len(prompt) :])
         if job.constraint is not None:

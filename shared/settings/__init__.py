@@ -12,6 +12,7 @@ from trunkline.shared.settings.lora import LoraSettings
 from trunkline.shared.settings.media import MediaSettings
 from trunkline.shared.settings.model import ModelSettings
 from trunkline.shared.settings.pool import PoolSettings
+from trunkline.shared.settings.pooling import PoolingSettings
 from trunkline.shared.settings.server import ServerSettings
 from trunkline.shared.settings.speculation import SpeculationSettings
 from trunkline.shared.settings.store import StoreSettings
@@ -25,6 +26,7 @@ class Settings:
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     server: ServerSettings = field(default_factory=ServerSettings)
     engine: EngineSettings = field(default_factory=EngineSettings)
+    pooling: PoolingSettings = field(default_factory=PoolingSettings)
     speculation: SpeculationSettings = field(default_factory=SpeculationSettings)
     lora: LoraSettings = field(default_factory=LoraSettings)
     kv_offload: KVOffloadSettings = field(default_factory=KVOffloadSettings)

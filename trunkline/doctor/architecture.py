@@ -15,6 +15,7 @@ import msgspec
 from trunkline.doctor.draft import ListedDraft
 from trunkline.doctor.finding import Finding
 from trunkline.doctor.model import LastRank, ListedModel, UnlistedError
+from trunkline.doctor.pooling import ListedPooling
 from trunkline.shared.child import StartupError
 from trunkline.shared.settings import Settings
 from trunkline.supervision.model_folder import REFUSED
@@ -43,6 +44,9 @@ def check_architecture(settings: Settings) -> tuple[Finding, ListedModel | None]
 def _judge(settings: Settings) -> None:
     files, predicts = settings.checkpoint, settings.speculation.speculative_algorithm == "NEXTN"
     try:
+        if pooling := ListedPooling.read(settings):
+            pooling.allocate(None, headers=False)
+            return
         model = ListedModel.read(
             settings.model, files.download_dir, files.json_model_override_args, headers=False
         )

@@ -117,8 +117,20 @@ def _check_model(settings: Settings, device: "Device | None") -> Iterator[Findin
     """Flags that are refused cannot be sized, and come without a device."""
     from trunkline.doctor.architecture import check_architecture
     from trunkline.doctor.fit import check_fit
+    from trunkline.doctor.pooling import ListedPooling, check_pooling
     from trunkline.doctor.text import check_text
 
+    own = tokenizer_file(Path(settings.model.model_path).expanduser())
+    has_tokenizer = own or settings.checkpoint.tokenizer_path
+    try:
+        if pooling := ListedPooling.read(settings):
+            yield from check_pooling(pooling, device)
+            if not pooling.bare or has_tokenizer:
+                yield check_text(settings)
+            return
+    except StartupError as error:
+        yield Finding("FAILED", "architecture", str(error))
+        return
     finding, model = check_architecture(settings)
     yield finding
     if model is None:
@@ -131,8 +143,7 @@ def _check_model(settings: Settings, device: "Device | None") -> Iterator[Findin
         yield Finding(
             "ok", "weights", "random" if settings.model.dummy else f"{size / GIB:,.1f} GiB"
         )
-    own = tokenizer_file(Path(settings.model.model_path).expanduser())
-    if not model.bare or own or settings.checkpoint.tokenizer_path:
+    if not model.bare or has_tokenizer:
         yield check_text(settings)
     if device:
         yield check_fit(model, settings, device)

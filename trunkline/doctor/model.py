@@ -68,9 +68,8 @@ class ListedModel:
         """Without `headers`, tensors are listed only to settle a doubt. Raises StartupError."""
         name = settings.model_path
         folder = locate(name, settings.revision, weights=False, cache=download_dir)
-        local = Path(name).expanduser().is_dir() and not settings.dummy
-        bare = local and not any(file.suffix in _WEIGHTS for file in folder.iterdir())
-        tensors = cache(partial(_list_tensors, name, folder))
+        bare = is_bare(settings, folder)
+        tensors = cache(partial(list_tensors, name, folder))
         try:
             written = read_config(folder, overrides)
             config = parse(written, folder, None if bare else tensors, settings)
@@ -104,14 +103,19 @@ class ListedModel:
     ) -> tuple[Source, Allocator]:
         config, kernels = self.config, PlainKernels()
         if capability:
-            kernels.quant = _quant_kernels(kernels, capability)
+            kernels.quant = quant_kernels(kernels, capability)
         elif isinstance(self.stored, RandomTensors):  # the CPU would dequantize each matrix anyway
             config = replace(config, stored_as=None)
         source = config.source(self.stored, settings)
         return source, Allocator(source, kernels, dtype, META, config.family.ignores)
 
 
-def _quant_kernels(plain: PlainKernels, capability: tuple[int, int]) -> QuantKernels:
+def is_bare(settings: ModelSettings, folder: Path) -> bool:
+    local = Path(settings.model_path).expanduser().is_dir() and not settings.dummy
+    return local and not any(file.suffix in _WEIGHTS for file in folder.iterdir())
+
+
+def quant_kernels(plain: PlainKernels, capability: tuple[int, int]) -> QuantKernels:
     try:
         from trunkline.workers.kernels.quantized.linear import CudaQuantKernels
     except ImportError as error:
@@ -119,7 +123,7 @@ def _quant_kernels(plain: PlainKernels, capability: tuple[int, int]) -> QuantKer
     return CudaQuantKernels(plain, capability, multiprocessors=1)
 
 
-def _list_tensors(model: str, folder: Path) -> dict[str, StoredTensor]:
+def list_tensors(model: str, folder: Path) -> dict[str, StoredTensor]:
     present = all((folder / name).is_file() for name in weight_files(folder))
     if present or Path(model).expanduser().is_dir():
         return index_tensors(folder)

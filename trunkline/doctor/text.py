@@ -4,12 +4,15 @@ import tempfile
 from pathlib import Path
 
 from trunkline.doctor.finding import Finding
+from trunkline.gateway.pooling.template import Template
 from trunkline.gateway.prompt.builder import PromptBuilder
 from trunkline.gateway.prompt.files import read_model_files
 from trunkline.shared.child import StartupError
 from trunkline.shared.draft_folder import draft_folder
+from trunkline.shared.pooling import read_pooling
 from trunkline.shared.settings import Settings
 from trunkline.supervision.model_folder import model_folder
+from trunkline.workers.build_pooling import label_ids
 from trunkline.workers.features.speculation.build import check_tokens
 
 
@@ -18,6 +21,9 @@ def check_text(settings: Settings) -> Finding:
         with tempfile.TemporaryDirectory() as scratch:
             folder = model_folder(settings, Path(scratch), weights=False)
             files = read_model_files(folder, settings.api.chat_template)
+            if pooling := read_pooling(folder, settings):
+                label_ids(pooling, folder)
+                Template(files, pooling, settings)
             draft = draft_folder(settings, weights=False)
             if draft and not settings.speculation.has_head:
                 check_tokens(draft, folder)
@@ -25,6 +31,8 @@ def check_text(settings: Settings) -> Finding:
     except StartupError as error:
         return Finding("FAILED", "tokenizer", str(error))
     fact = f"{files.tokenizer.get_vocab_size():,} tokens"
+    if pooling:
+        return Finding("ok", "tokenizer", fact)
     if not files.templates:
         advice = "For chats, serve the model's instruction-tuned version, or give --chat-template."
         return Finding("warning", "tokenizer", f"{fact}, and no chat template", advice)

@@ -72,27 +72,21 @@ class Limited(NamedTuple):
 
 _SAFETENSORS = "weights and configs are read in Hugging Face's safetensors format"
 _ONE_MACHINE = "a worker's ranks share one machine; add machines with `trunkline worker` or Ray"
-_GENERATES = "Trunkline only generates text"
 LIMITED = {
     "--chat-template-content-format": Limited(("auto", "string"), "templates get plain text"),
     "--config-format": Limited(("auto", "hf", "mistral"), _SAFETENSORS),
-    "--convert": Limited(("auto", "none"), _GENERATES),
     "--cpu-offload-gb": Limited(("0",), "use --tp-size or --quantization to make weights fit"),
     "--gpu-id-step": Limited(("1",), "choose GPUs with CUDA_VISIBLE_DEVICES"),
     "--nnodes": Limited(("1",), _ONE_MACHINE),
     "--node-rank": Limited(("0",), _ONE_MACHINE),
     "--pipeline-parallel-size": Limited(("1",), "divide a model with --tp-size"),
     "--response-role": Limited(("assistant",), "answers have the role `assistant`"),
-    "--runner": Limited(("auto", "generate"), _GENERATES),
-    "--task": Limited(("auto", "generate"), _GENERATES),
     "--tokenizer-mode": Limited(("auto", "hf", "slow", "mistral"), "`tokenizer.json` is used"),
 }
 
 # Switches that are refused with a way out.
 UNSUPPORTED_SWITCHES = {
-    "--allow-auto-truncate": "a prompt that is too long gets a 400",
     "--enable-deterministic-inference": "a request's `seed` fixes its sampling, but not rounding",
-    "--is-embedding": _GENERATES,
     "--skip-tokenizer-init": "leave it out; prompts may still be token ids",
 }
 
@@ -143,6 +137,7 @@ SYNONYMS = {
     ("model_impl", "sglang"): "native",
     ("model_impl", "terratorch"): "auto",
     ("model_impl", "vllm"): "native",
+    ("task", "embedding"): "embed",
 }
 UNSET = frozenset({("context_length", "auto"), ("context_length", "-1"), ("quantization", "none")})
 PAIRS = ("--limit-mm-per-prompt",)  # JSON flags that vLLM once took as `image=4,video=0`

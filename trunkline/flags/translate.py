@@ -55,6 +55,16 @@ def _generation_config(given: Given) -> Meaning:
     yield given.meaning("--sampling-defaults", "model" if given.word == "auto" else "openai")
 
 
+def _is_embedding(given: Given) -> Meaning:
+    if given.on:
+        yield given.meaning("--runner", "pooling")
+
+
+def _convert(given: Given) -> Meaning:
+    if given.word not in ("auto", "none"):
+        yield given.meaning("--task", given.value)
+
+
 def _rope_scaling(given: Given) -> Meaning:
     yield given.meaning("--json-model-override-args", {"rope_scaling": given.fields})
 
@@ -145,12 +155,14 @@ def _itself(given: Given) -> Meaning:
 
 
 TRANSLATIONS: Mapping[str, Translation] = {
+    "--convert": Translation(Shape.ONE, _convert),
     "--decode": Translation(Shape.LIST, _router_urls),
     "--enable-dp-attention": Translation(Shape.SWITCH, _itself),
     "--enable-prefix-caching": Translation(Shape.SWITCH, _prefix_caching),
     "--enable-priority-scheduling": Translation(Shape.SWITCH, _itself),
     "--generation-config": Translation(Shape.ONE, _generation_config),
     "--hicache-storage-backend": Translation(Shape.ONE, _itself),
+    "--is-embedding": Translation(Shape.SWITCH, _is_embedding),
     "--kv-offloading-size": Translation(Shape.ONE, _offloading_size),
     "--kv-transfer-config": Translation(Shape.OBJECT, _kv_transfer),
     "--num-speculative-tokens": Translation(Shape.ONE, _speculative_tokens),

@@ -127,7 +127,11 @@ class Exchange:
     async def reply(
         self, payload: Any, status: int = 200, headers: Sequence[tuple[bytes, bytes]] = ()
     ) -> None:
-        body = orjson.dumps(payload)
+        await self.reply_encoded(orjson.dumps(payload), status, headers)
+
+    async def reply_encoded(
+        self, body: bytes, status: int = 200, headers: Sequence[tuple[bytes, bytes]] = ()
+    ) -> None:
         own = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await self._start(status, [*own, *headers])
         await self._write(body, last=True)

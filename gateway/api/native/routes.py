@@ -58,7 +58,7 @@ def _describe_model(core: Core, launch: GatewayLaunch) -> dict[str, object]:
         "served_model_name": core.model_name,
         "model_type": config.get("model_type"),
         "architectures": config.get("architectures"),
-        "is_generation": True,
+        "is_generation": core.pooling is None,
         "has_image_understanding": False,
         "has_audio_understanding": False,
         "preferred_sampling_params": None,

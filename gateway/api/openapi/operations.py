@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from trunkline.gateway.api.admin import WorkerList, WorkerUrl
 from trunkline.gateway.api.responses.routes import Page, Retrieval
-from trunkline.protocol import answers, batches
+from trunkline.protocol import answers, batches, pooling
 from trunkline.protocol.anthropic import MessagesBody
 from trunkline.protocol.dashboard import Overview
 from trunkline.protocol.native import (
@@ -60,6 +60,34 @@ OPERATIONS = {
         ),
         Operation("GET /v1/models", "List the model and its adapters", answers.Models),
         Operation("GET /v1/models/{model}", "Describe one of them", answers.Model),
+    ),
+    "Pooling": (
+        Operation("POST /v1/embeddings", "Embed texts", pooling.Embeddings, (pooling.InputBody,)),
+        Operation(
+            "POST /v1/rerank /v2/rerank /rerank",
+            "Rank documents for a query",
+            pooling.Ranking,
+            (pooling.RerankBody,),
+        ),
+        Operation("POST /score /v1/score", "Score pairs", pooling.Scores, (pooling.ScoreBody,)),
+        Operation(
+            "POST /classify /v1/classify",
+            "Classify texts",
+            pooling.Classifications,
+            (pooling.InputBody,),
+        ),
+        Operation(
+            "POST /pooling /v1/pooling",
+            "Get any pooling model's output",
+            pooling.PooledList,
+            (pooling.InputBody,),
+        ),
+        Operation(
+            "POST /encode",
+            "Get that in SGLang's shape",
+            pooling.Encoded | list[pooling.Encoded],
+            (pooling.EncodeBody,),
+        ),
     ),
     "Responses": (
         Operation(

@@ -203,7 +203,7 @@ def test_max_logprobs_takes_all_of_vllms_values(given, most):
         ("m -pp 2", {}, "-pp '2' is not supported: divide a model with --tp-size"),
         ("m --load-format gguf", {}, "safetensors"),
         ("m --enable-priority-scheduling", {}, "negate your requests' `priority`"),
-        ("m --is-embedding", {}, "only generates text"),
+        ("m --is-embedding --task generate", {}, "--runner pooling contradicts --task generate"),
         ("m --hf-overrides {a:1}", {}, "must be a JSON object.*double quotes"),
         ("m --hf-overrides [1]", {}, "must be a JSON object"),
         ("m --hf-overrides." + "a." * 40 + "a 1", {}, "at most 32 deep"),

@@ -1,0 +1,1 @@
+"""Texts in, vectors out: the way of a request to a model that embeds, reranks or classifies."""

@@ -1,0 +1,1 @@
+"""Text models that see both ways and keep no cache."""
