@@ -94,6 +94,38 @@ SHAPES: dict[str, Json] = {
     },
 }
 
+# What `--tower` adds to `hybrid`. Qwen3.5-9B's tower has its class's default sizes.
+VISION_TOKENS = {  # by their fields in config.json
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+}
+MROPE: Json = {
+    "rope_type": "default",
+    "rope_theta": 10_000_000,
+    "partial_rotary_factor": 0.25,
+    "mrope_section": [11, 11, 10],
+    "mrope_interleaved": True,
+}
+PROCESSOR: Json = {
+    "processor_class": "Qwen3VLProcessor",
+    "size": {"shortest_edge": 256**2, "longest_edge": 4096**2},
+    "patch_size": 16,
+    "temporal_patch_size": 2,
+    "merge_size": 2,
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+}
+VISION_TEMPLATE = (
+    "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' }}"
+    "{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}{% if part.type == 'text' %}{{ part.text }}{% else %}"
+    "<|vision_start|><|image_pad|><|vision_end|>{% endif %}{% endfor %}{% endif %}"
+    "{{ '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
 
 def as_published(name: str, shape: Sequence[int]) -> list[tuple[str, tuple[int, ...]]]:
     """transformers stacks a layer's experts in memory; checkpoints store them one by one."""
@@ -122,6 +154,23 @@ def shrink_tokenizer(folder: Path, size: int) -> None:
     config_path.write_text(json.dumps(config))
 
 
+def add_processor(folder: Path) -> dict[str, int]:
+    """The tokenizer's last added tokens become those of images. Returns their fields."""
+    added = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
+    spare = added[-len(VISION_TOKENS) :]
+    for path in folder.glob("tokenizer*.json"):
+        text = path.read_text()
+        for token, name in zip(spare, VISION_TOKENS.values(), strict=True):
+            text = text.replace(token["content"], name)
+        path.write_text(text)
+    (folder / "chat_template.jinja").write_text(VISION_TEMPLATE)
+    images = PROCESSOR | {"image_processor_type": "Qwen2VLImageProcessorFast"}
+    videos = PROCESSOR | {"video_processor_type": "Qwen3VLVideoProcessor"}  # which peers load too
+    (folder / "preprocessor_config.json").write_text(json.dumps(images))
+    (folder / "video_preprocessor_config.json").write_text(json.dumps(videos))
+    return {field: token["id"] for field, token in zip(VISION_TOKENS, spare, strict=True)}
+
+
 def as_gptq(layer: str, matrix: "Tensor") -> dict[str, "Tensor"]:
     """Rounded to the nearest of 16 even steps in each group, and laid out as `GPTQ` says."""
     import torch
@@ -144,15 +193,31 @@ def as_gptq(layer: str, matrix: "Tensor") -> dict[str, "Tensor"]:
     return {f"{layer}.{suffix}": each.contiguous().cpu() for suffix, each in stored.items()}
 
 
-def write_checkpoint(shape: Json, tokenizer_folder: str, out: Path, *, gptq: bool = False) -> None:
+def write_checkpoint(
+    shape: Json, tokenizer_folder: str, out: Path, *, gptq: bool = False, tower: Json | None = None
+) -> None:
+    """`tower` has the fields of a Qwen3.5 tower that are not its defaults."""
     # Imported here so that the commands that only read SHAPES start quickly.
     import torch
     import transformers
     from safetensors.torch import save_file
 
-    config = transformers.AutoConfig.for_model(**shape, dtype="bfloat16")
+    out.mkdir(parents=True, exist_ok=True)
+    for pattern in TOKENIZER_FILES:
+        for file in Path(tokenizer_folder).glob(pattern):
+            shutil.copyfile(file, out / file.name)
+    if shape["vocab_size"] < COMMON["vocab_size"]:
+        shrink_tokenizer(out, shape["vocab_size"])
+
+    fields, kind = shape, transformers.AutoModelForCausalLM
+    if tower is not None:
+        vision = {"out_hidden_size": shape["hidden_size"], "deepstack_visual_indexes": []} | tower
+        text = shape | {"rope_parameters": {**MROPE}}
+        fields = {"model_type": "qwen3_5", "text_config": text, "vision_config": vision}
+        fields, kind = fields | add_processor(out), transformers.AutoModelForImageTextToText
+    config = transformers.AutoConfig.for_model(**fields, dtype="bfloat16")
     with torch.device("meta"):
-        skeleton = transformers.AutoModelForCausalLM.from_config(config)
+        skeleton = kind.from_config(config)
     config.architectures = [type(skeleton).__name__]
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -169,12 +234,7 @@ def write_checkpoint(shape: Json, tokenizer_folder: str, out: Path, *, gptq: boo
     if gptq:
         config.quantization_config = GPTQ
     config.save_pretrained(out)
-    for pattern in TOKENIZER_FILES:
-        for file in Path(tokenizer_folder).glob(pattern):
-            shutil.copyfile(file, out / file.name)
-    if shape["vocab_size"] < COMMON["vocab_size"]:
-        shrink_tokenizer(out, shape["vocab_size"])
-    (out / "generation_config.json").write_text(json.dumps({"eos_token_id": config.eos_token_id}))
+    (out / "generation_config.json").write_text(json.dumps({"eos_token_id": shape["eos_token_id"]}))
     save_file(weights, out / "model.safetensors", metadata={"format": "pt"})
 
 
@@ -184,13 +244,17 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tokenizer", default=TOKENIZER, help="a Hub name or a folder")
     parser.add_argument("--gptq", action="store_true", help="4-bit projections, in groups of 128")
+    parser.add_argument("--tower", action="store_true", help="`hybrid` with its vision tower")
     args = parser.parse_args()
+    if args.tower and args.shape != "hybrid":
+        parser.error("only hybrid has a --tower")
     if args.gptq and SHAPES[args.shape]["hidden_size"] % GPTQ["group_size"]:
         parser.error(f"{args.shape} is too narrow for --gptq's groups")
     tokenizer = args.tokenizer
     if not Path(tokenizer).is_dir():
         tokenizer = resolve(tokenizer, None, weights=False)
-    write_checkpoint(SHAPES[args.shape], tokenizer, args.folder, gptq=args.gptq)
+    tower: Json | None = {} if args.tower else None
+    write_checkpoint(SHAPES[args.shape], tokenizer, args.folder, gptq=args.gptq, tower=tower)
 
 
 if __name__ == "__main__":

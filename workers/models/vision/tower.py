@@ -40,7 +40,7 @@ class Patching:
         [tiles, height, width, channels] -> [squares, channels * side * side]
         """
         squares = tiles.unfold(1, side, side).unfold(2, side, side)
-        blocks = squares.unflatten(2, (-1, self.merge)).unflatten(1, (-1, self.merge))
+        blocks: Tensor = squares.unflatten(2, (-1, self.merge)).unflatten(1, (-1, self.merge))
         return blocks.transpose(2, 3).reshape(-1, tiles.shape[3] * side * side)
 
     def places(self, rows: int, columns: int) -> NDArray[np.int32]:
