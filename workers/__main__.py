@@ -21,6 +21,7 @@ from trunkline.shared.transport.keys import WorkerKeys
 from trunkline.workers.build import build_engine, build_grammars, build_rank
 from trunkline.workers.build_pooling import build_pooling
 from trunkline.workers.engine.engine import Engine
+from trunkline.workers.features.images.feature import Images
 from trunkline.workers.features.rank import Rank
 from trunkline.workers.link import Link
 from trunkline.workers.loop import StepLoop
@@ -60,6 +61,7 @@ def _generate(launch: WorkerLaunch, rank: Rank) -> None:
         lora=launch.settings.lora.enabled,
         lark=True,
         recurrent=rank.limits.state_pages > 0,
+        images=any(isinstance(feature, Images) for feature in rank.features),
     )
     grammars = build_grammars(launch, rank)
     with closing(build_engine(rank, grammars)) as engine:

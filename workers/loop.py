@@ -3,7 +3,7 @@
 import math
 import time
 
-from trunkline.protocol.wire import Abort, Drain, FlushCache, Submit
+from trunkline.protocol.wire import Abort, Drain, FlushCache, Pixels, Submit
 from trunkline.workers.engine.engine import Engine
 from trunkline.workers.link import Command, Gone, Link
 from trunkline.workers.pooling.engine import PoolingEngine
@@ -48,6 +48,8 @@ class StepLoop:
         match command:
             case Submit():
                 self._engine.submit(gateway, command.number, command.job)
+            case Pixels() if isinstance(self._engine, Engine):
+                self._engine.supply(gateway, command)
             case Abort():
                 for number in command.numbers:
                     self._engine.abort(gateway, number)

@@ -54,7 +54,7 @@ def open_engine(folder, device="cpu", *, overlap=True, **values):
             yield engine
 
 
-def generate(engine, jobs, pixels=None):
+def generate(engine, jobs, pixels=None, after_step=lambda: None):
     """Run the jobs together, through two gateways, and audit the pages afterwards.
 
     `pixels` has their images', by digest.
@@ -68,6 +68,7 @@ def generate(engine, jobs, pixels=None):
             for number, digests in output.wanted.items():
                 for digest in digests:
                     engine.supply(gateway, Pixels(number, digest, pixels[digest]))
+        after_step()
         if engine.idle:
             break
     engine.scheduler.pool.audit()

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trunkline.protocol.wire import Finish, Finished, Job, Load, Output, Refusal, Refused
+from trunkline.protocol.wire import Finish, Finished, Job, Load, Output, Pixels, Refusal, Refused
 from trunkline.workers.engine.jobs import checked_tokens, decline
 from trunkline.workers.engine.outputs import Outputs
 from trunkline.workers.engine.pending import PendingRequests
 from trunkline.workers.features.grammar import GrammarGate
+from trunkline.workers.features.images.feature import Images
 from trunkline.workers.features.interface import Feature
 from trunkline.workers.features.rank import Rank
 from trunkline.workers.features.speculation.speculator import Speculator
@@ -49,6 +50,9 @@ class Engine:
         self._masks = MaskBuffer(grammars, limits, rank.vocab_size, runner.last_tokens.device)
         self._scorer = PromptScorer(runner)
         self._outputs = Outputs(limits.rows)
+        self._images = next((each for each in rank.features if isinstance(each, Images)), None)
+        if self._images:
+            self._images.pixels.ask = self._outputs.want
 
         self._keys = itertools.count()
         self._requests: dict[tuple[str, int], Request] = {}
@@ -73,6 +77,8 @@ class Engine:
         limits = self.scheduler.limits
         try:
             tokens = checked_tokens(job, self._vocab_size, limits.context_length)
+            if job.images and not self._images:
+                raise ValueError("This worker has no vision tower, and takes only text.")
         except ValueError as error:
             self._refuse(gateway, number, Refusal.INVALID, str(error))
             return
@@ -88,6 +94,15 @@ class Engine:
         elif not job.resumed and self._pending.over_share(request, most):
             self.abort(gateway, number)
             self._refuse(gateway, number, Refusal.OVERLOADED, "The queue is full.")
+
+    def supply(self, gateway: str, pixels: Pixels) -> None:
+        request = self._requests.get((gateway, pixels.number))
+        if request and self._images and not self._images.supply(request, pixels):
+            self.abort(gateway, pixels.number)
+            message = "The gateway sent pixels that do not fit their image."
+            self._outputs.to(gateway).finished.append(
+                Finished(pixels.number, Finish.ERROR, message)
+            )
 
     def abort(self, gateway: str, number: int) -> None:
         if request := self._requests.get((gateway, number)):

@@ -33,6 +33,9 @@ class Outputs:
         self._number[request.row] = request.number
         self.to(request.gateway).admitted[request.number] = time.monotonic()
 
+    def want(self, request: Request, digest: bytes) -> None:
+        self.to(request.gateway).wanted.setdefault(request.number, []).append(digest)
+
     def forget(self, gateway: str) -> None:
         self._indices.pop(gateway, None)
         self._pending.pop(gateway, None)

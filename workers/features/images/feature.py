@@ -76,14 +76,15 @@ class Images(Feature):
         refused, self._refused = self._refused, []
         return refused
 
-    def supply(self, request: Request, pixels: Pixels) -> None:
-        """Raises ValueError if they are not of the image's size."""
+    def supply(self, request: Request, pixels: Pixels) -> bool:
+        """Whether they are of the image's size."""
         for placed in self._placed.get(request, ()):
             if placed.image.digest == pixels.digest:
                 if len(pixels.rgb) != placed.nbytes:
-                    raise ValueError("The gateway sent pixels that do not fit their image.")
+                    return False
                 for waiting in self.pixels.fill(placed, pixels.rgb):
                     self._review(waiting)
+        return True
 
     def restoring(self, request: Request) -> bool:
         if request not in self._placed:
