@@ -22,6 +22,8 @@ from tests.harness.vision_checkpoints import (
 )
 from tests.harness.weights import refill
 from tests.workers.models.test_loader import edit_config, edit_weights
+from trunkline.doctor.architecture import check_architecture
+from trunkline.shared.settings import Settings
 from trunkline.shared.settings.model import ModelSettings
 from trunkline.workers.attention.forward_batch import ImageInputs
 from trunkline.workers.device.traits import HOST
@@ -139,6 +141,19 @@ def test_other_releases_names_give_the_same_tower(checkpoints, copied, family, s
     assert torch.equal(encode(load(folder).tower, family), expected)
 
 
+def test_qwen2_5_vls_published_config_is_flat_and_calls_its_rope_mrope(checkpoints, copied):
+    path = copied("qwen2_5_vl") / "config.json"
+    config = json.loads(path.read_bytes())
+    text = config.pop("text_config")
+    rope = text.pop("rope_parameters")
+    text["rope_theta"] = rope["rope_theta"]
+    text["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+    path.write_text(json.dumps(text | config))
+    flat, nested = load(path.parent), load(checkpoints("qwen2_5_vl"))
+    assert flat.tower.mrope == nested.tower.mrope
+    assert torch.equal(flat.model.attention_layers[0].rope, nested.model.attention_layers[0].rope)
+
+
 def test_a_nested_processor_config_comes_first(checkpoints, copied):
     folder = copied("qwen3_5")
     stored = json.loads((folder / "preprocessor_config.json").read_bytes())
@@ -190,6 +205,16 @@ def test_its_weights_count_only_if_it_is_loaded(checkpoints, caplog):
     blind = load(folder, sees=False)
     assert blind.tower is None and "only text" not in caplog.text
     assert load(folder).parameters.nbytes - blind.parameters.nbytes == pytest.approx(own, abs=64)
+
+
+def test_the_doctor_counts_it_or_says_why_not(copied):
+    folder = copied("gemma4")
+    settings = Settings(model=ModelSettings(model_path=str(folder)))
+    finding, listed = check_architecture(settings)
+    counted = listed.allocate(settings.model, Group.single(), None, sees=True).parameters.nbytes
+    assert (finding.advice, counted) == ("", load(folder).parameters.nbytes)
+    _changed(head_dim=6)(folder)
+    assert "only text. Its vision tower is unusual" in check_architecture(settings)[0].advice
 
 
 def _without_tensors(folder):

@@ -101,7 +101,7 @@ class LoRAPool:
             if name not in shapes:
                 raise AdapterError(
                     f"it adapts {name:.200}, and only this model's attention, recurrent and dense "
-                    "MLP projections can be: no embedding, head, router, expert or kv_b_proj"
+                    "MLP projections can be: no embedding, head, router, expert, tower or kv_b_proj"
                 )
             if (shape := (len(b), a.shape[1])) != shapes[name]:
                 raise AdapterError(

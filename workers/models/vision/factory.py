@@ -129,12 +129,12 @@ class TowerFactory:
         self, qkv: Projection, out: Projection, heads: int, size: int
     ) -> EncoderAttention:
         """`size` is that of all heads together."""
-        if size % (heads * _ALIGNMENT):
-            raise ValueError(f"its heads' size is {size / heads:g}, not a multiple of {_ALIGNMENT}")
+        _check_head_dim(size / heads)
         return EncoderAttention(self.kernels, qkv, out, heads)
 
     def rope(self, theta: float, head_dim: int, *, alternates: bool = False) -> AxialRope:
         """Rows and columns have the same frequencies, unless they take them in turns."""
+        _check_head_dim(head_dim)
         spectrum = torch.pow(theta, torch.arange(0, head_dim, 2) / head_dim).reciprocal()
         by_axis = torch.stack([spectrum[::2], spectrum[alternates::2]])
         return AxialRope(self.constant(by_axis))
@@ -159,3 +159,8 @@ class TowerFactory:
         return PatchTower(
             network, patching, scale, shift, dtype, image_token, width, patch_bytes, mrope, two_way
         )
+
+
+def _check_head_dim(size: float) -> None:
+    if size % _ALIGNMENT:
+        raise ValueError(f"its heads' size is {size:g}, not a multiple of {_ALIGNMENT}")

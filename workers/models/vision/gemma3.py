@@ -28,7 +28,7 @@ class _Network:
 
 class Gemma3Vision(Vision, kw_only=True):
     vision_config: Siglip
-    image_token_index: Count = 262_144
+    image_token_id: Count = 262_144
     mm_tokens_per_image: Size = 256
 
     def build(self, make: TowerFactory, text: Family) -> Tower:
@@ -41,4 +41,4 @@ class Gemma3Vision(Vision, kw_only=True):
             make.weights.tensor([projection]),
         )
         patching = config.patching(config.side // math.isqrt(self.mm_tokens_per_image))
-        return make.tower(network, patching, self.image_token_index, width, two_way="all")
+        return make.tower(network, patching, self.image_token_id, width, two_way="all")

@@ -75,7 +75,9 @@ class DeclaredTower:
         try:
             fields = _given(msgspec.convert(processor, dict[str, Any]))
             make = TowerFactory(weights, msgspec.convert(fields, kind.normalization, strict=False))
-            return msgspec.convert(_given(self.config), kind, strict=False).build(make, self.text)
+            older = {"image_token_id": self.config.get("image_token_index")}
+            config = _given(older) | _given(self.config)
+            return msgspec.convert(config, kind, strict=False).build(make, self.text)
         except ValueError as error:
             raise ValueError(f"Its vision tower is unusual: {error}.") from error
 

@@ -68,7 +68,7 @@ class Mistral3Vision(Vision, kw_only=True):
     normalization: ClassVar[type[Normalization]] = ClipNormalization
 
     vision_config: _Pixtral
-    image_token_index: Count = 10
+    image_token_id: Count = 10
     spatial_merge_size: Size = 2
     vision_feature_layer: Literal[-1] = -1
     projector_hidden_act: HiddenAct = "gelu"
@@ -90,4 +90,4 @@ class Mistral3Vision(Vision, kw_only=True):
             make.mlp(layers, (hidden, width, width), self.projector_hidden_act, bias=bias),
         )
         patching = Patching(config.patch_size, merge)
-        return make.tower(network, patching, self.image_token_index, width)
+        return make.tower(network, patching, self.image_token_id, width)
