@@ -4,8 +4,8 @@ import asyncio
 import hashlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, nullcontext, suppress
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import orjson
@@ -15,9 +15,8 @@ from trunkline.gateway.adapters.catalog import Catalog
 from trunkline.gateway.admission import Active, Admission
 from trunkline.gateway.errors import ApiError
 from trunkline.gateway.generation import Generation
-from trunkline.gateway.images.loader import Picture, TooManyImageTokens
+from trunkline.gateway.images.request_images import RequestImages, TooManyImageTokens
 from trunkline.gateway.images.vision import Vision
-from trunkline.gateway.limits.budget import Holding
 from trunkline.gateway.output.choice import Choice
 from trunkline.gateway.output.token_decoder import TokenDecoder
 from trunkline.gateway.pool.pool import Pool
@@ -34,7 +33,6 @@ from trunkline.gateway.sampling import (
     context_exceeded,
 )
 from trunkline.protocol.adapters import Adapter
-from trunkline.protocol.images import Image
 from trunkline.protocol.wire import Cancel, Job, WorkerInfo
 from trunkline.shared.adapters import base_names
 from trunkline.shared.metrics import Demand, GatewayMetrics
@@ -90,8 +88,8 @@ class Core:
         self._metrics = metrics
         self._admission = admission
         self._vision = Vision(settings.media, files.folder, files.tokenizer)
-        self.takes_images = self._vision.loader is not None  # if its workers do too
-        self._image_memory: dict[Active, Holding] = {}
+        self.takes_images = self._vision.processor is not None  # if its workers do too
+        self._images: dict[Active, RequestImages] = {}
         self._prompts = PromptBuilder(files, settings, self._vision.processor)
         config = files.generation_config if settings.api.sampling_defaults == "model" else {}
         overrides = settings.api.override_generation_config or {}
@@ -171,8 +169,8 @@ class Core:
 
     def _closed(self, generation: Active) -> None:
         self._admission.close(generation)
-        if memory := self._image_memory.pop(generation, None):
-            memory.resize(0)
+        if images := self._images.pop(generation, None):
+            images.close()
 
     def abort(self, tenant: str, name: str | None) -> None:
         """End the tenant's requests of that name, or all, on every gateway; not batches' lines."""
@@ -225,12 +223,9 @@ class Core:
         self.check_model(request.model)
         info = await self.limits()
         limit = max(2 * info.context_length, _MIN_COUNTED_TOKENS)
-        memory = self._vision.holding(request)
-        try:
-            request, pictures = await self._measure(request, info, limit, memory)
-        finally:
-            memory.resize(0)
-        prompt = await self._build(request, request.prompts[0], info, limit, pictures)
+        request, images = self._vision.open(request, info.images)
+        with closing(images) if images else nullcontext():
+            prompt = await self._build(request, request.prompts[0], info, limit, images)
         return prompt.ids().tolist()
 
     async def count_tokens(self, request: Request) -> int:
@@ -245,7 +240,8 @@ class Core:
         return texts[0]
 
     async def _submit(self, generation: Generation, info: WorkerInfo) -> None:
-        work = await self._prepare(generation, info)
+        async with generation.in_time() if generation.request.images else nullcontext():
+            work = await self._prepare(generation, info)
         generation.check()
         self._admission.charge_prompts(generation)
         generation.choices = [one.choice for one in work]
@@ -266,10 +262,9 @@ class Core:
         request, options = generation.request, generation.request.options
         salt = self.salt(request)
         work: list[_Work] = []
-        pictures: list[Picture] = []
-        if request.images:
-            memory = self._image_memory[generation] = self._vision.holding(request)
-            request, pictures = await self._measure(request, info, info.context_length, memory)
+        request, images = self._vision.open(request, info.images)
+        if images:
+            self._images[generation] = images
         for source in request.prompts:
             if work or options.n > _FEW_CHOICES:
                 await self._take_turn(request.caller)
@@ -278,7 +273,7 @@ class Core:
                 prompt = await self._build(plain, source, info, info.context_length)
                 prompt.plan = work[0].choice.prompt.plan
             else:
-                prompt = await self._build(request, source, info, info.context_length, pictures)
+                prompt = await self._build(request, source, info, info.context_length, images)
             field = _field(source)
             if not prompt.tokens:
                 raise ApiError(
@@ -286,8 +281,9 @@ class Core:
                 )
             generation.usage.prompt_tokens += len(prompt)
             route = Route(prompt.system_tokens, prompt.first_turn_tokens, request.prompt_cache_key)
-            samplings = [*self._defaults.resolve(options, prompt, info, field)]  # may refuse it
-            images, pixels = await self._decode(generation, prompt, pictures)
+            # This refuses a prompt that is too long, so it comes before any decoding.
+            samplings = list(self._defaults.resolve(options, prompt, info, field))
+            placed, pixels = await images.decode(prompt.images) if images else ((), {})
             for sampling in samplings:
                 job = Job(
                     prompt.tokens,
@@ -300,7 +296,7 @@ class Core:
                     adapter=request.adapter,
                     batch=request.caller.batch,
                     boundaries=prompt.boundaries,
-                    images=images,
+                    images=placed,
                 )
                 stop_ids = sampling.stop_token_ids
                 choice = Choice(len(work), prompt, options, stop_ids, self.decoder, generation)
@@ -342,41 +338,13 @@ class Core:
                 await asyncio.sleep(_POLL_SECONDS)
                 patience -= _POLL_SECONDS
 
-    async def _measure(
-        self, request: Request, info: WorkerInfo, limit: int, memory: Holding
-    ) -> tuple[Request, list[Picture]]:
-        if not request.images:
-            return request, []
-        if not (info.images and (loader := self._vision.loader)):
-            return self._vision.without_images(request), []
-        try:
-            return request, await loader.measure(request, limit, memory)
-        except TooManyImageTokens:
-            problem = "The images alone take more than that; send fewer or smaller ones."
-            raise context_exceeded(
-                info.context_length, problem, _field(request.prompts[0])
-            ) from None
-
-    async def _decode(
-        self, generation: Generation, prompt: Prompt, pictures: list[Picture]
-    ) -> tuple[tuple[Image, ...], dict[bytes, bytes]]:
-        """A job's images, and their pixels by digest."""
-        if not (pictures and (loader := self._vision.loader)):
-            return (), {}
-        decoded = await loader.decode(generation.request, pictures, self._image_memory[generation])
-        images = tuple(
-            Image(decoded[k].digest, pictures[k].layout.shape, start, end)
-            for k, start, end in prompt.images
-        )
-        return images, {each.digest: each.rgb for each in decoded}
-
     async def _build(
         self,
         request: Request,
         source: Conversation | str | list[int],
         info: WorkerInfo,
         limit: int,
-        pictures: Sequence[Picture] = (),
+        images: RequestImages | None = None,
     ) -> Prompt:
         if isinstance(source, list):
             check_ids("prompt", source, info.vocab_size)
@@ -387,10 +355,12 @@ class Core:
                 limit,
                 self.salt(request),
                 with_boundaries=info.recurrent,
-                layouts=[picture.layout for picture in pictures],
+                layouts=await images.measure(limit) if images else (),
             )
-        except TooManyTokens:
+        except (TooManyTokens, TooManyImageTokens) as excess:
             problem = "The prompt is far longer than that; shorten it."
+            if isinstance(excess, TooManyImageTokens):
+                problem = "The images alone take more than that; send fewer or smaller ones."
             raise context_exceeded(info.context_length, problem, _field(source)) from None
         if self._tokenizer_size > info.vocab_size:  # added tokens that the model never had
             check_ids(_field(source), prompt.ids(), info.vocab_size)

@@ -3,7 +3,8 @@
 import asyncio
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Self
 
 from trunkline.gateway.errors import ApiError
@@ -66,6 +67,7 @@ class Generation:
         self._unframed: dict[int, int] = {}  # prompt lengths, by choice, until its first frame
         self._behind = False
         self._wanted = 1  # events, for which a reader is woken
+        self._timeout = timeout
         self._deadline = None
         if timeout:
             self._deadline = self._loop.call_later(timeout - request.age, self._expire, timeout)
@@ -117,6 +119,18 @@ class Generation:
         """Every remaining event, without waking for each token."""
         self._wanted = sys.maxsize
         return [event async for events in self for event in events]
+
+    @asynccontextmanager
+    async def in_time(self) -> AsyncIterator[None]:
+        """Let its deadline interrupt slow work that comes before its choices."""
+        spent = self.request.age + time.monotonic() - self._arrival
+        try:
+            async with asyncio.timeout(self._timeout and self._timeout - spent):
+                yield
+        except TimeoutError:
+            self._expire(self._timeout or 0)
+            self.check()
+            raise
 
     async def acceptance(self) -> None:
         """Wait until workers have taken every choice, so that a refusal gets its own status."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
@@ -14,6 +15,7 @@ from trunkline.shared.fair_threads import FairThreads
 from trunkline.shared.settings.media import MediaSettings
 
 MAX_REDIRECTS = 5
+_AT_ONCE = 32  # for each key, which could otherwise hold all of a gateway's sockets
 _HEADERS = {
     "accept": "image/png,image/jpeg,image/webp,image/gif,*/*;q=0.1",
     "accept-encoding": "identity",
@@ -48,6 +50,9 @@ class Fetcher:
         # Below a client, there are no proxies, cookies, credentials or redirects of its own.
         self._transport = transport or (lambda: httpx2.AsyncHTTPTransport(verify=self._tls))
         self._threads = FairThreads(16, 4, "resolve")  # a look-up cannot be cancelled
+        self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_AT_ONCE)
+        )
 
     def close(self) -> None:
         self._threads.close()
@@ -59,7 +64,7 @@ class Fetcher:
     async def fetch(self, url: str, user: str, hold: Callable[[int], None]) -> bytes:
         """`hold` is told of each piece's size, and may raise."""
         try:
-            async with asyncio.timeout(self._timeout):
+            async with self._turns[user], asyncio.timeout(self._timeout):
                 target = httpx2.URL(url.strip())
                 for _ in range(MAX_REDIRECTS + 1):
                     found = await self._visit(target, user, hold)

@@ -10,7 +10,8 @@ from trunkline.gateway.errors import ApiError
 from trunkline.gateway.images.loader import ImageLoader
 from trunkline.gateway.images.marks import MARK
 from trunkline.gateway.images.processors.registry import UnknownProcessor, read_processor
-from trunkline.gateway.limits.budget import Budget, Holding
+from trunkline.gateway.images.request_images import RequestImages
+from trunkline.gateway.limits.budget import Budget
 from trunkline.gateway.request import UNREADABLE, Conversation, Request
 from trunkline.shared.settings.media import MediaSettings
 
@@ -20,7 +21,6 @@ log = logging.getLogger(__name__)
 class Vision:
     def __init__(self, settings: MediaSettings, folder: Path | None, tokenizer: Tokenizer) -> None:
         self.processor = None
-        self.problem: str | None = None  # why a model that has a vision tower gets no images
         self._reason = "the model has no vision tower"
         if not settings.max_images:
             self._reason = "it runs with --language-model-only, or a limit of 0 images"
@@ -29,23 +29,26 @@ class Vision:
                 overrides = settings.mm_processor_kwargs or {}
                 self.processor = read_processor(folder, tokenizer, overrides)
             except UnknownProcessor as error:
-                self.problem = self._reason = str(error)
+                self._reason = str(error)
                 log.warning("Serving only text: %s", error)
         self._memory = Budget(settings.max_image_memory_mb << 20)
-        self.loader = self.processor and ImageLoader(settings, self.processor, self._memory)
+        self._loader = ImageLoader(settings, self.processor) if self.processor else None
 
     def close(self) -> None:
-        if self.loader:
-            self.loader.close()
+        if self._loader:
+            self._loader.close()
 
-    def holding(self, request: Request) -> Holding:
-        """Of the memory for its images. The caller empties it when the request has ended."""
-        return Holding(self._memory, request.caller.share)
+    def open(self, request: Request, workers_see: bool) -> tuple[Request, RequestImages | None]:
+        if not request.images:
+            return request, None
+        if self._loader and workers_see:
+            return request, RequestImages(request, self._loader, self._memory)
+        return self._without_images(request), None
 
-    def without_images(self, request: Request) -> Request:
+    def _without_images(self, request: Request) -> Request:
         """Those that tools returned give way to a note. Any other is refused."""
         if asked := next((each for each in request.images if not each.returned), None):
-            reason = "its workers have loaded no vision tower" if self.loader else self._reason
+            reason = "its workers have loaded no vision tower" if self._loader else self._reason
             raise ApiError(
                 f"`{asked.field}` is an image. This server takes text only, and no images: "
                 f"{reason}.",

@@ -1,6 +1,7 @@
 """Each API's images, from its SDK through a real gateway to the job that a worker gets."""
 
 import base64
+import socket
 from array import array
 
 import anthropic
@@ -164,6 +165,18 @@ def user(part):
 def test_a_refusal_names_its_place(http, path, body, words):
     reply = http.post(path, json={"max_tokens": 1} | body)
     assert reply.status_code == 400 and words in reply.json()["error"]["message"]
+
+
+def test_a_deadline_ends_the_wait_for_a_host(http):
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        messages = chat(f"http://127.0.0.1:{deaf.getsockname()[1]}/")
+        assert http.post(CHAT, json={"messages": messages, "timeout": 0.1}).status_code == 408
+
+
+def test_an_ended_request_gives_its_memory_back(http):
+    """Each takes 0.75 MiB of the key's 32."""
+    for url, status in [(URL, 200), (BROKEN, 400)] * 45:
+        assert http.post(CHAT, json={"messages": chat(url), "max_tokens": 1}).status_code == status
 
 
 def test_a_body_may_be_larger_than_for_text(sent):

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from trunkline.doctor.finding import Finding
+from trunkline.gateway.images.processors.registry import UnknownProcessor, read_processor
 from trunkline.gateway.pooling.template import Template
 from trunkline.gateway.prompt.builder import PromptBuilder
 from trunkline.gateway.prompt.files import read_model_files
@@ -17,6 +18,7 @@ from trunkline.workers.features.speculation.build import check_tokens
 
 
 def check_text(settings: Settings) -> Finding:
+    unseen = None
     try:
         with tempfile.TemporaryDirectory() as scratch:
             folder = model_folder(settings, Path(scratch), weights=False)
@@ -27,6 +29,13 @@ def check_text(settings: Settings) -> Finding:
             draft = draft_folder(settings, weights=False)
             if draft and not settings.speculation.has_head:
                 check_tokens(draft, folder)
+            if settings.media.max_images:
+                try:
+                    read_processor(
+                        Path(folder), files.tokenizer, settings.media.mm_processor_kwargs or {}
+                    )
+                except UnknownProcessor as error:
+                    unseen = error
         PromptBuilder(files, settings).close()
     except StartupError as error:
         return Finding("FAILED", "tokenizer", str(error))
@@ -36,4 +45,7 @@ def check_text(settings: Settings) -> Finding:
     if not files.templates:
         advice = "For chats, serve the model's instruction-tuned version, or give --chat-template."
         return Finding("warning", "tokenizer", f"{fact}, and no chat template", advice)
+    if unseen:
+        advice = "Text works. --language-model-only says that it is all you need."
+        return Finding("warning", "tokenizer", f"{fact}, and no images: {unseen}", advice)
     return Finding("ok", "tokenizer", f"{fact}, with a chat template")

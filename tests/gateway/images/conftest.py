@@ -26,24 +26,24 @@ class Gateway:
         self.builder = PromptBuilder(files, settings, self.vision.processor)
 
     def ask(self, messages, tenant="a", limit=10**5, **fields):
-        """`messages` may also be one user message's parts. The caller has its `memory` to free."""
+        """`messages` may also be one user message's parts. The caller may close its `images`."""
         if "role" not in messages[0]:
             messages = [{"role": "user", "content": messages}]
         request = read_request({"messages": messages, **fields}, Caller("test", tenant))[1]
         return asyncio.run(self._prepare(request, limit))
 
     async def _prepare(self, request, limit):
-        loader, memory = self.vision.loader, self.vision.holding(request)
-        pictures = await loader.measure(request, limit, memory)
-        layouts = [picture.layout for picture in pictures]
+        _, images = self.vision.open(request, workers_see=True)
+        layouts = await images.measure(limit) if images else []
         prompt = await self.builder.build(
             request, request.prompts[0], limit, b"", with_boundaries=True, layouts=layouts
         )
-        decoded = await loader.decode(request, pictures, memory)
+        placed, pixels = await images.decode(prompt.images) if images else ((), {})
+        decoded = [SimpleNamespace(digest=each.digest, rgb=pixels[each.digest]) for each in placed]
         ids = prompt.ids().tolist()
         text = self.tokenizer.decode(ids, skip_special_tokens=False)
         return SimpleNamespace(
-            prompt=prompt, ids=ids, text=text, layouts=layouts, decoded=decoded, memory=memory
+            prompt=prompt, ids=ids, text=text, layouts=layouts, decoded=decoded, images=images
         )
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.harness.pictures import image_part, picture, saved
 from trunkline.gateway.errors import ApiError
 from trunkline.gateway.images import loader
-from trunkline.gateway.images.loader import TooManyImageTokens
+from trunkline.gateway.images.request_images import TooManyImageTokens
 
 PARTS = [image_part(picture(64, 64, seed)) for seed in range(20)]  # each of 64 tokens and 12 KiB
 
@@ -80,12 +80,13 @@ def test_a_key_that_fills_its_memory_leaves_room_for_another(gateway):
     with pytest.raises(ApiError, match="share of --max-image-memory-mb") as caught:
         ask(PARTS[:1])
     assert caught.value.status == 429
-    ask(PARTS[:1], tenant="b").memory.resize(0)
-    held.memory.resize(0)
+    ask(PARTS[:1], tenant="b").images.close()
+    held.images.close()
     with pytest.raises(ApiError, match="half of --max-image-memory-mb") as caught:
         ask(PARTS[:3])
     assert caught.value.status == 413
-    assert ask(PARTS[:1]).memory.amount == 3 << 20
+    with pytest.raises(ApiError, match="half of --max-image-memory-mb"):  # files count too
+        ask([image_part(saved(picture(1, 1)) + bytes(9 << 20))], tenant="b")
 
 
 def test_one_keys_decoding_holds_up_neither_another_key_nor_its_own_hits(gateway, monkeypatch):

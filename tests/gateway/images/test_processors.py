@@ -10,9 +10,12 @@ import numpy as np
 import pytest
 
 from tests.harness.pictures import PROCESSORS, image_part, picture
+from trunkline.doctor.text import check_text
 from trunkline.gateway.images.vision import Vision
 from trunkline.shared.child import StartupError
+from trunkline.shared.settings import Settings
 from trunkline.shared.settings.media import MediaSettings
+from trunkline.shared.settings.model import ModelSettings
 
 # The folder and the prefix of its image processor, and of its processor.
 NAMES = {
@@ -146,6 +149,9 @@ def test_the_operator_may_change_sizes_but_not_what_the_tower_fixes(gateway):
     for wrong in ({"patch_size": 8}, {"max_pixels": 0}):
         with pytest.raises(StartupError, match=f"--mm-processor-kwargs.*{min(wrong)}"):
             gateway(mm_processor_kwargs=wrong)
+        media = MediaSettings(mm_processor_kwargs=wrong)
+        finding = check_text(Settings(ModelSettings(str(small.folder)), media=media))
+        assert finding.level == "FAILED" and min(wrong) in finding.fact
 
 
 def test_newer_checkpoints_keep_both_configs_in_one_file(gateway):
@@ -181,4 +187,4 @@ def test_a_config_that_cannot_be_followed_leaves_text(gateway, caplog, name, con
     sound = gateway()
     (sound.folder / name).write_text(content)
     vision = Vision(MediaSettings(), sound.folder, sound.tokenizer)
-    assert vision.loader is None and cause in vision.problem and cause in caplog.text
+    assert vision.processor is None and cause in caplog.text
