@@ -18,6 +18,7 @@ from trunkline.shared.settings import Settings
 from trunkline.shared.version import release
 from trunkline.supervision.machine import Driver, Machine, RankPlacement, read_driver
 from trunkline.supervision.roles import with_worker_count
+from trunkline.supervision.verifier import with_verifier
 
 if TYPE_CHECKING:
     from trunkline.doctor.fit import Device
@@ -36,7 +37,7 @@ def run(reading: Reading) -> int:
 
 
 def examine(reading: Reading) -> Iterator[Finding]:
-    settings, driver = reading.settings, read_driver()
+    settings, driver = with_verifier(reading.settings), read_driver()
     machine = Machine.detect("cpu" if settings.model.device == "cpu" else "auto")
     python = f"Python {platform.python_version()}, {machine.cores} cores"
     yield Finding("ok", "trunkline", f"{release()}, {python}")

@@ -151,10 +151,7 @@ class Family(Struct, kw_only=True):
         return Model(vocabulary, layers, final_norm, make.positions, *scales)
 
     def predictor(self, make: Factory, model: Model) -> Predictor:
-        raise StartupError(
-            "--speculative-algorithm NEXTN needs a checkpoint with a prediction layer, of "
-            "DeepSeek-V3, GLM, Qwen3.5, Qwen3-Next or Nemotron-H; for this model use another."
-        )
+        raise StartupError("Those of DeepSeek-V3, GLM, Qwen3.5, Qwen3-Next and Nemotron are read.")
 
     def check_per_layer(self, field: str, values: list[Any] | None) -> None:
         if values is not None and len(values) < self.num_hidden_layers:

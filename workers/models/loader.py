@@ -231,7 +231,14 @@ def allocate_model(
     model = family.build(make(adapt))
     if not model.attention_layers:
         raise StartupError("The model has no attention layer, and only hybrids are served.")
-    return Loaded(model, family.predictor(make(), model) if predicts else None, weights.parameters)
+    try:
+        predictor = family.predictor(make(), model) if predicts else None
+    except StartupError as error:  # fine-tuned and quantized copies often leave it out
+        raise StartupError(
+            "--speculative-algorithm NEXTN needs a checkpoint with a prediction layer; for this "
+            f"one use another. {error}"
+        ) from error
+    return Loaded(model, predictor, weights.parameters)
 
 
 def _native_architecture(names: Sequence[str], settings: ModelSettings) -> str | None:

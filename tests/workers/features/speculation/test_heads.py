@@ -28,6 +28,7 @@ from tests.workers.features.speculation import drafting_rank
 from trunkline.doctor.fit import Device, check_fit
 from trunkline.doctor.model import ListedModel
 from trunkline.shared.child import StartupError
+from trunkline.supervision.verifier import with_verifier
 from trunkline.workers.models.predictor import Predictor
 
 EAGLE3 = LAYOUTS["EAGLE-3"]
@@ -148,6 +149,21 @@ def test_a_head_needs_no_weights_beside_a_dummy_model(model, tmp_path):
     (tmp_path / "model.safetensors").unlink()
     with open_engine(model, load_format="dummy", **settings) as engine:
         assert len(acceptance(engine, [job([1, 2, 3], 12)])[0][0].tokens) == 12
+
+
+def test_a_copy_without_its_prediction_layer_is_refused(tmp_path):
+    folder = tiny_checkpoint(tmp_path, "qwen3_5", tokenizer=None)
+    refused = pytest.raises(StartupError, match=r"NEXTN needs .* has no tensor mtp\.")
+    with refused, open_engine(folder, speculative_algorithm="NEXTN"):
+        pass
+
+
+def test_a_speculators_head_may_stand_for_its_model(model, tmp_path):
+    named = {"speculators_config": {"verifier": {"name_or_path": str(model)}}}
+    replace(EAGLE3, config=named).write(tmp_path, model)
+    drafting = f"--speculative-algorithm EAGLE3 --speculative-draft-model-path {tmp_path}"
+    whole = read(f"{model} {drafting} --served-model-name {tmp_path}")
+    assert with_verifier(read(str(tmp_path))) == with_verifier(whole) == whole
 
 
 def _pickled(folder):
