@@ -11,6 +11,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Final
 
 import numpy as np
 import torch
@@ -49,6 +50,7 @@ class Run:
     step_ms: float  # the median
     drafted: int
     accepted: int
+    seconds: float
 
 
 class Stopwatch(Feature):
@@ -97,8 +99,8 @@ class Engines:
 def run(engine: Engine, prompts: Sequence[Sequence[int]], sampling: Sampling) -> Run:
     engine.flush_cache()  # the other engine has written to the same pages
     for number, prompt in enumerate(prompts):
-        tokens = np.array(prompt, np.int32).tobytes()
-        engine.submit("", number, Job(tokens, len(prompt), structs.replace(sampling, seed=number)))
+        own = structs.replace(sampling, seed=sampling.seed + number)
+        engine.submit("", number, Job(np.array(prompt, np.int32).tobytes(), len(prompt), own))
     outputs: list[Output] = []
     before, times = engine.load(), [time.perf_counter()]
     while not engine.idle:
@@ -115,6 +117,7 @@ def run(engine: Engine, prompts: Sequence[Sequence[int]], sampling: Sampling) ->
         1e3 * statistics.median(np.diff(times).tolist()),
         after.drafted_tokens - before.drafted_tokens,
         after.accepted_drafts - before.accepted_drafts,
+        times[-1] - times[0],
     )
 
 
@@ -170,11 +173,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=("cost", "acceptance"))
     parser.add_argument("model")
-    parser.add_argument("--draft", help="a draft model; without one, NGRAM drafts")
+    parser.add_argument("--draft", help="a draft model or a head")
+    parser.add_argument("--algorithm", choices=("NGRAM", "STANDALONE", "NEXTN", "EAGLE", "EAGLE3"))
     parser.add_argument("--max-tokens", type=int, default=96)
     args = parser.parse_args()
     folder = resolve(args.model, None, weights=True)
-    speculation = SpeculationSettings("STANDALONE" if args.draft else "NGRAM", args.draft)
+    usual: Final = "STANDALONE" if args.draft else "NGRAM"
+    speculation = SpeculationSettings(args.algorithm or usual, args.draft)
     if args.measure == "cost":
         cost(Engines(folder, speculation, rows=max(BATCHES)))
     else:

@@ -1,0 +1,194 @@
+"""Train a small model and an EAGLE-3 head for it, serve them, and count the drafts that hold.
+
+The text is Python's standard library and language reference, so no network is needed. One file in
+twenty is held out, and the prompts come from those.
+"""
+
+import argparse
+import gc
+import random
+import sysconfig
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
+from torch import Tensor
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from bench import results
+from bench.eagle_training import Head, mixed_precision, train
+from bench.speculation import Engines, Run, run
+from trunkline.bench.numbers import positive
+from trunkline.protocol.sampling import Sampling
+from trunkline.shared.checkpoint import resolve
+from trunkline.shared.settings.speculation import SpeculationSettings
+
+HELD_OUT = 20
+TEMPERATURES = 0.0, 0.7, 1.0
+NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "encodings", "pydoc_data"}
+
+
+@dataclass(frozen=True)
+class Size:
+    characters: int  # of text
+    vocab_size: int
+    layers: int
+    hidden_size: int
+    head_dim: int
+    length: int  # of a training text; half is a prompt, and half its answer
+    texts: int  # in a training step
+    rate: float
+    seconds: float  # for the model, and again for the head
+
+
+SIZES = {
+    "cuda": Size(12_000_000, 8192, 16, 768, 128, 512, 32, 1e-3, 30),
+    "cpu": Size(2_000_000, 1024, 8, 96, 32, 128, 8, 3e-3, 60),
+}
+
+
+def documents(characters: int) -> list[str]:
+    root = Path(sysconfig.get_path("stdlib"))
+    files = (
+        f for f in sorted(root.rglob("*.py")) if NOT_LIBRARY.isdisjoint(f.relative_to(root).parts)
+    )
+    texts = [*{*topics.values()}, *(file.read_text("utf-8", "replace") for file in files)]
+    texts.sort()
+    random.Random(0).shuffle(texts)
+    chosen = []
+    while texts and characters > 0:
+        chosen.append(texts.pop())
+        characters -= len(chosen[-1])
+    return chosen
+
+
+def encode(folder: Path, texts: list[str]) -> Tensor:
+    encoded = Tokenizer.from_file(str(folder / "tokenizer.json")).encode_batch_fast(texts)
+    return torch.tensor([token for each in encoded for token in each.ids])
+
+
+def passages(tokens: Tensor, count: int, length: int, device: str) -> Iterator[Tensor]:
+    """Endless batches of them, from seeded places."""
+    windows, rng = tokens.to(device).unfold(0, length, 1), torch.Generator().manual_seed(0)
+    while True:
+        yield windows[torch.randint(len(windows), (count,), generator=rng)]
+
+
+def new_model(folder: Path, texts: list[str], size: Size) -> Any:
+    """With its tokenizer, which is saved in `folder`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(texts, size.vocab_size, show_progress=False)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    heads = size.hidden_size // size.head_dim
+    config = LlamaConfig(
+        vocab_size=size.vocab_size,
+        hidden_size=size.hidden_size,
+        intermediate_size=8 * size.hidden_size // 3,
+        num_hidden_layers=size.layers,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 3,
+        max_position_embeddings=size.length,
+    )
+    return AutoModelForCausalLM.from_config(config)
+
+
+def prepare(args: argparse.Namespace, size: Size, device: str) -> tuple[Path, Tensor]:
+    """Saves the head. Returns the model's folder, and the held-out tokens."""
+    texts = documents(size.characters)
+    held_out = texts[::HELD_OUT]
+    del texts[::HELD_OUT]
+    if args.model:
+        folder = Path(resolve(args.model, None, weights=True))
+        dtype = torch.bfloat16 if device == "cuda" else torch.float32
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    else:
+        model = new_model(folder := args.folder / "model", texts, size)
+    model.to(device)
+    seen, unseen = encode(folder, texts), encode(folder, held_out)
+    batches, figures = passages(seen, size.texts, size.length, device), {}
+
+    def loss(tokens: Tensor) -> Any:
+        return model(tokens, labels=tokens, use_cache=False).loss
+
+    if not args.model:
+        figures["model_tokens"] = train(model.parameters(), loss, batches, args.seconds, size.rate)
+        model.save_pretrained(folder)
+    head = Head(model.eval(), seen.bincount(minlength=model.config.vocab_size))
+    figures["head_tokens"] = train(
+        head.parameters(), lambda tokens: head.loss(model, tokens), batches, args.seconds, size.rate
+    )
+    head.save(args.folder / "head")
+    sample = next(passages(unseen, 32, size.length, device))
+    with torch.no_grad(), mixed_precision(sample.device):
+        scores = {"loss": round(loss(sample).item(), 2), "agreement": head.agreement(model, sample)}
+    results.append(args.results, {"device": device, "model": args.model, **figures, **scores})
+    return folder, unseen
+
+
+def repeated(answers: Sequence[Sequence[int]]) -> float:
+    """The share of runs of four tokens that an answer has had before. Loops are easy to draft."""
+    runs = [[*zip(each, each[1:], each[2:], each[3:], strict=False)] for each in answers]
+    return round(1 - sum(len({*each}) for each in runs) / sum(map(len, runs)), 2)
+
+
+@torch.inference_mode()
+def measure(args: argparse.Namespace, folder: Path, prompts: list[list[int]]) -> None:
+    """One request at a time, on each engine in turn."""
+    head = SpeculationSettings("EAGLE3", str(args.folder / "head"))
+    engines = [
+        Engines(str(folder), each, rows=1).drafting for each in (SpeculationSettings(), head)
+    ]
+    for engine in engines:
+        run(engine, prompts[:1], Sampling(8, 0))  # warms up
+    for temperature in TEMPERATURES:
+        plain, drafting = list[Run](), list[Run]()
+        for seed, prompt in enumerate(prompts):
+            sampling = Sampling(len(prompt), seed, temperature)
+            plain.append(run(engines[0], [prompt], sampling))
+            drafting.append(run(engines[1], [prompt], sampling))
+        answers = [each.answers[0] for each in drafting]
+        tokens, accepted = sum(map(len, answers)), sum(each.accepted for each in drafting)
+        without, with_head = (sum(each.seconds for each in runs) for runs in (plain, drafting))
+        figures = {
+            "temperature": temperature,
+            "tokens": tokens,
+            "repeated": repeated(answers),
+            "acceptance": round(accepted / max(sum(each.drafted for each in drafting), 1), 3),
+            "tokens_per_step": round(tokens / (tokens - accepted), 2),
+            "speed_up": round(without / with_head, 2),
+            "same_answers": sum(
+                a.answers == b.answers for a, b in zip(plain, drafting, strict=True)
+            ),
+            "answers": len(answers),
+        }
+        results.append(args.results, figures)
+    gc.unfreeze()  # or Triton, which the optimizer imports, reports leaks at exit
+
+
+def main() -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    size, parser = SIZES[device], argparse.ArgumentParser("python -m bench.eagle", None, __doc__)
+    add = parser.add_argument
+    add("--model", help="a Hub name or a folder, with Llama's layers; default: train one")
+    add("--seconds", type=positive, default=size.seconds, help="of training, for each of the two")
+    add("--prompts", type=int, default=8)
+    add("--folder", type=Path, help="where to keep `model` and `head`")
+    add("--results", type=Path, help="a file to append to")
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        args.folder = args.folder or Path(scratch)
+        folder, unseen = prepare(args, size, device)
+        measure(
+            args, folder, next(passages(unseen, args.prompts, size.length // 2, "cpu")).tolist()
+        )
+
+
+if __name__ == "__main__":
+    main()
