@@ -31,7 +31,8 @@ def test_a_batch_is_encoded_without_waiting_for_the_device(tmp_path, device, fam
         ours = tower.encode(images)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert ((ours.float().cpu() - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.03
+    errors = (ours.float().cpu() - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < (0.06 if "gemma4" in family else 0.01)  # whose scores are not scaled
 
 
 def test_a_real_size_needs_no_more_memory_than_it_says(tmp_path, device, allocated):
