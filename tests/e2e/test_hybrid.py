@@ -5,9 +5,8 @@ import random
 import signal
 import string
 from array import array
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from functools import partial
 
 import httpx
 import pytest
@@ -149,16 +148,16 @@ def test_drafts_hits_preemption_tiers_and_kills_change_no_answer(folder, plain, 
         threads = stack.enter_context(ThreadPoolExecutor(10))
         expected = list(threads.map(converse, [plain] * len(seeds), seeds))
         stack.enter_context(server)
-        for victim in (rng.randrange(2), None):  # then its replacement begins from the folder
+        for kills in (True, False):  # then its replacement begins from the folder
             wait_until(lambda: ready(server) == 2, "both workers", 240)
             answers = [threads.submit(converse, server, each) for each in seeds]
-            if victim is not None:
-                answers[rng.randrange(5)].result()
-                wait_until(partial(is_busy, server, victim), "a running request")
-                os.kill(server.pids("worker")[victim], signal.SIGKILL)
+            if kills:
+                workers = server.pids("worker")
+                wait(answers, return_when=FIRST_COMPLETED)
+                os.kill(workers[busiest(server)], signal.SIGKILL)
                 wait_until(lambda: ready(server) < 2, "the death to be seen")
             assert [answer.result() for answer in answers] == expected
-            if victim is None:
+            if not kills:
                 assert crowd(server) == crowd(plain)
             wait_until(lambda: not total(server, "worker_kv_used_ratio"), "all pages to be let go")
             seen |= {name for name in wanted if total(server, f"worker_{name}")}
@@ -168,12 +167,9 @@ def test_drafts_hits_preemption_tiers_and_kills_change_no_answer(folder, plain, 
         assert "Crashed" not in server.log()
 
 
-def is_busy(server, worker):
-    return any(
-        value
-        for key, value in scrape(server.url).items()
-        if key.startswith("worker_running_requests") and f":worker-{worker}" in key
-    )
+def busiest(server):
+    running = {k: v for k, v in scrape(server.url).items() if "worker_running_requests" in k}
+    return int(":worker-1" in max(running, key=running.get))
 
 
 def test_a_snapshot_travels_from_prefill_to_decode_on_two_ranks(folder, plain):
