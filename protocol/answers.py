@@ -75,6 +75,7 @@ class Model(Struct):
     created: int
     owned_by: str
     max_model_len: int
+    routes: list[str] = []  # only of a pooling model
 
 
 class Models(Struct):

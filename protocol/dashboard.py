@@ -46,3 +46,4 @@ class Overview(Struct):
     workers: list[Worker]
     warning: str  # why this may be incomplete
     images: bool = False  # whether the model takes them
+    pooling: str = ""  # what it answers, if it does not generate

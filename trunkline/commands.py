@@ -6,10 +6,12 @@ import shlex
 import signal
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
 from trunkline.shared.adapters import base_names
 from trunkline.shared.child import StartupError
+from trunkline.shared.pooling import PoolingConfig
 from trunkline.shared.settings import Settings
 from trunkline.supervision.folder import private_folder
 from trunkline.supervision.local import LocalDeployment
@@ -101,7 +103,9 @@ def _run(
             deployment.check()
             if deployment.ready and not announced:
                 announced = True
-                (announce or _announce)(deployment.url, deployment.endpoints, settings)
+                pooling = deployment.pooling if isinstance(deployment, LocalDeployment) else None
+                say = announce or partial(_announce, pooling)
+                say(deployment.url, deployment.endpoints, settings)
             time.sleep(TICK)
         log.info("Draining for up to %g s; signal again to stop now", settings.server.drain_timeout)
         deployment.drain(hurry=lambda: len(signals) > 1)
@@ -109,23 +113,28 @@ def _run(
         deployment.kill()
 
 
-def _announce(url: str | None, endpoints: list[str], settings: Settings) -> None:
+def _announce(
+    pooling: PoolingConfig | None, url: str | None, endpoints: list[str], settings: Settings
+) -> None:
     """Write the last line of a start. It is the only one on standard output, at any log level."""
     model = base_names(settings)[0]
     if settings.server.log_format == "json":
         where = {"url": url} if url else {"endpoints": endpoints}
         line = json.dumps({"message": "Serving", "model": model, **where})
     elif url:
-        line = f"Serving {model} at {url}  Try: {_example(url, model, settings)}"
+        line = f"Serving {model} at {url}  Try: {_example(url, model, settings, pooling)}"
     else:
         line = f"Serving {model} to gateways at {' '.join(endpoints)}"
     print(line, flush=True)
 
 
-def _example(url: str, model: str, settings: Settings) -> str:
-    url = reachable(url)
-    body = {"model": model, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+def _example(url: str, model: str, settings: Settings, pooling: PoolingConfig | None) -> str:
+    path = pooling.routes[0] if pooling else "/v1/chat/completions"
+    body: dict[str, object] = {"input": "Hello!"}
+    if pooling is None:
+        body = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+    elif path == "/v1/rerank":
+        body = {"query": "Hello!", "documents": ["Goodbye.", "Hi there."]}
     key = ' -H "Authorization: Bearer $KEY"' if settings.server.api_key else ""
-    return (
-        f"curl {shlex.quote(url + '/v1/chat/completions')}{key} -d {shlex.quote(json.dumps(body))}"
-    )
+    data = shlex.quote(json.dumps({"model": model, **body}))
+    return f"curl {shlex.quote(reachable(url) + path)}{key} -d {data}"

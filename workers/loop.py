@@ -35,7 +35,7 @@ class StepLoop:
                 audit_at = time.monotonic() + AUDIT_AFTER
             elif time.monotonic() > audit_at:
                 audit_at = math.inf
-                (engine if isinstance(engine, PoolingEngine) else engine.scheduler.pool).audit()
+                engine.audit()
             for gateway, output in engine.step().items():
                 link.send(gateway, output)
             link.progress(engine.load())

@@ -60,6 +60,7 @@ class Dashboard:
         overview = Overview(
             core.model_name, release(), SECONDS, hosts, workers(core.pool), warning, images
         )
+        overview.pooling = core.pooling.offer if core.pooling else ""
         await exchange.reply(
             msgspec.to_builtins(overview), headers=[(b"cache-control", b"no-store")]
         )

@@ -64,7 +64,8 @@ def tiny_encoder(folder, family="Bert", head="Model", **fields):
     model.save_pretrained(folder)
 
     tokenizer = Tokenizer.from_file(str(write_byte_tokenizer(folder, "") / "tokenizer.json"))
-    pair = "<|start|> $A <|end|> " + ("$B:1 <|end|>:1" if family == "Bert" else "<|end|> $B <|end|>")
+    second = "$B:1 <|end|>:1" if family == "Bert" else "<|end|> $B <|end|>"
+    pair = f"<|start|> $A <|end|> {second}"
     tokenizer.post_processor = processors.TemplateProcessing(
         "<|start|> $A <|end|>", pair, [("<|start|>", START), ("<|end|>", END)]
     )

@@ -68,8 +68,17 @@ def test_every_mode_survives_chunks_cached_pages_and_preemption(tmp_path):
     prompt = "A prompt that is longer than a step: "
     write_json(tmp_path, "config_sentence_transformers.json", {"prompts": {"query": prompt}})
     keys = {key: ["".join(rng.choices("abc ", k=n)) for n in (150, 1, 140, 30)] for key in "ab"}
-    flags = "--chunked-prefill-size 24 --max-total-tokens 256 --max-running-requests 3 --api-key a b"
+    flags = "--chunked-prefill-size 24 --max-total-tokens 256 --api-key a b"
     with served(tmp_path, flags) as server:
+        scheduler = server.engine._steps.scheduler
+        schedule = scheduler.schedule
+
+        def preempting():
+            if scheduler.rows.requests and scheduler.preemptions < 8 and rng.random() < 0.3:
+                scheduler._preempt(rng.choice([*scheduler.rows.requests]))
+            return schedule()
+
+        scheduler.schedule = preempting
         sent = [
             (texts, server.send("/pooling", body, authorization=f"Bearer {key}"))
             for key, texts in [*keys.items()] * 2
@@ -79,7 +88,7 @@ def test_every_mode_survives_chunks_cached_pages_and_preemption(tmp_path):
             hidden = [hidden_of(model, tmp_path, prompt + text) for text in texts]
             expected = [torch.cat([pooled(x, mode, len(prompt)) for mode in MODES]) for x in hidden]
             assert_close([torch.tensor(x["data"]) for x in reply.result().json()["data"]], expected)
-        server.engine.audit()
+        assert scheduler.preemptions >= 8
 
 
 def test_a_language_model_generates_unless_it_is_told_to_embed(tmp_path):

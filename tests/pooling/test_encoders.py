@@ -50,7 +50,9 @@ def test_a_cross_encoder_scores_pairs_and_cuts_them_as_transformers_does(family,
             data = server.post("/score", text_1=queries, text_2=documents, **cut)["data"]
             pairs = zip(queries, documents, strict=True)
             inputs = [tokenize(tmp_path, *x, max_length=length, direction=side) for x in pairs]
-            assert_close([x["score"] for x in data], [model(**x)[0].sigmoid().item() for x in inputs])
+            assert_close(
+                [x["score"] for x in data], [model(**x)[0].sigmoid().item() for x in inputs]
+            )
 
 
 @pytest.mark.parametrize("family", ["Bert", "ModernBert"])

@@ -18,9 +18,10 @@ from trunkline.bench.driver import Target, closed_loop, open_loop
 from trunkline.bench.endpoint import Endpoint, Unusable
 from trunkline.bench.numbers import count, positive
 from trunkline.bench.sweep import Point, Sweep, header
-from trunkline.bench.workloads import IMAGES, STANDARD, Workload
+from trunkline.bench.workloads import IMAGES, POOLING, STANDARD, Workload
 
 _USUAL = Workload(1, 1, prompt_tokens=256, max_tokens=128)
+_WORKLOADS = STANDARD | IMAGES | POOLING
 _PLOT = Path("trunkline-bench.svg")
 _PLOT_KINDS = (".pdf", ".png", ".svg")
 _BUSY_CLIENT = 0.9  # of a core
@@ -41,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     level("--rate", type=positive, nargs="+", help="Or requests a second, arriving at random.")
     add("--seconds", type=positive, default=10.0, help="Measured at each load. Default: 10.")
-    add("--workload", choices=STANDARD | IMAGES, help="The requests of a published benchmark.")
+    add("--workload", choices=_WORKLOADS, help="The requests of a published benchmark.")
     add("--input-tokens", type=count, metavar="N", help="A prompt's mean length. Default: 256.")
     add("--output-tokens", type=count, metavar="N", help="An answer's mean length. Default: 128.")
     add(
@@ -88,13 +89,15 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _sweep(arguments: argparse.Namespace) -> int:
-    plot, load = _plot_path(arguments.plot), _workload(arguments)
+    plot = _plot_path(arguments.plot)
     for path in filter(None, (arguments.output, plot)):
         if path.is_dir() or not os.access(path.parent, os.W_OK):
             raise Unusable(f"cannot write {path}; name a file in a writable folder")
     key = arguments.api_key or os.environ.get("OPENAI_API_KEY", "")
     endpoint = Endpoint(arguments.url, key.strip())
     model = arguments.model or endpoint.first_model(arguments.patience)
+    arguments.workload = arguments.workload or endpoint.usual_workload
+    load = _workload(arguments)
     target = endpoint.target(model, load, arguments.extra_body, arguments.patience)
     settings = {
         "workload": arguments.workload,
@@ -106,7 +109,7 @@ def _sweep(arguments: argparse.Namespace) -> int:
     date = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     sweep = Sweep(url=endpoint.url, model=model, date=date, settings=settings)
     print(f"{model!r} at {endpoint.url}. Times are in milliseconds.")
-    print(header("rate" if arguments.rate else "clients"), flush=True)
+    print(header("rate" if arguments.rate else "clients", pooled=load.texts > 0), flush=True)
     for point in _points(replace(target, processes=arguments.processes), load, arguments):
         sweep.points.append(point)
         sweep.write(arguments.output)  # at once, so that Ctrl-C loses only the load that it cuts
@@ -138,7 +141,7 @@ def _plot_path(given: Path | None) -> Path | None:
 
 
 def _workload(arguments: argparse.Namespace) -> Workload:
-    load = (STANDARD | IMAGES).get(arguments.workload, _USUAL)
+    load = _WORKLOADS.get(arguments.workload, _USUAL)
     return replace(
         load,
         prompt_tokens=arguments.input_tokens or load.prompt_tokens,
@@ -150,7 +153,8 @@ def _points(target: Target, load: Workload, arguments: argparse.Namespace) -> It
     for level in sorted(set(arguments.rate or arguments.concurrency)):
         seed = secrets.token_hex(8)  # new prompts, which no cache holds
         if arguments.rate:
-            yield Point.of(open_loop(target, load, seed, arguments.seconds, level), None, level)
+            summary = open_loop(target, load, seed, arguments.seconds, level)
+            yield Point.of(summary, None, level, pooled=load.texts > 0)
         else:
             summary = closed_loop(target, replace(load, clients=level), seed, arguments.seconds, 1)
-            yield Point.of(summary, level, None)
+            yield Point.of(summary, level, None, pooled=load.texts > 0)

@@ -17,7 +17,7 @@ import msgspec
 import uvloop
 
 from trunkline.bench.client import CHAT, FAILURES, Address, Client, Json, Reply
-from trunkline.bench.samples import Sample, Summary, Window, summarize, take_sample
+from trunkline.bench.samples import Sample, Summary, Window, summarize, take_pooled, take_sample
 from trunkline.bench.workloads import Requests, Workload, check_text
 
 FORK = multiprocessing.get_context("fork")
@@ -143,9 +143,12 @@ class Sender:
             reply = await self._client.request(self._path, body, limit=limit)
             reply.require_ok()
             reply.start = min(reply.start, due)  # a late client must not hide a queue
-            sample = take_sample(reply, self._clock.window())
-            if check or self._load.turns > 1:
-                check_text(reply, sample.tokens, self._load, body)
+            if self._load.texts:
+                sample = take_pooled(reply, self._clock.window(), self._load.texts)
+            else:
+                sample = take_sample(reply, self._clock.window())
+                if check or self._load.turns > 1:
+                    check_text(reply, sample.tokens, self._load, body)
         except FAILURES as error:
             self.harvest.errors.append(repr(error)[:400])
             if self._going():

@@ -6,10 +6,12 @@ from functools import partial
 from urllib.parse import urlsplit
 
 from trunkline.bench.client import FAILURES, Address, BadAnswer, Json, Reply, fetch
-from trunkline.bench.driver import Target
-from trunkline.bench.workloads import Requests, Workload
+from trunkline.bench.driver import ALWAYS, Target
+from trunkline.bench.samples import take_pooled
+from trunkline.bench.workloads import POOLING, Requests, Workload
 
-_EXTRAS = ("chat_template_kwargs", "ignore_eos", "min_p", "top_k")  # which OpenAI does not have
+# Which OpenAI does not have.
+_EXTRAS = ("chat_template_kwargs", "ignore_eos", "min_p", "top_k", "truncate_prompt_tokens")
 
 
 class Unusable(Exception):
@@ -34,6 +36,7 @@ class Endpoint:
         self._root = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         self._query = parts.query and f"?{parts.query}"
         self.url = f"{parts.scheme}://{parts.netloc}{self._root}"  # a query may hold a secret
+        self.usual_workload: str | None = None  # once `first_model` has found a pooling model
 
     def path(self, route: str) -> str:
         return f"{self._root}{route}{self._query}"
@@ -42,29 +45,37 @@ class Endpoint:
         reply = self._fetch("/models", None, limit)
         try:
             reply.require_ok()
-            return str(reply.json()["data"][0]["id"])
+            card = reply.json()["data"][0]
+            routes = [route.removeprefix("/v1") for route in card.get("routes") or ()]
+            usual = (name for route in routes for name in POOLING if POOLING[name].route == route)
+            self.usual_workload = next(usual, None)
+            return str(card["id"])
         except FAILURES as error:
             raise Unusable(f"{self.url} lists no model ({error!r}); give --model") from None
 
     def target(self, model: str, load: Workload, extra: Json, patience: float) -> Target:
         """Sends one short request, and a plainer one if the server refuses that."""
         sample = Requests(replace(load, prompt_tokens=8, shared_tokens=0), model, "").next()
-        sample["max_tokens"] = 4
+        if not load.texts:
+            sample["max_tokens"] = 4
         reword = partial(_merged, extra)
-        reply = self._fetch("/chat/completions", reword(sample), patience)
+        reply = self._fetch(load.route, reword(sample), patience)
         if refused := reply.status in (400, 422):
             reword = partial(_standard, extra)
-            reply = self._fetch("/chat/completions", reword(sample), patience)
+            reply = self._fetch(load.route, reword(sample), patience)
         try:
             reply.require_ok()
-            reply.usage()
+            if load.texts:
+                take_pooled(reply, ALWAYS, load.texts)
+            else:
+                reply.usage()
         except FAILURES as error:
             problem = str(error) if isinstance(error, BadAnswer) else repr(error)
             raise Unusable(f"{self.url} failed a first request: {problem!r}") from None
-        if refused:
+        if refused and not load.texts:
             note = "The server takes only OpenAI's own fields, so answers may end early."
             print(note, file=sys.stderr)
-        path = self.path("/chat/completions")
+        path = self.path(load.route)
         return Target(self.address, model, patience=patience, path=path, reword=reword)
 
     def _fetch(self, route: str, body: Json | None, limit: float) -> Reply:
@@ -82,5 +93,5 @@ def _merged(extra: Json, body: Json) -> Json:
 
 
 def _standard(extra: Json, body: Json) -> Json:
-    renamed = {"max_tokens": None, "max_completion_tokens": body["max_tokens"]}
+    renamed = {"max_tokens": None, "max_completion_tokens": body.get("max_tokens")}
     return _merged(dict.fromkeys(_EXTRAS) | renamed | extra, body)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from trunkline.bench.client import Reply
+from trunkline.bench.client import BadAnswer, Reply
 
 
 class Window(NamedTuple):
@@ -65,6 +65,16 @@ def take_sample(reply: Reply, window: Window) -> Sample:
         inside,
         max(map(operator.sub, span[1:], span), default=0.0),
     )
+
+
+def take_pooled(reply: Reply, window: Window, texts: int) -> Sample:
+    """An answer that comes whole counts when it ends, and each of its texts as a token."""
+    answer, end = reply.json(), reply.times[-1]
+    if (count := len(answer.get("data") or answer["results"])) != texts:
+        raise BadAnswer(f"{texts} texts were sent, and {count} answered")
+    tokens = (answer.get("usage") or {}).get("total_tokens", 0)
+    inside = float(window.opens <= end < window.closes)
+    return Sample(reply.start, end, end, tokens, 0, texts, inside, 0.0)
 
 
 def percentile_ms(seconds: Iterable[float], share: float) -> float:

@@ -23,6 +23,8 @@ class Workload:
     new_schemas: bool = False  # in place of `item`, each request has a schema of its own
     picture_side: int = 0  # a new square JPEG precedes each question, and `max_tokens` is exact
     again: bool = False  # each picture gets a second question, and only that one is measured
+    texts: int = 0  # in each request to a pooling model; they are all `prompt_tokens` long
+    route: str = "/chat/completions"
     sampling: Json = field(default_factory=dict)
     beside: "Workload | None" = None  # sent meanwhile, and reported apart
 
@@ -41,6 +43,14 @@ IMAGES = {  # for a model that sees
     "image-first": Workload(1, 16, 16, 64, picture_side=1024),
     "image-again": Workload(1, 16, 16, 64, picture_side=1024, again=True),
 }
+POOLING = {  # the first for each route is its usual one
+    "embed": Workload(32, 1024, 50, 0, texts=32, route="/embeddings"),
+    "embed-one": Workload(256, 16384, 50, 0, texts=1, route="/embeddings"),
+    "embed-long": Workload(32, 512, 500, 0, texts=8, route="/embeddings"),
+    "rerank": Workload(16, 256, 200, 0, texts=32, route="/rerank"),
+    "classify": Workload(32, 1024, 50, 0, texts=32, route="/classify"),
+}
+QUERY_TOKENS = 12
 WORKLOADS = STANDARD | {
     # The same kinds with other lengths, concurrencies, schemas and sampling values.
     "chat-b": Workload(
@@ -89,6 +99,8 @@ class Requests:
 
     def next(self, history: list[Json] | None = None) -> Json:
         load, rng = self._load, self._rng
+        if load.texts:
+            return self._texts()
         question: str | list[Json] = self._question()
         if load.picture_side:
             picture = {"url": new_picture(rng, load.picture_side)}
@@ -108,10 +120,22 @@ class Requests:
 
     def remainder(self) -> Json:
         """A request as short as what is left of one picked at a random moment of a long run."""
+        if self._load.texts:
+            return self._texts()
         longest, rng = 1.5 * self._load.max_tokens, self._rng
         while rng.uniform(0, longest) > (body := self.next())["max_tokens"]:
             pass  # a request is the likelier to be picked the longer it runs
         return body | {"max_tokens": rng.randint(1, body["max_tokens"])}
+
+    def _texts(self) -> Json:
+        load, rng = self._load, self._rng
+        texts = [prose(rng, load.prompt_tokens) for _ in range(load.texts)]
+        body: Json = {"model": self._model, "truncate_prompt_tokens": -1}
+        if load.route == "/rerank":
+            query = prose(rng, QUERY_TOKENS)
+            return body | {"query": query, "documents": texts, "return_documents": False}
+        packed = {"encoding_format": "base64"} if load.route == "/embeddings" else {}
+        return body | {"input": texts} | packed
 
     def _question(self) -> str:
         return prose(self._rng, round(self._load.prompt_tokens * self._rng.uniform(0.5, 1.5)))

@@ -8,6 +8,7 @@ from pathlib import Path
 from trunkline.shared.adapters import preload
 from trunkline.shared.launch import GatewayLaunch, WorkerLaunch
 from trunkline.shared.metrics import publish_restarts
+from trunkline.shared.pooling import PoolingConfig, read_pooling
 from trunkline.shared.settings import Settings
 from trunkline.supervision.machine import Machine
 from trunkline.supervision.model_folder import model_folder
@@ -24,6 +25,7 @@ class LocalDeployment:
     def __init__(self, settings: Settings, machine: Machine, folder: Path) -> None:
         self.url: str | None = None
         self.endpoints: list[str] = []
+        self.pooling: PoolingConfig | None = None
         self._settings = settings
         self._machine = machine
         self._folder = folder
@@ -113,4 +115,5 @@ class LocalDeployment:
     def _resolve(self, *, weights: bool) -> str:
         if self._model_folder is None:
             self._model_folder = model_folder(self._settings, self._folder, weights=weights)
+            self.pooling = read_pooling(self._model_folder, self._settings)
         return self._model_folder

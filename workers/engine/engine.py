@@ -120,6 +120,9 @@ class Engine:
             feature.flush()
         self.scheduler.pool.evict(self.scheduler.pool.idle)
 
+    def audit(self) -> None:
+        self.scheduler.pool.audit()
+
     def close(self) -> None:
         for feature in self.features:
             feature.close()

@@ -40,6 +40,8 @@ async def _cards(core: Core) -> list[dict[str, Any]]:
         "owned_by": "trunkline",
         "max_model_len": (await core.limits()).context_length,
     }
+    if core.pooling:
+        base["routes"] = core.pooling.routes
     adapters = [
         {"id": one.name, "created": int(since), "parent": core.model_name, "root": one.folder}
         for one, since in core.catalog.listed.values()

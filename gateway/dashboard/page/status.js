@@ -41,6 +41,7 @@ const GATEWAY_COLUMNS = [
 ];
 
 function cacheCell({ load, total_pages }) {
+  if (!total_pages) return note("None"); // an encoder's, or not known yet
   const [used, cached] = [load.used_pages / total_pages, load.cached_pages / total_pages];
   return [bar(used, cached), note(`${format.share(used)} in use, ${format.share(cached)} cached`)];
 }
@@ -74,6 +75,9 @@ function render(state) {
   byId("no-workers").hidden = workers.length > 0;
   show(byId("model"), state.model);
   show(byId("version"), `Trunkline ${state.version}`);
+  show(byId("task"), state.pooling ? `This model does not generate text. ${state.pooling}` : "");
+  byId("playground").hidden = Boolean(state.pooling);
+  byId("task").hidden = !state.pooling;
   const ready = (one) => one.health === "ready";
   playground.follow(state.model, workers.some(ready));
   playground.offerPictures(state.images);
