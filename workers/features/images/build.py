@@ -1,5 +1,6 @@
 """From a loaded tower to the feature, in two parts: the runner needs its feed before it is warm."""
 
+from trunkline.workers.device.traits import traits_of
 from trunkline.workers.features.images.encoder import Encoder
 from trunkline.workers.features.images.feature import Images
 from trunkline.workers.features.images.limits import ImageLimits
@@ -20,4 +21,6 @@ def build_images(
 ) -> Images:
     limits = ImageLimits.of(tower, model.dtype, rank.limits.step_tokens, memory)
     encoder = Encoder(tower, model, feed, limits.batch_patches, rank.cache.device)
+    if traits_of(rank.cache.device).asynchronous:
+        encoder.warm_up()
     return Images(tower, encoder, feed, limits, rank.rpc)

@@ -58,6 +58,11 @@ class Encoder:
         axes = tower.mrope.axes if tower.mrope else ()
         self._axes = torch.tensor(axes * 2, device=device)  # for the cosines, then the sines
 
+    def warm_up(self) -> None:
+        """So that no request waits for a compiler."""
+        shape = *self._tower.smallest, 3
+        self._tower.encode([torch.zeros(shape, dtype=torch.uint8, device=self._device)])
+
     def run(self, order: Order) -> None:
         inputs = ImageInputs(self._gather(order), upload(order.index, self._device))
         rope = lookahead = None

@@ -55,6 +55,10 @@ class Tower(Protocol):
     def tile_patches(self) -> int | None:
         """Of every tile, if all have one size."""
 
+    @property
+    def smallest(self) -> Shape:
+        """Of the images that it can encode."""
+
     def check(self, shape: Shape) -> None:
         """Raises ValueError unless it can encode an image of this shape."""
 

@@ -80,6 +80,11 @@ class PatchTower:
     def tile_patches(self) -> int | None:
         return self.patching.tile and self.patching.tile**2
 
+    @property
+    def smallest(self) -> Shape:
+        side = (self.patching.tile or self.patching.merge) * self.patching.size
+        return 1, side, side
+
     def check(self, shape: Shape) -> None:
         self.patching.check(shape)
 
