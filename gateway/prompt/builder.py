@@ -121,7 +121,8 @@ class PromptBuilder:
         by_hand: bool,
     ) -> Segments:
         """A text `by_hand` has placeholders, and one from the template has marks."""
-        placeholders, places = self._placeholders if layouts else None, {}
+        placeholders = self._placeholders if layouts else None
+        places: dict[int, int] = {}
         if placeholders:
             text = placeholders.marked(text, request.images) if by_hand else text
             text, places = placeholders.opened(text, request.images, layouts)

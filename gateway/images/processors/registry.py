@@ -69,7 +69,7 @@ def _check_tokens(processor: Processor, tokenizer: Tokenizer, model: dict[str, A
     """Text is cut before the image token, which must therefore ignore its neighbours."""
     name = processor.image_token
     own = tokenizer.token_to_id(name)
-    token = tokenizer.get_added_tokens_decoder().get(own)
+    token = None if own is None else tokenizer.get_added_tokens_decoder().get(own)
     if token is None or token.lstrip or token.single_word:
         raise UnknownProcessor(f"its tokenizer has no special token {name}")
     if (given := model.get("image_token_id", model.get("image_token_index", own))) != own:
