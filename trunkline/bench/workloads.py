@@ -65,6 +65,10 @@ WORKLOADS = STANDARD | {
     "long": Workload(8, 64, 8000, 64),
     "streams": Workload(16, 64, 64, 128),
     "pause": Workload(16, 64, 64, 128, beside=Workload(1, 8, 16000, 2)),
+    # The lengths in and out of TensorRT-LLM's published table.
+    "128-128": Workload(2048, 6144, 128, 128),
+    "1000-1000": Workload(448, 448, 1000, 1000),
+    "2048-128": Workload(256, 512, 2048, 128),
     **IMAGES,
 }
 
