@@ -47,7 +47,7 @@ def test_answers_are_the_models_own(device, tmp_path, algorithm):
         few = dict(logit_bias=dict.fromkeys((3, 4), 99.0) if algorithm == "NGRAM" else {})
         hot = [job(prompt, 60, temperature=4.0, logprobs=1, **few) for prompt in prompts]
         answers, rate = acceptance(engine, hot)
-        assert rate > 0.15
+        assert rate > (0.07 if algorithm in LAYOUTS else 0.15)  # some heads lack most tokens
         for prompt, answer in zip(prompts, answers, strict=True):
             logits = reference.logits(prompt + answer.tokens)[len(prompt) - 1 : -1]
             reference.assert_logprobs(logits, answer.tokens, answer.logprobs)
