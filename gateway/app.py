@@ -23,7 +23,7 @@ from trunkline.gateway.api.messages import routes as messages
 from trunkline.gateway.api.native import routes as native
 from trunkline.gateway.api.openai import routes as openai
 from trunkline.gateway.api.openapi import document as openapi
-from trunkline.gateway.api.pooling import routes as pooled
+from trunkline.gateway.api.pooling.paths import refusals
 from trunkline.gateway.api.responses import routes as responses
 from trunkline.gateway.core import Core
 from trunkline.gateway.errors import ApiError
@@ -32,7 +32,6 @@ from trunkline.gateway.limits.budget import Budget, Memory
 from trunkline.gateway.limits.rates import KeyRates
 from trunkline.gateway.limits.threads import PythonThreads
 from trunkline.gateway.pool.pool import Pool
-from trunkline.gateway.pooling.core import PoolingCore
 from trunkline.gateway.prompt.files import read_model_files
 from trunkline.gateway.store.leases import Leases
 from trunkline.gateway.store.records import open_records
@@ -95,7 +94,13 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
         rates = KeyRates(limits, launch.metrics_folder, Access(settings.server).tenants)
     admission = Admission(memory.answers, rates)
     core = Core(settings, files, pool, metrics, admission, config)
-    pooling = PoolingCore(core, admission, files, config, settings) if config else None
+    pooling, vectors = None, []
+    if config:  # only these load NumPy
+        from trunkline.gateway.api.pooling.routes import routes as pooling_routes
+        from trunkline.gateway.pooling.core import PoolingCore
+
+        pooling = PoolingCore(core, admission, files, config, settings)
+        vectors = pooling_routes(pooling)
     records = open_records(settings.store)
     admin = Admin(pool, records, core.deployment)
     adapters = AdapterAdmin(core, launch, records)
@@ -132,15 +137,14 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
         *responses.routes(core, records, leases, tools),
         *messages.routes(core),
     ]
-    vectors = pooled.routes(pooling)
     batched = vectors if pooling else dialects
     routes = [
         *vectors,
         *dialects,
         *native.routes(core, launch),
         *Batches(settings.store, records, leases, core.model_name, batched).routes(),
-        *pooled.refusals(config),
-        *health.routes(core, pooling),
+        *refusals(config),
+        *health.routes(core, pooling.probe if pooling else None),
         *admin.routes(),
         *adapters.routes(),
         *compatibility.routes(core, metrics),

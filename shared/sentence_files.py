@@ -83,6 +83,15 @@ class LogitScore(Struct, frozen=True):
     false_token_id: int | None = None
 
 
+Stage: TypeAlias = Pooling | Dense | Normalize | LogitScore
+_KINDS: dict[str, type[Stage]] = {
+    "Pooling": Pooling,
+    "Dense": Dense,
+    "Normalize": Normalize,
+    "LogitScore": LogitScore,
+}
+
+
 def read_json(folder: Path, name: str, shape: type[T], absent: str = "{}") -> T:
     """Raises ValueError with the file's name."""
     path = folder / name
@@ -97,26 +106,20 @@ def read_modules(folder: Path) -> list[Module]:
     return read_json(folder, "modules.json", list[Module], "[]")
 
 
-def read_module(folder: Path, module: Module) -> Pooling | Dense | Normalize | LogitScore:
+def read_module(folder: Path, module: Module) -> Stage:
     """Raises ValueError."""
-    name = f"{module.path}/config.json"
+    if module.kind not in _KINDS:
+        raise ValueError(
+            f"its modules.json lists {module.type}, and only Transformer, {', '.join(_KINDS)} are "
+            "supported"
+        )
+    name = str(Path(module.path, "config.json"))
     if module.kind != "Normalize" and not (folder / name).is_file():
         raise ValueError(f"its modules.json lists {module.kind}, but there is no {name}")
     fields = read_json(folder, name, dict[str, Any])
+    modes = [mode for switch, mode in _SWITCHES.items() if fields.get(switch)]
+    implied = {"pooling_mode": modes or "mean", "path": module.path}
     try:
-        match module.kind:
-            case "Pooling":
-                modes = [mode for switch, mode in _SWITCHES.items() if fields.get(switch)]
-                return msgspec.convert({"pooling_mode": modes or "mean"} | fields, Pooling)
-            case "Dense":
-                return msgspec.convert(fields | {"path": module.path}, Dense)
-            case "Normalize":
-                return msgspec.convert(fields, Normalize)
-            case "LogitScore":
-                return msgspec.convert(fields, LogitScore)
+        return msgspec.convert(implied | fields, _KINDS[module.kind])
     except msgspec.ValidationError as error:
         raise ValueError(f"its {name} is not supported: {error}") from None
-    raise ValueError(
-        f"its modules.json lists {module.type}, and only Transformer, Pooling, Dense, Normalize "
-        "and LogitScore are supported"
-    )

@@ -1,6 +1,7 @@
 """The routes that probes call. They need no key, so they reveal nothing and cost little."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 from starlette.routing import Route
 
@@ -8,14 +9,13 @@ from trunkline.gateway.api.base.exchange import Exchange, route
 from trunkline.gateway.api.base.fold import fold
 from trunkline.gateway.core import Core
 from trunkline.gateway.errors import ApiError
-from trunkline.gateway.pooling.core import PoolingCore
-from trunkline.gateway.pooling.request import Inputs, PoolingRequest
 from trunkline.gateway.request import Caller, Options, Request
 
 _GENERATE_SECONDS = 20
+_Pool = Callable[[Request], Awaitable[None]]  # pools a request's prompts, in place of generating
 
 
-def routes(core: Core, pooling: PoolingCore | None) -> list[Route]:
+def routes(core: Core, pooling: _Pool | None) -> list[Route]:
     health = _Health(core, pooling)
     return [
         route("/health", health.stepping, ["GET"]),
@@ -33,7 +33,7 @@ async def _alive(exchange: Exchange) -> None:
 
 
 class _Health:
-    def __init__(self, core: Core, pooling: PoolingCore | None) -> None:
+    def __init__(self, core: Core, pooling: _Pool | None) -> None:
         self._core = core
         self._pooling = pooling
         self._probe: asyncio.Task[str | None] | None = None
@@ -67,8 +67,7 @@ class _Health:
         )
         try:
             if self._pooling:
-                probe = PoolingRequest(request, (Inputs([[0]], "input"),))
-                (await self._pooling.run(probe)).close()
+                await self._pooling(request)
             else:
                 await fold(await self._core.start(request))
         except ApiError as error:

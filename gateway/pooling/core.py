@@ -9,11 +9,12 @@ from trunkline.gateway.admission import Admission
 from trunkline.gateway.core import Core
 from trunkline.gateway.errors import ApiError
 from trunkline.gateway.pool.routing import Route
-from trunkline.gateway.pooling.request import PoolingRequest
+from trunkline.gateway.pooling.request import Inputs, PoolingRequest
 from trunkline.gateway.pooling.run import Part, PoolingRun, Vectors
 from trunkline.gateway.pooling.template import Template
 from trunkline.gateway.pooling.tokens import GroupTokenizer
 from trunkline.gateway.prompt.files import ModelFiles
+from trunkline.gateway.request import Request
 from trunkline.gateway.sampling import check_range
 from trunkline.protocol.sampling import Sampling
 from trunkline.protocol.wire import GROUP_TOKENS, Job, WorkerInfo
@@ -57,6 +58,9 @@ class PoolingCore:
             run.close()
             raise
         return run
+
+    async def probe(self, request: Request) -> None:
+        (await self.run(PoolingRequest(request, (Inputs(request.prompts, "input"),)))).close()
 
     async def _prepare(
         self, run: PoolingRun, request: PoolingRequest, info: WorkerInfo

@@ -21,9 +21,9 @@ _QWEN_INSTRUCTION = "Given a web search query, retrieve relevant passages that a
 _QWEN_PROMPT = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
     'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
-    "<|im_start|>user\n<Instruct>: {}\n<Query>: {}\n<Document>: {}<|im_end|>\n"
-    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    "<|im_start|>user\n<Instruct>: {}\n<Query>: {}\n<Document>: {}"
 )
+_QWEN_END = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 
 
 class Template:
@@ -65,8 +65,10 @@ class Template:
             variables = {"instruction": prompt, "instruct": prompt} if prompt else {}
             return self._run([*system, *zip(("query", "document"), item, strict=True)], variables)
         if item.query.startswith(_QWEN_START) and not self._escaper:
-            return "".join(item)  # vLLM's clients write the prompt themselves
-        return _QWEN_PROMPT.format(*map(self._escape, (prompt or _QWEN_INSTRUCTION, *item)))
+            # vLLM's clients write the prompt themselves.
+            return "".join(item) + ("" if _QWEN_START in item.document else _QWEN_END)
+        parts = map(self._escape, (prompt or _QWEN_INSTRUCTION, *item))
+        return _QWEN_PROMPT.format(*parts) + _QWEN_END
 
     def _run(self, turns: list[tuple[Any, str]], variables: dict[str, Any]) -> str:
         if self._template is None:

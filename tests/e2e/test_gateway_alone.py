@@ -32,3 +32,10 @@ def test_what_needs_a_worker_is_a_503(alone, method, path):
     reply = httpx.request(method, alone.url + path, json=body, timeout=25)
     assert (reply.status_code, reply.json()["error"]["code"]) == (503, "no_worker")
     assert reply.headers["retry-after"] == "1"
+
+
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/v2/rerank", "/classify", "/encode"])
+def test_a_model_that_generates_says_that_it_does_not_pool(alone, path):
+    reply = httpx.post(alone.url + path, json={"input": "Hi"})
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "unsupported_task")
+    assert "--is-embedding" in reply.text

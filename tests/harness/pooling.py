@@ -78,7 +78,7 @@ def tiny_decoder(folder, family="qwen3", architecture=None, template=TEMPLATE, *
     from transformers import AutoModelForCausalLM
 
     folder.mkdir(parents=True, exist_ok=True)
-    tiny_checkpoint(folder, family, tokenizer=None, max_position_embeddings=512, **fields)
+    tiny_checkpoint(folder, family, tokenizer=None, **{"max_position_embeddings": 512} | fields)
     model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     write_byte_tokenizer(folder, template)
     if architecture:

@@ -5,10 +5,13 @@ import pytest
 from tests.harness.flags import read, reading
 from tests.harness.pooling import served, tiny_encoder, write_json, write_modules
 from trunkline.doctor.command import examine
+from trunkline.gateway.pool.pool import Pool
 from trunkline.protocol.sampling import Sampling
-from trunkline.protocol.wire import Job, Refusal, Texts
+from trunkline.protocol.wire import Job, Load, Refusal, Texts, Welcome, WorkerInfo
 from trunkline.shared.child import StartupError
+from trunkline.shared.metrics import GatewayMetrics
 from trunkline.shared.pooling import read_pooling
+from trunkline.shared.settings.pool import PoolSettings
 from trunkline.workers.pooling.engine import PoolingEngine, Shape
 
 MEAN = ("Pooling", {"pooling_mode": "mean"})
@@ -140,3 +143,14 @@ def test_a_worker_refuses_a_malformed_job(tokens, texts):
     engine = PoolingEngine(NoSteps(), Shape(10, 8, 4, False), overlap=False)
     engine.submit("gateway", 0, Job(tokens, 1, Sampling(0, 0), texts=texts))
     assert [each.reason for each in engine.step()["gateway"].refused] == [Refusal.INVALID]
+
+
+def test_a_gateway_takes_only_workers_of_its_own_task():
+    def objection(ours, theirs):
+        pool = Pool(PoolSettings(), (), 0, "", GatewayMetrics(), pooling=ours)
+        info = WorkerInfo("", "", 10, 8, 16, 0, 1, lark=True, pooling=theirs)
+        return pool.objection(Welcome("id", info, Load(), shares=True))
+
+    assert objection("embed by mean", "embed by mean") is None
+    assert "its task is 'generate'" in objection("embed by mean", "")
+    assert "this gateway's is 'generate'" in objection("", "embed by cls")

@@ -1,6 +1,7 @@
 """Every encoder and head, from HTTP to HTTP, against transformers."""
 
 import json
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.harness.pooling import (
     write_modules,
 )
 from trunkline.shared.checkpoint import resolve
+from trunkline.workers.runner.graphs import Graphs, capture_sizes
 
 FAMILIES = ["Bert", "DistilBert", "ModernBert", "Roberta", "XLMRoberta"]
 MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
@@ -144,6 +146,29 @@ def test_checkpoints_from_before_transformers_5_load(tmp_path):
         with served(folder) as server:
             expected = model(**tokenize(folder, TEXTS[3]))[0][0].mean(0)
             assert_close(server.vectors(TEXTS[3], normalize=False), [expected])
+
+
+def test_the_padding_of_a_graph_changes_nothing(tmp_path):
+    """A GPU's way through the runner, where a replay is a call."""
+
+    class Calls(Graphs):
+        def __init__(self, forward, step_tokens, *_, **__):
+            self._sizes, self.replay = capture_sizes(step_tokens), Mock(wraps=forward)
+
+    tiny_encoder(tmp_path, "Roberta", num_hidden_layers=1)
+    requests = [TEXTS, ["a"], ["b"] * 17, ["c"] * 200]
+    with served(tmp_path) as server, patch("trunkline.workers.runner.encoder.Graphs", Calls):
+        expected = [server.vectors(texts) for texts in requests]
+        steps = server.engine._steps
+        steps._runner.compile(512)
+        steps._runner.capture(512)
+        steps.warm_up(128)
+        assert_close(map(server.vectors, requests), expected)
+        assert [call.args for call in steps._runner._graphs.replay.mock_calls] == [
+            (192,),
+            (4,),
+            (384,),
+        ]
 
 
 def test_a_published_cross_encoder_gives_its_logits():
