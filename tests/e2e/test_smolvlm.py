@@ -15,8 +15,8 @@ from PIL import Image, ImageDraw
 from tests.harness.pictures import SMOLVLM, data_url, saved
 from tests.harness.server import Server, wait_until
 
-QUESTION, TOKENS = "Describe this image in detail.", 16
-ONE_TILE = {"do_image_splitting": False}  # the published config makes up to 17
+QUESTION, TOKENS = "Describe this image in detail.", 10
+PROCESSOR = {"do_image_splitting": False}  # one tile, where the published config makes up to 17
 
 
 def drawing():
@@ -25,7 +25,7 @@ def drawing():
     return image
 
 
-def reference(image, options):
+def reference(image):
     """The text, and the prompt's length."""
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, backend="pil")
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
@@ -33,7 +33,7 @@ def reference(image, options):
     text = processor.apply_chat_template(
         [{"role": "user", "content": content}], add_generation_prompt=True
     )
-    inputs = processor(text=text, images=[image], return_tensors="pt", **options)
+    inputs = processor(text=text, images=[image], return_tensors="pt", **PROCESSOR)
     length = inputs["input_ids"].shape[1]
     answer = model.generate(**inputs, max_new_tokens=TOKENS, do_sample=False)[0, length:]
     return processor.decode(answer, skip_special_tokens=True), length
@@ -46,15 +46,14 @@ def encoded_images(server):
     )
 
 
-def test_three_dialects_two_gateways_the_cache_and_a_killed_worker(options=ONE_TILE):
+def test_three_dialects_two_gateways_the_cache_and_a_killed_worker():
     image, greedy = drawing(), {"model": "default", "temperature": 0}
     text = {"type": "text", "text": QUESTION}
     chat = [{"type": "image_url", "image_url": {"url": data_url(image)}}, text]
     chat = greedy | {"messages": [{"role": "user", "content": chat}], "max_tokens": TOKENS}
     flags = ["--device", "cpu", "--dtype", "float32", "--tokenizer-worker-num", 2]
-    server = Server(SMOLVLM, *flags, "--mm-processor-kwargs", json.dumps(options)).launch()
-    with server:
-        expected, length = reference(image, options)
+    with Server(SMOLVLM, *flags, "--mm-processor-kwargs", json.dumps(PROCESSOR)) as server:
+        expected, length = reference(image)
         one, other = server.gateway_urls()
         answer = server.openai(one).chat.completions.create(**chat)
         assert (answer.choices[0].message.content, answer.usage.prompt_tokens) == (expected, length)

@@ -77,6 +77,12 @@ class WaitingQueue:
         request.ready = ready
         bisect.insort(requests, request, key=_rank)
 
+    def unready(self) -> list[list[Request]]:
+        """Each tenant's that are not ready, in order, and the tenants in that of their turns."""
+        tenants = sorted((each for each in self._tenants.values() if each.requests), key=_turn)
+        queues = (tenant.requests for tenant in tenants)
+        return [queue[bisect.bisect(queue, (True,), key=_rank) :] for queue in queues]
+
     def heads(self) -> list[Request]:
         """Each tenant's next request, in the order of their turns."""
         waiting = (tenant for tenant in self._tenants.values() if tenant.ready)

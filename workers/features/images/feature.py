@@ -62,17 +62,17 @@ class Images(Feature):
         if self._tower.two_way != "none":
             request.blocks = tuple((image.start, image.end) for image in job.images)
         request.ready = False
-        self._unclaimed[request] = (lambda _: True) if job.pages_from else lower and lower.has
+        offloaded = lower.has if lower else None
+        self._unclaimed[request] = (lambda _: True) if job.pages_from else offloaded
         return False
 
     def poll(self) -> Sequence[Released]:
-        full: set[str] = set()  # tenants, whose requests get memory in order
-        for request, elsewhere in list(self._unclaimed.items()):
-            if request.job.tenant not in full and self._claim(request, elsewhere):
+        for queue in self._scheduler.waiting.unready() if self._unclaimed else ():
+            for request in filter(self._unclaimed.__contains__, queue):
+                if not self._claim(request, self._unclaimed[request]):
+                    break
                 del self._unclaimed[request]
                 self._review(request)
-            else:
-                full.add(request.job.tenant)
         refused, self._refused = self._refused, []
         return refused
 

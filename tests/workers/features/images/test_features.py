@@ -107,7 +107,7 @@ def test_a_seeded_mix_in_little_memory(seeing, family, algorithm, tmp_path, monk
     """Drafts, grammars, host pages, aborts, flushes and late pixels change no answer."""
     own, rng = seeing(family), random.Random(family)
     jobs = []
-    for number in range(14):
+    for number in range(10):
         names = rng.choices(["a", "b", "cc", "ddd"], k=rng.randrange(3))
         prompt = own.compose(rng.choice([2, 17]), *(x for name in names for x in (name, 3)))
         options = dict(

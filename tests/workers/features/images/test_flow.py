@@ -89,9 +89,10 @@ def test_a_key_that_fills_its_share_of_memory_leaves_room_for_another(own, monke
     with open_engine(own.folder, max_total_tokens=4096) as engine:
         answers = [Answer() for _ in prompts]
         for number, prompt in enumerate(prompts):
-            engine.submit("gateway", number, replace(prompt.job(), tenant="ab"[number == 6]))
+            own_job = replace(prompt.job(), tenant="ab"[number == 6], resumed=number == 4)
+            engine.submit("gateway", number, own_job)
         turn(engine, answers, 2)
-        assert [len(answer.wanted) for answer in answers] == [1, 1, 0, 0, 0, 0, 1]
+        assert [len(answer.wanted) for answer in answers] == [1, 0, 0, 0, 1, 0, 1]
         engine.abort_all("gateway")
         oversized = own.compose("h", 1, "i", 1, "j", 1, "k", 1, "l", 1)
         own.ask(engine, [*prompts, oversized], 2)
