@@ -2,7 +2,6 @@
 
 import difflib
 import hashlib
-import os
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from trunkline.shared.child import StartupError
+from trunkline.shared.tensor_hashes import cache_folder, tensor_hashes
 from trunkline.shared.tensor_index import GPTQ_FILE, SINGLE_FILE, index_tensors, weight_files
 
 # Told a commit whose configs are here, and whose weights are not. It may raise StartupError.
@@ -80,21 +80,33 @@ def tokenizer_fingerprint(folder: str) -> str:
 
 
 def weights_fingerprint(folder: str, *, dummy: bool = False) -> str:
-    """A hash of the config and a sample of every tensor, however the files are sharded.
+    """A hash of the config and every byte of every tensor, however the files are sharded.
 
-    Training or merging an adapter changes a tensor throughout, so a sample tells checkpoints
-    apart without reading gigabytes. `dummy` weights follow from the configs alone.
+    `dummy` weights follow from the configs alone.
     """
     digest = hashlib.sha256(Path(folder, "config.json").read_bytes())
     if dummy:
         for file in sorted(Path(folder).glob("*quant*_config.json")):
             digest.update(file.read_bytes())
         return f"dummy-{digest.hexdigest()[:26]}"
+    hashes = tensor_hashes(tensors := index_tensors(Path(folder)))
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode() + hashes[name])
+    return digest.hexdigest()[:32]
+
+
+def sampled_fingerprint(folder: str, *, dummy: bool = False) -> str:
+    """The first release's, which misses most changes. No cache may rely on it.
+
+    It only lets an answer move between the releases during an upgrade.
+    """
+    if dummy:
+        return weights_fingerprint(folder, dummy=True)
+    digest = hashlib.sha256(Path(folder, "config.json").read_bytes())
     for name, tensor in sorted(index_tensors(Path(folder)).items()):
         digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
         size = min(tensor.size, _SAMPLE_BYTES)
         with tensor.file.open("rb", buffering=0) as stream:
-            # The end, since that is where an embedding keeps its added tokens.
             stream.seek(tensor.offset + tensor.size - size)
             digest.update(stream.read(size))
     return digest.hexdigest()[:32]
@@ -193,8 +205,7 @@ def _with_converted_tokenizer(folder: Path) -> Path:
     # sentence-transformers' modules are in numbered folders.
     files = sorted(file for file in folder.iterdir() if file.is_file() or file.name[0].isdigit())
     state = repr([(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    converted = cache / "trunkline" / "converted-v1" / hashlib.sha256(state.encode()).hexdigest()
+    converted = cache_folder() / "converted-v1" / hashlib.sha256(state.encode()).hexdigest()
     if converted.is_dir():
         return converted
 

@@ -77,6 +77,12 @@ class KVCache:
         if changes.copies.size:
             self._copy(changes.copies)
 
+    def renew(self) -> None:
+        """After a sleep, which leaves any bytes in a GPU's pages and tables."""
+        for run in self.runs:
+            run.zero_()
+        self._tables.copy_(torch.from_numpy(self._host_tables))
+
     def _copy(self, copies: Ints) -> None:
         uploaded = upload(copies, self.device)
         for run in self.runs:

@@ -15,14 +15,14 @@ from trunkline.workers.kv_cache.cache import KVCache
 class CacheIdentity(msgspec.Struct, frozen=True):
     """All that a page's bytes depend on, beside its tokens and its salt."""
 
-    model: (
-        str  # the checkpoint's fingerprint, then any setting that rounds its weights or its cache
-    )
+    # The checkpoint's fingerprint, then any setting that rounds its weights or its cache. Later
+    # updates of the weights are in the salt.
+    model: str
     ranks: int
     rank: int
     layout: str
     context_length: int | None = None  # as the flag gives it; some kinds of RoPE depend on it
-    # A peer of the first release names neither, and is taken to agree.
+    # A peer of the first release names neither.
     dtype: str | None = None  # of the computation, which an 8-bit cache's layout does not show
     draft: str | None = None  # the fingerprint of a draft model or a head; empty without one
 
@@ -37,7 +37,7 @@ class CacheIdentity(msgspec.Struct, frozen=True):
             ("--dtype", self.dtype, other.dtype),
             ("draft model's fingerprint", self.draft, other.draft),
         ):
-            if own != theirs and None not in (own, theirs):
+            if own != theirs:
                 return what, own, theirs
         return None
 
@@ -66,14 +66,14 @@ def identify(
         model="+".join(model),
         ranks=settings.model.tp_size,
         rank=launch.rank,
-        layout=describe_layers(cache) + _describe_groups(cache) + _describe_states(cache),
+        layout=_describe_layers(cache) + _describe_groups(cache) + _describe_states(cache),
         context_length=settings.model.context_length,
         dtype=str(dtype).removeprefix("torch."),
         draft=draft,
     )
 
 
-def describe_layers(cache: KVCache) -> str:
+def _describe_layers(cache: KVCache) -> str:
     """As in `cuda torch.bfloat16[36, 2, 8, 16, 128]`: runs of layers, and their pages' shapes."""
     shapes = (
         (layer.network, layer.dtype, cache.operators.page_shape(layer.spec))

@@ -27,7 +27,7 @@ TOWERS = re.compile(
     r"|(mm|multi_modal)_projector)\."
 )
 
-_DTYPES = {
+DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F32": torch.float32,
@@ -94,7 +94,7 @@ class Listing:
                 f"{name} has shape {list(stored.shape)}, but config.json calls for "
                 f"{list(shape)}. Are they from the same model?"
             )
-        if stored.size != math.prod(shape) * _DTYPES[stored.dtype].itemsize:
+        if stored.size != math.prod(shape) * DTYPES[stored.dtype].itemsize:
             raise StartupError(f"{stored.file} is damaged at {name}; fetch it again.")
 
     def read(self, parts: Sequence[Part], targets: Sequence[Tensor]) -> None:
@@ -150,7 +150,7 @@ class Checkpoint(Listing):
         self._copy_bytes(stored, start, first)
         for copy in copies:
             copy.result()
-        return raw.view(_DTYPES[stored.dtype]).view(stored.shape[expert is not None :])
+        return raw.view(DTYPES[stored.dtype]).view(stored.shape[expert is not None :])
 
     @torch.inference_mode()
     def _copy(self, stored: StoredTensor, row: int, columns: range | None, target: Tensor) -> None:
@@ -158,7 +158,7 @@ class Checkpoint(Listing):
         try:
             raw = buffer[: len(target) * _row_bytes(stored)]
             _read_into(raw, stored, row * _row_bytes(stored))
-            block = raw.view(_DTYPES[stored.dtype]).view(-1, *stored.shape[1:][-1:])
+            block = raw.view(DTYPES[stored.dtype]).view(-1, *stored.shape[1:][-1:])
             block = block.to(self._device)
             target.copy_(block if columns is None else block[:, columns.start : columns.stop])
         finally:
@@ -214,7 +214,7 @@ def _read_into(raw: Tensor, stored: StoredTensor, start: int) -> None:
 
 
 def _row_bytes(stored: StoredTensor) -> int:
-    return math.prod(stored.shape[1:][-1:]) * _DTYPES[stored.dtype].itemsize
+    return math.prod(stored.shape[1:][-1:]) * DTYPES[stored.dtype].itemsize
 
 
 @contextmanager

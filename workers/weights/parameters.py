@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate, chain, groupby
 
 import torch
 from torch import Tensor
@@ -35,6 +35,14 @@ class Parameter:
 
     def fill(self, source: Source, names: Container[str]) -> None:
         raise NotImplementedError
+
+    def filled(self, names: Container[str]) -> Iterable[str]:
+        """The parts that `fill` would write."""
+        return (part.name for part, _ in self._places(names))
+
+    def held(self) -> Sequence["Tensor | Matrix"]:
+        """Its memory on a CPU, unless that is small."""
+        return ()
 
     def _places(self, names: Container[str] | None = None) -> Iterator[tuple[Part, int]]:
         """Each part, and its first row in the parameter."""
@@ -69,6 +77,18 @@ class Parameters:
                 )
         return names
 
+    def names(self) -> set[str]:
+        return {*self._fed_by}
+
+    def held(self) -> list["Tensor | Matrix"]:
+        parameters = dict.fromkeys(chain.from_iterable(self._fed_by.values()))
+        return [memory for parameter in parameters for memory in parameter.held()]
+
+    def check(self, source: Source, tensors: Collection[str] | None = None) -> set[str]:
+        """Raises StartupError as `fill` would. Returns the parts that it would write."""
+        names, parameters = self._checked(source, tensors)
+        return {name for parameter in parameters for name in parameter.filled(names)}
+
     @torch.inference_mode()
     def fill(
         self, source: Source, tensors: Collection[str] | None = None, *, show_progress: bool = False
@@ -77,11 +97,7 @@ class Parameters:
 
         Names, shapes and layouts are checked before anything is written.
         """
-        named = self.used(source, source.stored.tensors if tensors is None else tensors)
-        names = dict.fromkeys(self._fed_by if tensors is None else named)
-        parameters = dict.fromkeys(each for name in names for each in self._fed_by[name])
-        for parameter in parameters:
-            parameter.check(source, names)
+        names, parameters = self._checked(source, tensors)
         with tqdm(
             desc="Loading weights",
             total=sum(parameter.nbytes for parameter in parameters),
@@ -93,6 +109,16 @@ class Parameters:
             for parameter in parameters:
                 parameter.fill(source, names)
                 progress.update(parameter.nbytes)
+
+    def _checked(
+        self, source: Source, tensors: Collection[str] | None
+    ) -> tuple[Collection[str], Collection[Parameter]]:
+        named = self.used(source, source.stored.tensors if tensors is None else tensors)
+        names = dict.fromkeys(self._fed_by if tensors is None else named)
+        parameters = dict.fromkeys(each for name in names for each in self._fed_by[name])
+        for parameter in parameters:
+            parameter.check(source, names)
+        return names, parameters
 
 
 @dataclass(slots=True)
@@ -116,6 +142,9 @@ class Plain(Parameter):
         for target in targets if self._via_fp8 else ():
             to_fp8(target).dequantize(range(len(target)), range(target.shape[1]), target)
 
+    def held(self) -> Sequence[Tensor]:
+        return (self._tensor,)
+
 
 class Prepacked(Parameter):
     def __init__(
@@ -130,6 +159,9 @@ class Prepacked(Parameter):
         tensor = self._kernels.unpack(self._matrix.weight)
         Plain(self.parts, tensor, via_fp8=self._via_fp8).fill(source, names)
         self._matrix.weight = self._kernels.pack(tensor)
+
+    def held(self) -> Sequence[Matrix]:
+        return (self._matrix,)
 
 
 class Derived(Parameter):
@@ -167,6 +199,12 @@ class Tied(Parameter):
     def fill(self, source: Source, names: Container[str]) -> None:
         source.read(self._stored(source, names)[:1], [self._table])
         self._head.weight = self._kernels.pack(self._table)
+
+    def filled(self, names: Container[str]) -> Iterable[str]:
+        return (part.name for part in self.parts)
+
+    def held(self) -> Sequence[Tensor | Matrix]:
+        return self._table, self._head
 
     def _stored(self, source: Source, names: Container[str]) -> list[Part]:
         named = [part for part in self.parts if part.name in names]

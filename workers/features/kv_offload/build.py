@@ -13,11 +13,10 @@ from trunkline.workers.features.interface import Feature
 from trunkline.workers.features.kv_offload.archive import Archiver
 from trunkline.workers.features.kv_offload.bound import Bound
 from trunkline.workers.features.kv_offload.fetch import Fetcher
-from trunkline.workers.features.kv_offload.files import HEADER_BYTES
+from trunkline.workers.features.kv_offload.files import HEADER_BYTES, PageFiles
 from trunkline.workers.features.kv_offload.host import HostTier
 from trunkline.workers.features.kv_offload.memory import HostMemory
 from trunkline.workers.features.kv_offload.reader import Reader
-from trunkline.workers.features.kv_offload.version_1 import WithVersion1
 from trunkline.workers.features.kv_offload.writer import Writer
 from trunkline.workers.features.rank import Rank
 from trunkline.workers.kv_cache.mover import PageMover
@@ -40,7 +39,7 @@ def build_kv_offload(launch: WorkerLaunch, rank: Rank) -> tuple[Feature, ...]:
     folder = Path(settings.hicache_storage_dir).expanduser().absolute()
     size = int(settings.hicache_storage_size * GB)
     folder_pages = stored_pages(launch.settings, mover.page_bytes)
-    files = WithVersion1(folder, rank.identity, rank.cache, launch.settings.model.dtype)
+    files = PageFiles(folder, rank.identity.digest())
     writer = Writer(memory, files, Bound(folder, size), rank.rpc)
     reader = Reader(memory, files, rank.rpc)
     fetcher = Fetcher(host.slots, files, reader, mover.page_bytes, settings.hicache_storage_timeout)

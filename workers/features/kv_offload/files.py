@@ -20,12 +20,11 @@ HEADER_BYTES = _HEADER.size
 class PageFiles:
     """The pages of one fingerprint in a folder. Every call may block, or raise OSError."""
 
-    def __init__(self, folder: Path, fingerprint: bytes, version: int = VERSION) -> None:
+    def __init__(self, folder: Path, fingerprint: bytes) -> None:
         self._folder = str(folder)
         self._fingerprint = fingerprint
-        self._version = version
         # With the version in their names, two releases can share a folder.
-        self._stem = version.to_bytes(4, "little") + fingerprint
+        self._stem = VERSION.to_bytes(4, "little") + fingerprint
 
     def path(self, name: bytes) -> str:
         file = hashlib.sha256(self._stem + name).hexdigest()
@@ -74,7 +73,7 @@ class PageFiles:
     def _header(self, name: bytes, contents: memoryview) -> bytes:
         checksum = zlib.crc32(contents)
         hashed = name if len(name) == DIGEST_BYTES else hashlib.sha256(name).digest()
-        fields = self._version, self._fingerprint, hashed, len(contents), checksum
+        fields = VERSION, self._fingerprint, hashed, len(contents), checksum
         return _HEADER.pack(_MAGIC, *fields)
 
     def _create(self, path: str, flags: int) -> int:

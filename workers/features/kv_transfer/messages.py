@@ -24,6 +24,8 @@ class Terms(CacheIdentity, frozen=True, kw_only=True):
     version: int
 
     def mismatch(self, decoder: "Terms") -> str | None:
+        if None in (self.dtype, decoder.dtype):
+            return "one worker is of the first release, whose fingerprints miss changes of weights"
         versions = "KV transfer version", self.version, decoder.version
         found = versions if self.version != decoder.version else self.difference(decoder)
         return found and "the {} is {} on the prefill worker and {} on the decode worker".format(

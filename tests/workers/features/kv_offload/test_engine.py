@@ -18,6 +18,7 @@ from tests.harness.server import wait_until
 from tests.harness.tokenizer import write_byte_tokenizer
 from trunkline.shared.child import StartupError
 from trunkline.workers.features.kv_offload import archive, build, fetch
+from trunkline.workers.features.kv_offload.bound import Bound
 from trunkline.workers.features.kv_offload.files import PageFiles
 from trunkline.workers.runner.plain import PlainRunner
 
@@ -97,12 +98,15 @@ def test_an_indexers_keys_come_back_with_their_pages(model, tmp_path):
             assert ask(engine, reference, prompts(reference, "sparse", 1)) == [cached]
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
-def test_pages_that_the_first_release_stored_give_hits(tmp_path, family):
-    sample = Path(__file__).with_name("stored-by-f4253b3") / family  # never rewrite it
+def test_pages_that_the_first_release_stored_give_no_hits_and_go_first(tmp_path):
+    sample = Path(__file__).with_name("stored-by-f4253b3") / "llama"  # never rewrite it
     model, folder = sample / "model", shutil.copytree(sample / "pages", tmp_path / "pages")
+    old = {*folder.glob("*/*.page")}
     with tiered(model, folder) as engine:
-        assert ask(engine, Reference(model, 1e-3), [[n * n % 31 for n in range(70)]]) == [64]
+        assert ask(engine, Reference(model, 1e-3), [[n * n % 31 for n in range(70)]]) == [0]
+    new = {*folder.glob("*/*.page")} - old
+    Bound(folder, int(sum(page.stat().st_size for page in new) / 0.9) + 9).sweep()
+    assert old and new and {*folder.glob("*/*.page")} == new
 
 
 def test_sampled_and_greedy_answers_are_those_without_tiers(model, reference):

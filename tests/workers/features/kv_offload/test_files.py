@@ -23,12 +23,11 @@ def read(files, digest=DIGEST):
     return contents
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_each_version_opens_and_is_still_what_is_written(tmp_path, version):
-    sample = Path(__file__).with_name(f"version-{version}")  # of those three; never rewrite it
-    files = PageFiles(shutil.copytree(sample, tmp_path / "old"), FINGERPRINT, version)
+def test_version_2_opens_and_is_still_what_is_written(tmp_path):
+    sample = Path(__file__).with_name("version-2")  # of those three; never rewrite it
+    files = PageFiles(shutil.copytree(sample, tmp_path / "old"), FINGERPRINT)
     assert read(files) == CONTENTS
-    written = write(PageFiles(tmp_path / "new", FINGERPRINT, version))
+    written = write(PageFiles(tmp_path / "new", FINGERPRINT))
     assert written.read_bytes() == Path(files.path(DIGEST)).read_bytes()
     assert (tmp_path / "new").stat().st_mode & 0o077 == 0
 

@@ -356,6 +356,8 @@ def test_a_sender_denies_what_it_has_not_leased_and_serves_on(start, folder):
             return decode_reply(header)[1], len(chunk)
 
         ours = Terms(weights_fingerprint(folder), 2, 0, "", version=VERSION)
+        assert "of the first release" in ask(Hello(ours))[0].reason
+        ours = Terms(weights_fingerprint(folder), 2, 0, "", dtype="float32", version=VERSION)
         assert "--tp-size is 1 on the prefill worker and 2" in ask(Hello(ours))[0].reason
         assert ask(Acquire(b"a", b"".join(names[1:3]))) == (Acquired(2), 0)
         assert ask(Acquire(b"b", names[2] + bytes(32) + names[0])) == (Acquired(1), 0)
