@@ -40,6 +40,9 @@ class PrefillDecodeRouter:
 
     def narrow(self, workers: list[WorkerClient], request: RequestState) -> list[WorkerClient]:
         """Those of the role that is next, or all of them if none has it."""
+        if weights := request.route.weights:
+            alike = [w for w in workers if w.info and w.info.weights_fingerprint == weights]
+            workers = alike or workers
         if not self._prefill:
             return workers
         prefill = (request.declined or request.accepted) and self._may_split(request)

@@ -32,6 +32,7 @@ class Route(Struct, frozen=True):
     first_turn_tokens: int = 0  # through the first user turn; 0 for a prompt without turns
     prompt_cache_key: str | None = None
     spread: bool = False  # no cache would spare it much, so only the workers' load counts
+    weights: str = ""  # the fingerprint of the workers that it goes to, while any is ready
 
 
 class Candidate(Protocol):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Self, TypeAlias
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from trunkline.gateway.admission import Active
@@ -81,7 +82,9 @@ class PoolingRun:
         self._on_close = on_close
         self._arrival = time.monotonic()
         self._admitted: float | None = None
+        self._weights = ""  # the fingerprint of the workers that compute all of its vectors
         self._unsent: deque[Part] = deque()
+        self._gathered: list[Part] = []
         self._sent: set[Part] = set()
         self._room = 0  # tokens that may still be sent
         self._error: ApiError | None = None
@@ -122,6 +125,9 @@ class PoolingRun:
         assert state is not None
         self._sent.remove(part)
         self._admitted = self._admitted or state.admitted_at
+        if state.weights != self._weights:
+            self._change_weights(state.weights)
+        self._gathered.append(part)
         self.usage.cached_tokens += cached_tokens
         try:
             self.vectors[part.rows] = self._finish_vectors(state.vectors)
@@ -159,17 +165,30 @@ class PoolingRun:
         while self._unsent and (self._room > 0 or not self._sent):
             self._sent.add(part := self._unsent.popleft())
             self._room -= part.job.prompt_length
-            part.state = self._pool.submit(part.job, part, part.route)
+            route = replace(part.route, weights=self._weights)
+            part.state = self._pool.submit(part.job, part, route)
+            self._weights = self._weights or part.state.weights
 
-    def _end(self, outcome: Outcome) -> None:
-        if self.over:
-            return
-        self.over = True
+    def _change_weights(self, weights: str) -> None:
+        """No worker has the earlier ones any more. Vectors of the two cannot be compared."""
+        self._weights, self.usage.cached_tokens = weights, 0
+        self._room += sum(part.job.prompt_length for part in self._sent)
+        self._unsent.extendleft([*self._gathered, *self._sent])
+        self._withdraw()
+
+    def _withdraw(self) -> None:
         for part in self._sent:
             state, part.state = part.state, None
             if state:
                 state.abort()
         self._sent.clear()
+        self._gathered.clear()
+
+    def _end(self, outcome: Outcome) -> None:
+        if self.over:
+            return
+        self.over = True
+        self._withdraw()
         self._unsent.clear()
         if self._deadline is not None:
             self._deadline.cancel()

@@ -5,7 +5,8 @@ import json
 import shlex
 import tempfile
 import threading
-from contextlib import closing, contextmanager
+from collections import namedtuple
+from contextlib import ExitStack, closing, contextmanager
 
 import httpx
 import torch
@@ -14,6 +15,7 @@ from tokenizers import Tokenizer, processors
 
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.flags import read
+from tests.harness.server import wait_until
 from tests.harness.tokenizer import TEMPLATE, write_byte_tokenizer
 from trunkline.gateway.app import build_app, error_body
 from trunkline.gateway.http.edge import Edge
@@ -128,9 +130,12 @@ def pooled(hidden, mode, skipped=0):
     }[mode]
 
 
+Worker = namedtuple("Worker", "engine stop")
+
+
 class Served:
-    def __init__(self, loop, client, engine, metrics):
-        self.engine, self.metrics = engine, metrics
+    def __init__(self, loop, client, workers):
+        self.workers, self.engine = workers, workers[0].engine
         self._loop, self._client = loop, client
 
     def send(self, path, body=None, **headers):
@@ -164,26 +169,38 @@ def _running(target, stop):
         thread.join()
 
 
+def _start_worker(stack, launch):
+    with torch.inference_mode():
+        pooling = read_pooling(launch.model_folder, launch.settings)
+        engine, info = build_pooling(launch, pooling, RankRPC(Group.single()))
+    link = stack.enter_context(closing(Link(launch.endpoint, launch.settings.pool, info)))
+    steps = StepLoop(engine, link, drain_timeout=0)
+    run = torch.inference_mode()(steps.run)
+    stack.enter_context(_running(run, lambda: (steps.drain(), link.wake())))
+    return Worker(engine, stack.close)
+
+
 @contextmanager
-def served(folder, flags="", device="cpu"):
-    with tempfile.TemporaryDirectory() as scratch, closing(asyncio.new_event_loop()) as loop:
+def served(folder, flags="", device="cpu", others=()):
+    """`others` are the folders of more workers."""
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
         settings = read(f"{shlex.quote(str(folder))} --data-dir {scratch} {flags}")
-        url, metrics = f"ipc://{scratch}/worker", GatewayMetrics()
-        launch = GatewayLaunch(settings, str(folder), 0, (url,), metrics_folder=scratch)
-        app, pooling = build_app(launch, metrics), read_pooling(folder, settings)
-        with torch.inference_mode():
-            launch = WorkerLaunch(settings, str(folder), 0, url, device=device)
-            engine, info = build_pooling(launch, pooling, RankRPC(Group.single()))
+        launches = [
+            WorkerLaunch(settings, str(each), index, f"ipc://{scratch}/{index}", device=device)
+            for index, each in enumerate([folder, *others])
+        ]
+        urls, metrics = tuple(launch.endpoint for launch in launches), GatewayMetrics()
+        launch = GatewayLaunch(settings, str(folder), 0, urls, metrics_folder=scratch)
+        app = build_app(launch, metrics)
+        workers = [_start_worker(stack.enter_context(ExitStack()), each) for each in launches]
+        loop, pool = stack.enter_context(closing(asyncio.new_event_loop())), app.state.pool
+        stack.enter_context(
+            _running(loop.run_forever, lambda: loop.call_soon_threadsafe(loop.stop))
+        )
+        asyncio.run_coroutine_threadsafe(pool.start(), loop).result()
+        stack.callback(lambda: asyncio.run_coroutine_threadsafe(pool.close(), loop).result())
+        wait_until(lambda: pool.ready_workers == len(workers))
         transport = httpx.ASGITransport(Edge(app, settings.server, metrics, error_body))
         client = httpx.AsyncClient(transport=transport, base_url="http://gateway")
-        with closing(Link(url, settings.pool, info)) as link:
-            steps = StepLoop(engine, link, drain_timeout=0)
-            with (
-                _running(torch.inference_mode()(steps.run), lambda: (steps.drain(), link.wake())),
-                _running(loop.run_forever, lambda: loop.call_soon_threadsafe(loop.stop)),
-            ):
-                asyncio.run_coroutine_threadsafe(app.state.pool.start(), loop).result()
-                try:
-                    yield Served(loop, client, engine, metrics)
-                finally:
-                    asyncio.run_coroutine_threadsafe(app.state.pool.close(), loop).result()
+        yield Served(loop, client, workers)

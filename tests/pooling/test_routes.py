@@ -194,3 +194,31 @@ def test_keys_take_turns_and_are_held_to_their_limits(folder):
         assert statuses == [200, 429]
         assert send("c", ["c"] * 5000).result().json()["error"]["code"] == "answer_too_large"
         assert send("c", "c").result().status_code == 200
+
+
+def test_one_answer_has_one_workers_weights_even_if_that_one_dies(folder, tmp_path):
+    tiny_encoder(tmp_path, num_hidden_layers=1, layer_norm_eps=0.5)
+    body = {"input": ["a" * 100] * 300}
+    with served(folder, others=[tmp_path]) as server:
+        vectors = embed(server, body["input"])
+        same(vectors, vectors[[0] * 300])
+
+        victims = []
+        for worker in server.workers:
+
+            def launch(worker=worker, real=worker.engine._steps.launch):
+                """The first to have work stalls, once it has delivered some vectors."""
+                if worker.engine.runnable and not victims:
+                    victims.append((worker, worker.engine.load().computed_tokens + 4000))
+                stalls = victims and victims[0][0] is worker
+                if stalls and worker.engine.load().computed_tokens > victims[0][1]:
+                    return time.sleep(0.005)
+                return real()
+
+            worker.engine._steps.launch = launch
+        reply = server.send("/v1/embeddings", body)
+        [(victim, tokens)] = wait_until(lambda: victims)
+        wait_until(lambda: victim.engine.load().computed_tokens > tokens)
+        victim.stop()
+        vectors = [each["embedding"] for each in reply.result().json()["data"]]
+        same(vectors, embed(server, body["input"][0])[[0] * 300])
