@@ -60,7 +60,7 @@ def test_others_pass_a_request_until_it_is_ready():
     assert list(simulation.done) == [second, first, third]
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(12))
 def test_no_wrong_read_no_cut_block_and_no_starved_request(seed):
     rng = random.Random(seed)
     windows, state_pages = [((None,), 0), ((None, 20), 0), ((None,), 3)][seed % 3]

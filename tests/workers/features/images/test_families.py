@@ -10,8 +10,10 @@ from tests.harness.ranks import run_ranks
 from tests.harness.vision_checkpoints import VISION_FAMILIES
 from tests.workers.features.images import seeing_rank
 
+TWINS = {"smolvlm", "qwen3_vl_moe", "qwen3_5_moe"}  # whose images go the way of another family's
 
-@pytest.mark.parametrize("family", VISION_FAMILIES)
+
+@pytest.mark.parametrize("family", sorted(VISION_FAMILIES.keys() - TWINS))
 def test_small_chunks_a_prefix_hit_and_a_preemption(seeing, family):
     step = 40 if family in ("gemma3", "gemma4_moe") else 13
     sizes = dict(chunked_prefill_size=step, max_total_tokens=2048)
