@@ -83,7 +83,14 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
     config = read_pooling(launch.model_folder, settings)
     task = str(config or "")
     pool = Pool(
-        settings.pool, endpoints, launch.index, fingerprint, metrics, needs_lora=lora, pooling=task
+        settings.pool,
+        endpoints,
+        launch.index,
+        fingerprint,
+        metrics,
+        needs_lora=lora,
+        needs_routes=settings.model.enable_return_routed_experts,
+        pooling=task,
     )
     limits, rates = settings.limits, None
     memory = Memory(

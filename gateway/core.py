@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from trunkline.gateway.adapters.catalog import Catalog
 from trunkline.gateway.admission import Active, Admission
+from trunkline.gateway.checks import check_choices, check_request, prompt_field, refuse_text
 from trunkline.gateway.errors import ApiError
 from trunkline.gateway.generation import Generation
 from trunkline.gateway.images.request_images import RequestImages, TooManyImageTokens
@@ -39,9 +40,6 @@ from trunkline.shared.metrics import Demand, GatewayMetrics
 from trunkline.shared.pooling import PoolingConfig
 from trunkline.shared.settings import Settings
 
-MAX_CHOICES = 1024
-MAX_NAME_CHARACTERS = 1024
-MAX_TIMEOUT = 7 * 86400
 _MIN_COUNTED_TOKENS = 2**18  # a client may count a prompt in order to learn that it is too long
 _FIRST_WORKER_SECONDS = 30
 _REPLAYED_PER_TURN = 256  # tokens, in one turn of the loop
@@ -93,7 +91,15 @@ class Core:
         self._prompts = PromptBuilder(files, settings, self._vision.processor)
         config = files.generation_config if settings.api.sampling_defaults == "model" else {}
         overrides = settings.api.override_generation_config or {}
-        self._defaults = SamplingDefaults(config | overrides, self._prompts.eos_ids)
+        seed = settings.api.seed
+        self._defaults = SamplingDefaults(
+            config | overrides,
+            self._prompts.eos_ids,
+            seed=None if seed is None else f"{seed} {pool.gateway_index}",
+            processed_logprobs=settings.api.logprobs_mode == "processed_logprobs",
+        )
+        self.returns_routes = settings.model.enable_return_routed_experts
+        self._ids_only = settings.checkpoint.skip_tokenizer_init
         self._running: set[Active] = set()
         self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_REQUESTS_PER_TURN)
@@ -122,7 +128,10 @@ class Core:
         self.check_generates()
         request, info = await self._arrive(request)
         check_options(request.options, info.vocab_size)
-        _check_choices(request, self.settings.top_logprobs)
+        check_choices(request, self.settings.top_logprobs)
+        if request.options.routes_from is not None and not self.returns_routes:
+            message = "`return_routed_experts` needs a server with --enable-return-routed-experts."
+            raise ApiError(message, param="return_routed_experts")
         return self._admit(request, Generation)
 
     async def admit(self, request: Request, make: _Make[A]) -> tuple[A, WorkerInfo]:
@@ -138,6 +147,8 @@ class Core:
     async def _arrive(self, request: Request) -> tuple[Request, WorkerInfo]:
         if receipt := request.caller.receipt:
             receipt.model = request.model or self.model_name
+        if self._ids_only:
+            refuse_text(request)
         info = self.pool.info
         if info is None:
             self.check_model(request.model)
@@ -152,7 +163,7 @@ class Core:
         return request, info
 
     def _admit(self, request: Request, make: _Make[A]) -> A:
-        _check_request(request)
+        check_request(request)
         timeout = min(filter(None, (request.timeout, self.settings.request_timeout)), default=None)
         generation = make(request, timeout, self._metrics, self._over, self._closed)
         try:
@@ -221,8 +232,10 @@ class Core:
     async def prompt_ids(self, request: Request) -> list[int]:
         """The ids of a request's first prompt, which may be longer than the context."""
         self.check_model(request.model)
+        if self._ids_only:
+            refuse_text(request)
         info = await self.limits()
-        limit = max(2 * info.context_length, _MIN_COUNTED_TOKENS)
+        limit = _countable(info)
         request, images = self._vision.open(request, info.images)
         with closing(images) if images else nullcontext():
             prompt = await self._build(request, request.prompts[0], info, limit, images)
@@ -251,10 +264,10 @@ class Core:
         if generation.request.answered:
             await self._resume(generation, work[0])
             return
-        if generation.request.options.prompt_logprobs:
+        if generation.request.options.reads_prompt:
             # The other choices then find the prompt cached, and their tokens follow its scores.
-            await self._send(generation, [one for one in work if one.job.sampling.prompt_logprobs])
-            if work := [one for one in work if not one.job.sampling.prompt_logprobs]:
+            await self._send(generation, [one for one in work if not one.choice.first])
+            if work := [one for one in work if one.choice.first]:
                 await generation.scoring()
         await self._send(generation, work)
 
@@ -262,6 +275,12 @@ class Core:
         request, options = generation.request, generation.request.options
         salt = self.salt(request)
         work: list[_Work] = []
+        bad_words: tuple[tuple[int, ...], ...] = ()
+        if options.bad_words:
+            bad_words = await self._prompts.bad_words(options.bad_words, salt)
+            check_ids("bad_words", [max(word) for word in bad_words], info.vocab_size)
+        if options.routes_from is not None:
+            generation.route_shape = info.routes
         request, images = self._vision.open(request, info.images)
         if images:
             self._images[generation] = images
@@ -274,7 +293,7 @@ class Core:
                 prompt.plan = work[0].choice.prompt.plan
             else:
                 prompt = await self._build(request, source, info, info.context_length, images)
-            field = _field(source)
+            field = prompt_field(source)
             if not prompt.tokens:
                 raise ApiError(
                     f"`{field}` is empty; the model needs a token to go on from.", param=field
@@ -282,8 +301,10 @@ class Core:
             generation.usage.prompt_tokens += len(prompt)
             route = Route(prompt.system_tokens, prompt.first_turn_tokens, request.prompt_cache_key)
             # This refuses a prompt that is too long, so it comes before any decoding.
-            samplings = list(self._defaults.resolve(options, prompt, info, field))
+            samplings = list(self._defaults.resolve(options, prompt, info, field, bad_words))
+            check_range("routed_experts_start_len", options.routes_from, 0, len(prompt))
             placed, pixels = await images.decode(prompt.images) if images else ((), {})
+            first, routes_from = None, options.routes_from
             for sampling in samplings:
                 job = Job(
                     prompt.tokens,
@@ -297,10 +318,12 @@ class Core:
                     batch=request.caller.batch,
                     boundaries=prompt.boundaries,
                     images=placed,
+                    routes_from=routes_from,
                 )
-                stop_ids = sampling.stop_token_ids
-                choice = Choice(len(work), prompt, options, stop_ids, self.decoder, generation)
+                stops = sampling.stop_token_ids
+                choice = Choice(len(work), prompt, options, stops, self.decoder, generation, first)
                 work.append(_Work(choice, job, route, pixels))
+                first, routes_from = first or choice, None if routes_from is None else len(prompt)
         return work
 
     async def _send(self, generation: Generation, work: list[_Work]) -> None:
@@ -348,6 +371,10 @@ class Core:
     ) -> Prompt:
         if isinstance(source, list):
             check_ids("prompt", source, info.vocab_size)
+        elif isinstance(source, Conversation) and source.input_ids:
+            check_ids("input_ids", source.input_ids, info.vocab_size)
+        if kept := request.options.truncate_prompt:
+            limit = _countable(info)
         try:
             prompt = await self._prompts.build(
                 request,
@@ -361,9 +388,12 @@ class Core:
             problem = "The prompt is far longer than that; shorten it."
             if isinstance(excess, TooManyImageTokens):
                 problem = "The images alone take more than that; send fewer or smaller ones."
-            raise context_exceeded(info.context_length, problem, _field(source)) from None
+            raise context_exceeded(info.context_length, problem, prompt_field(source)) from None
+        if kept:
+            room = info.context_length - (request.options.max_tokens or 1)
+            prompt = prompt.last(kept if kept > 0 else max(room, 1))
         if self._tokenizer_size > info.vocab_size:  # added tokens that the model never had
-            check_ids(_field(source), prompt.ids(), info.vocab_size)
+            check_ids(prompt_field(source), prompt.ids(), info.vocab_size)
         return prompt
 
     def salt(self, request: Request) -> bytes:
@@ -373,27 +403,6 @@ class Core:
         return hashlib.sha256(orjson.dumps([tenant, request.cache_salt or ""])).digest()
 
 
-def _field(source: Conversation | str | list[int]) -> str:
-    return "messages" if isinstance(source, Conversation) else "prompt"
-
-
-def _check_choices(request: Request, top_logprobs: int) -> None:
-    if not 0 < len(request.prompts) * request.options.n <= MAX_CHOICES:
-        raise ApiError(
-            f"`prompt` must hold from 1 to {MAX_CHOICES:,} prompts, each counted `n` times.",
-            param="prompt",
-        )
-    name = "top_logprobs" if isinstance(request.prompts[0], Conversation) else "logprobs"
-    check_range(name, request.options.logprobs, 0, top_logprobs)
-
-
-def _check_request(request: Request) -> None:
-    check_range("priority", request.priority, -(2**31), 2**31 - 1)
-    check_range("timeout", request.timeout, 0.001, MAX_TIMEOUT)
-    for field, text in (
-        ("cache_salt", request.cache_salt),
-        ("prompt_cache_key", request.prompt_cache_key),
-        ("rid", request.name),
-    ):
-        if text and len(text) > MAX_NAME_CHARACTERS:
-            raise ApiError(f"`{field}` is over {MAX_NAME_CHARACTERS:,} characters.", param=field)
+def _countable(info: WorkerInfo) -> int:
+    """The most tokens of a text that is to be counted or cut."""
+    return max(2 * info.context_length, _MIN_COUNTED_TOKENS)

@@ -63,6 +63,8 @@ class TokenLogprob(Struct, gc=False):
     data: bytes  # the token's exact bytes, which may be part of a character
     value: float | None  # None for a prompt's first token
     top: Sequence["TokenLogprob"] = ()
+    scored: Sequence["TokenLogprob"] = ()  # those that the request names
+    rank: int = 0  # from 1, if it was asked for
 
 
 class Logprobs(Struct):

@@ -1,6 +1,7 @@
 """A running request: the one stream of events from all of its choices."""
 
 import asyncio
+import math
 import sys
 import time
 from collections.abc import AsyncIterator, Callable
@@ -12,7 +13,7 @@ from trunkline.gateway.events import Ended, Event, Logprobs, Usage
 from trunkline.gateway.output.choice import Choice
 from trunkline.gateway.output.stops import StopStrings
 from trunkline.gateway.pool.request_state import Stage
-from trunkline.gateway.request import Request
+from trunkline.gateway.request import Options, Request
 from trunkline.shared.metrics import GatewayMetrics, Generated, Outcome
 
 _BATCH_ENTRIES = 8192  # events and their logprobs; encoding them holds the loop for some 20 ms
@@ -24,6 +25,9 @@ _CHOICE_BYTES, _PROMPT_TOKEN_BYTES, _TOKEN_BYTES, _EVENT_BYTES, _LOGPROB_BYTES =
     96,
     192,
 )
+
+_RETURNED_ID_BYTES = 16
+_ROUTE_BYTES = 16  # of an expert's id: as it came, and in base64 in the reply
 
 
 class Generation:
@@ -46,6 +50,7 @@ class Generation:
         self.events: list[Event] = []  # not yet taken
         self.deferred: list[Callable[[], None]] = []
         self.stop_strings = StopStrings(request.options.stop) if request.options.stop else None
+        self.route_shape: tuple[int, int] | None = None  # layers and top_k, if routes are wanted
         self.over = False  # it has ended or failed, though events may be left to take
         self.done = False  # every choice has ended, and its events have been taken
         self.aborted = False
@@ -60,7 +65,7 @@ class Generation:
         self._per_token = False
         self._last_token, self._counted = 0.0, 0
         self._unaccepted = self._unended = len(request.prompts) * request.options.n
-        self._unscored = len(request.prompts) if request.options.prompt_logprobs else 0
+        self._unscored = len(request.prompts) if request.options.reads_prompt else 0
         self._error: ApiError | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._most = sys.maxsize  # events in a batch
@@ -103,7 +108,7 @@ class Generation:
     def in_batches(self, *, whole: bool = False) -> Self:
         """Have a backlog come in parts. With `whole`, only the last part may be smaller."""
         options = self.request.options
-        self._most = max(_BATCH_ENTRIES // (1 + (options.logprobs or 0)), 1)
+        self._most = max(_BATCH_ENTRIES // (_entries(options) or 1), 1)
         if options.prompt_logprobs:
             self._unframed = {choice.index: len(choice.prompt) for choice in self.choices}
         self._wanted = self._most if whole else 1
@@ -139,7 +144,7 @@ class Generation:
         self.check()
 
     async def scoring(self) -> None:
-        """Wait until every prompt has its logprobs, if they were asked for."""
+        """Wait until every prompt has its logprobs and routed experts, if they were asked for."""
         while self._unscored and not self.over:
             await self._change()
 
@@ -152,14 +157,18 @@ class Generation:
     def held_bytes(self) -> int:
         """An estimate."""
         usage, options = self.usage, self.request.options
-        event = _EVENT_BYTES + (
-            0 if options.logprobs is None else _LOGPROB_BYTES * (options.logprobs + 1)
-        )
+        event = _EVENT_BYTES + _LOGPROB_BYTES * _entries(options)
         choices = len(self.request.prompts) * options.n
         size = choices * _CHOICE_BYTES + usage.prompt_tokens * _PROMPT_TOKEN_BYTES
         size += usage.completion_tokens * _TOKEN_BYTES
         if options.prompt_logprobs:
             size += usage.prompt_tokens * options.n * event
+        if options.returns_ids:
+            size += usage.prompt_tokens * options.n * _RETURNED_ID_BYTES
+        if self.route_shape:
+            skipped = len(self.request.prompts) * (options.routes_from or 0)
+            routed = max(usage.prompt_tokens - skipped, 0) * options.n + usage.completion_tokens
+            size += routed * math.prod(self.route_shape) * _ROUTE_BYTES
         unread = usage.completion_tokens
         if self.streamed:
             unread = min(unread, len(self.events))
@@ -302,3 +311,11 @@ class Generation:
             receipt.cached_tokens = (receipt.cached_tokens or 0) + usage.cached_tokens
             receipt.output_tokens = (receipt.output_tokens or 0) + usage.completion_tokens
             receipt.outcome = outcome
+
+
+def _entries(options: Options) -> int:
+    """The most logprobs of one token."""
+    if options.logprobs is None and not options.prompt_logprobs:
+        return 0
+    alternatives = max(options.logprobs or 0, options.prompt_top_logprobs or 0)
+    return 1 + alternatives + len(options.scored_ids) // 4

@@ -81,6 +81,7 @@ class Conversation(Struct, frozen=True):
     continue_final_message: bool = False
     add_generation_prompt: bool = True
     servers: tuple[ServerTools, ...] = ()
+    input_ids: list[int] | None = None  # in place of what the template would make of it
 
 
 class Format(Struct, frozen=True):
@@ -121,6 +122,18 @@ class Options(Struct, frozen=True):
     skip_special_tokens: bool = True
     logprobs: int | None = None  # how many alternatives; None reports no logprobs at all
     prompt_logprobs: bool = False
+    prompt_top_logprobs: int | None = None  # how many alternatives there, if not `logprobs`
+    scored_ids: bytes = b""  # packed int32: tokens whose logprobs are wanted at each position
+    allowed_ids: bytes = b""  # likewise, and ascending; empty allows all
+    bad_words: tuple[str, ...] = ()
+    truncate_prompt: int | None = None  # to its last tokens: so many, or with -1 all that fit
+    returns_ids: bool = False  # each choice repeats its prompt's
+    routes_from: int | None = None  # the first position whose routed experts are wanted
+
+    @property
+    def reads_prompt(self) -> bool:
+        """Whether it asks about the prompt's tokens. The first choice then does so for all."""
+        return self.prompt_logprobs or self.routes_from is not None
 
 
 class Receipt(Struct):

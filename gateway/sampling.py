@@ -11,13 +11,15 @@ from msgspec.structs import replace
 from trunkline.gateway.errors import ApiError
 from trunkline.gateway.prompt.builder import Prompt
 from trunkline.gateway.request import Options
-from trunkline.protocol.sampling import MAX_STOP_TOKEN_IDS, Sampling
+from trunkline.protocol.sampling import MAX_SCORED_IDS, MAX_STOP_TOKEN_IDS, Sampling
 from trunkline.protocol.wire import WorkerInfo
 
 MAX_N = 128
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_LOGIT_BIASES = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARACTERS = 256
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of nearby seeds do not coincide
 
 
@@ -64,13 +66,42 @@ def check_options(options: Options, vocab_size: int) -> None:
             f"`stop` takes at most {MAX_STOPS} strings of 1 to {MAX_STOP_CHARACTERS} characters.",
             param="stop",
         )
+    _check_token_lists(options, vocab_size)
+    check_range("routed_experts_start_len", options.routes_from, 0)
+    if options.truncate_prompt != -1:
+        check_range("truncate_prompt_tokens", options.truncate_prompt, 1)
+
+
+def _check_token_lists(options: Options, vocab_size: int) -> None:
+    check_ids("allowed_token_ids", memoryview(options.allowed_ids).cast("i")[-1:], vocab_size)
+    if len(options.scored_ids) > 4 * MAX_SCORED_IDS:
+        message = f"`token_ids_logprob` may hold at most {MAX_SCORED_IDS:,} ids."
+        raise ApiError(message, param="token_ids_logprob")
+    check_ids("token_ids_logprob", memoryview(options.scored_ids).cast("i"), vocab_size)
+    words, longest = options.bad_words, MAX_BAD_WORD_CHARACTERS
+    if len(words) > MAX_BAD_WORDS or not all(w.strip() and len(w) <= longest for w in words):
+        raise ApiError(
+            f"`bad_words` takes at most {MAX_BAD_WORDS:,} strings of up to {longest} characters, "
+            "none of them blank.",
+            param="bad_words",
+        )
 
 
 class SamplingDefaults:
     """The model's own values, from its `generation_config.json`."""
 
-    def __init__(self, config: dict[str, Any], eos_ids: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        config: dict[str, Any],
+        eos_ids: tuple[int, ...],
+        *,
+        seed: str | None = None,
+        processed_logprobs: bool = False,
+    ) -> None:
+        """`seed` gives the seeds of requests that have none."""
         self._eos_ids = eos_ids
+        self._seeds = random.Random(seed)
+        self._processed_logprobs = processed_logprobs
         self._max_tokens: int = config.get("max_new_tokens") or sys.maxsize
         self._temperature: float = _first(config.get("temperature"), 1.0)
         self._top_p: float = _first(config.get("top_p"), 1.0)
@@ -79,7 +110,12 @@ class SamplingDefaults:
         self._repetition_penalty: float = config.get("repetition_penalty") or 1.0
 
     def resolve(
-        self, options: Options, prompt: Prompt, info: WorkerInfo, field: str
+        self,
+        options: Options,
+        prompt: Prompt,
+        info: WorkerInfo,
+        field: str,
+        bad_words: tuple[tuple[int, ...], ...] = (),
     ) -> Iterator[Sampling]:
         """The sampling of each of a prompt's choices. `field` names the prompt in an error."""
         max_tokens = self._answer_length(options, len(prompt), info.context_length, field)
@@ -94,7 +130,7 @@ class SamplingDefaults:
             )
         top_p = _first(options.top_p, self._top_p)
         top_k = int(_first(options.top_k, self._top_k)) if top_p else 1
-        seed = random.getrandbits(63) if options.seed is None else options.seed
+        seed = self._seeds.getrandbits(63) if options.seed is None else options.seed
         sampling = Sampling(
             max_tokens=max_tokens,
             seed=seed % 2**63,
@@ -110,6 +146,11 @@ class SamplingDefaults:
             stop_token_ids=tuple(stop_ids),
             logprobs=options.logprobs,
             prompt_logprobs=options.prompt_logprobs,
+            prompt_top_logprobs=options.prompt_top_logprobs,
+            processed_logprobs=self._processed_logprobs and options.logprobs is not None,
+            scored_ids=options.scored_ids,
+            allowed_ids=options.allowed_ids,
+            bad_words=bad_words,
         )
         yield sampling
         for sample in range(1, options.n):

@@ -17,6 +17,12 @@ class GenerateBody(Struct):
     logprob_start_len: int | None = None
     top_logprobs_num: int | None = None
     return_text_in_logprobs: bool | None = None
+    token_ids_logprob: list[int] | None = None
+    return_routed_experts: bool | None = None
+    routed_experts_start_len: int | None = None
+    return_prompt_token_ids: bool | None = None
+    return_token_ids: bool | None = None  # the answer's always come, so it adds the prompt's
+    prompt_logprobs: int | None = None  # vLLM's way to score the whole prompt
     priority: int | None = None
     cache_salt: str | None = None
     extra_key: str | None = None  # SGLang's name for a cache salt

@@ -57,6 +57,8 @@ class GenerationBody(Struct, kw_only=True):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
@@ -64,6 +66,7 @@ class GenerationBody(Struct, kw_only=True):
     no_stop_trim: bool | None = None
     skip_special_tokens: bool | None = None
     return_tokens_as_token_ids: bool | None = None
+    truncate_prompt_tokens: int | None = None
 
     response_format: Json | None = None  # a `ResponseFormat`; a structural tag is passed on whole
     json_schema: Json | str | None = None
@@ -84,7 +87,21 @@ class GenerationBody(Struct, kw_only=True):
     request_id: str | None = None
 
 
-class CompletionBody(GenerationBody, kw_only=True):
+class RolloutBody(GenerationBody, kw_only=True):
+    """And those for trainers, which Responses and Messages have no place for."""
+
+    input_ids: list[int] | None = None
+    return_token_ids: bool | None = None
+    return_prompt_token_ids: bool | None = None
+    return_meta_info: bool | None = None
+    prompt_logprobs: int | None = None
+    token_ids_logprob: list[int] | None = None
+    return_routed_experts: bool | None = None
+    routed_experts_start_len: int | None = None
+    routed_experts_prompt_start: int | None = None  # vLLM's name
+
+
+class CompletionBody(RolloutBody, kw_only=True):
     prompt: str | list[Any]
     echo: bool | None = None
     logprobs: int | bool | None = None
@@ -174,7 +191,7 @@ class ReasoningOptions(Struct):
     enabled: bool | None = None
 
 
-class ChatBody(GenerationBody, kw_only=True):
+class ChatBody(RolloutBody, kw_only=True):
     messages: list[ChatMessage]
     logprobs: bool | None = None
     top_logprobs: int | None = None

@@ -44,6 +44,7 @@ class Job(Struct, omit_defaults=True):
     boundaries: tuple[int, ...] = ()
     images: tuple[Image, ...] = ()  # in order; the worker asks for the pixels that it lacks
     texts: Texts | None = None
+    routes_from: int | None = None  # the first position whose routed experts are wanted
 
 
 class Submit(Struct, tag=True, omit_defaults=True):
@@ -59,6 +60,9 @@ class Share(Struct, tag=True, omit_defaults=True):
     tokens: bytes = b""  # they go before the job's own
     constraint: Constraint | None = None
     logit_bias: dict[int, float] = {}
+    scored_ids: bytes = b""
+    allowed_ids: bytes = b""
+    bad_words: tuple[tuple[int, ...], ...] = ()
 
 
 class Unshare(Struct, tag=True):
@@ -142,6 +146,13 @@ class Refused(Struct, array_like=True):
     message: str
 
 
+class Routes(Struct, array_like=True):
+    """The experts that a request's tokens were routed to, from where its last `Routes` ended."""
+
+    end: int  # the position after them
+    ids: bytes  # packed int16 [tokens, layers, top_k]
+
+
 class Load(Struct, omit_defaults=True):
     running: int = 0
     waiting: int = 0
@@ -178,6 +189,7 @@ class Output(Struct, tag=True, omit_defaults=True):
     admitted: dict[int, float] = {}  # how many seconds ago each was given a row
     cached_tokens: dict[int, int] = {}  # prefix hits, no later than a request's first token
     prompt_logprobs: dict[int, list[Logprob]] = {}  # whole, from the prompt's second token on
+    routes: dict[int, Routes] = {}  # up to the token before a request's newest
     numbers: bytes = b""  # packed int64; a request may have several tokens, in order
     tokens: bytes = b""  # packed int32, one for each of `numbers`
     logprobs: dict[int, Logprob] = {}  # by index into `numbers`
@@ -205,6 +217,7 @@ class WorkerInfo(Struct, frozen=True):
     pooling: str = ""  # how it pools a job's `texts`; empty if it generates
     vector_size: int = 0
     step_tokens: int = 0  # only of a worker that pools
+    routes: tuple[int, int] | None = None  # layers and top_k, if it heeds a job's `routes_from`
 
 
 class Hello(Struct, tag=True):
@@ -220,6 +233,7 @@ class Welcome(Struct, tag=True):
     info: WorkerInfo
     load: Load
     shares: bool = False  # it reads `Share`; any other worker would run jobs without their parts
+    rollouts: bool = False  # it heeds the fields of `Sampling` that follow `prompt_logprobs`
 
 
 class GoodbyeReason(IntEnum):

@@ -268,6 +268,8 @@ def _refuse_features(pooling: PoolingConfig, settings: Settings) -> None:
         "--prefill-workers": split.prefill_workers,
         "--enable-lora": settings.lora.enabled,
         "--enable-hierarchical-cache": settings.kv_offload.enabled,
+        "--enable-return-routed-experts": model.enable_return_routed_experts,
+        "--skip-tokenizer-init": settings.checkpoint.skip_tokenizer_init,
     }
     if pooling.encoder:
         flags |= {"--tp-size": model.tp_size > 1, "--quantization": model.quantization}

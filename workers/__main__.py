@@ -23,6 +23,7 @@ from trunkline.workers.build_pooling import build_pooling
 from trunkline.workers.engine.engine import Engine
 from trunkline.workers.features.images.feature import Images
 from trunkline.workers.features.rank import Rank
+from trunkline.workers.features.routed_experts import RoutedExperts
 from trunkline.workers.link import Link
 from trunkline.workers.loop import StepLoop
 from trunkline.workers.parallel.group import Group
@@ -62,12 +63,14 @@ def _generate(launch: WorkerLaunch, rank: Rank) -> None:
         lark=True,
         recurrent=rank.limits.state_pages > 0,
         images=any(isinstance(feature, Images) for feature in rank.features),
+        routes=next((f.shape for f in rank.features if isinstance(f, RoutedExperts)), None),
     )
     grammars = build_grammars(launch, rank)
     with closing(build_engine(rank, grammars)) as engine:
         # A stream that fails over to this worker must not wait for imports. A CPU worker that is
         # its server's only one gets no such stream, and has no core to spare.
-        if launch.device != "cpu" or launch.settings.server.dp_size > 1:
+        spare = launch.device != "cpu" or launch.settings.server.dp_size > 1
+        if spare and not launch.settings.checkpoint.skip_tokenizer_init:
             grammars.warm_up()
         _serve(launch, engine, info)
 

@@ -15,6 +15,7 @@ from trunkline.workers.features.images.build import build_feed, build_images
 from trunkline.workers.features.interface import Feature
 from trunkline.workers.features.lora.build import build_adapters, build_lora_pool
 from trunkline.workers.features.rank import Rank
+from trunkline.workers.features.routed_experts import RoutedExperts
 from trunkline.workers.features.speculation.build import build_speculator, load_drafter
 from trunkline.workers.grammar.grammars import Grammars
 from trunkline.workers.kv_cache.cache import KVCache, LayerCache, StateCache
@@ -69,6 +70,8 @@ def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
     memory = measure_memory(launch)
     limits, layout = sizes = size_worker(settings, model, drafter, memory, group, tower)
     check_sizes(sizes, launch, model)
+    if routes := model.routes if isinstance(model, Model) else None:
+        routes.reserve(limits.step_tokens, device)
     cache = KVCache(layout, limits, device, backend.page_operators)
     served = drafter.watch(model, limits.step_tokens, device) if drafter else model
     cells = torch.zeros(limits.rows * (1 + limits.draft_depth), dtype=torch.int32, device=device)
@@ -92,7 +95,9 @@ def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
     )
 
     # In the order in which a new request passes them.
-    features: list[Feature] = [build_adapters(launch, rank, lora_pool)] if lora_pool else []
+    features: list[Feature] = [RoutedExperts(routes, limits.pages)] if routes else []
+    if lora_pool:
+        features.append(build_adapters(launch, rank, lora_pool))
     if settings.kv_offload.enabled:
         from trunkline.workers.features.kv_offload.build import build_kv_offload
 

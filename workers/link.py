@@ -245,7 +245,9 @@ class Link:
         else:
             gateway = _Gateway(hello.gateway_id, route)
             self._by_id[gateway.id] = self._by_route[route] = gateway
-            self._send(gateway, Welcome(self._id, self._info, self._load, shares=True))
+            self._send(
+                gateway, Welcome(self._id, self._info, self._load, shares=True, rollouts=True)
+            )
 
     def _mismatch(self, hello: Hello) -> str | None:
         if hello.version != WIRE_VERSION:
@@ -338,6 +340,12 @@ def _add_part(job: Job, part: Share) -> None:
         job.constraint = part.constraint
     if part.logit_bias:
         job.sampling = replace(job.sampling, logit_bias=part.logit_bias)
+    if part.scored_ids:
+        job.sampling = replace(job.sampling, scored_ids=part.scored_ids)
+    if part.allowed_ids:
+        job.sampling = replace(job.sampling, allowed_ids=part.allowed_ids)
+    if part.bad_words:
+        job.sampling = replace(job.sampling, bad_words=part.bad_words)
 
 
 def _numeric(address: Address) -> Address:

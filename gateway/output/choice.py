@@ -1,6 +1,7 @@
 """One choice of a request: it hears a worker's tokens and turns them into events."""
 
 import logging
+import math
 from collections.abc import Callable
 from typing import Literal, Protocol
 
@@ -26,6 +27,7 @@ class Sink(Protocol):
     deferred: list[Callable[[], None]]  # too long for the loop; they complete some of `events`
     usage: Usage
     stop_strings: StopStrings | None
+    route_shape: tuple[int, int] | None
 
     def choice_accepted(self) -> None: ...
 
@@ -49,13 +51,18 @@ class Choice:
         stop_ids: tuple[int, ...],
         decoder: TokenDecoder,
         sink: Sink,
+        first: "Choice | None" = None,
     ) -> None:
         self.index = index
+        self.first = first  # of its prompt's choices, unless it is that one itself
         self.prompt = prompt
         self.ids: list[int] = []  # generated so far, up to and including the stop
         self.state: RequestState | None = None
         self.admitted_at: float | None = None  # these two are its state's, once that is dropped
         self.preemptions = 0
+        self._cached_tokens = 0  # and these two
+        self._routes = bytearray()
+        self._prompt_unread = first is None and options.reads_prompt
         self.flush = sink.flush
         self._options = options
         self._decoder = decoder
@@ -72,6 +79,22 @@ class Choice:
         strings = sink.stop_strings if plan.stops_apply else None
         self._stops = Stops(strings, include=options.include_stop) if strings else None
 
+    @property
+    def cached_tokens(self) -> int:
+        return self.state.cached_tokens if self.state else self._cached_tokens
+
+    def routed_experts(self) -> bytes:
+        """Packed int16 [tokens, layers, top_k], up to the token before the answer's last."""
+        width = 2 * math.prod(self._sink.route_shape or ())
+        shared = len(self.prompt) - min(self._options.routes_from or 0, len(self.prompt))
+        routes = self._own_routes(width * (shared + len(self.ids) - 1))
+        if self.first:  # whose own begin at the prompt's end
+            routes = self.first._own_routes(width * shared) + routes
+        return routes[: max(width * (shared + len(self.ids) - 1), 0)]
+
+    def _own_routes(self, most: int) -> bytes:
+        return bytes((self.state.routes if self.state else self._routes)[: max(most, 0)])
+
     def accepted(self) -> None:
         self._sink.choice_accepted()
 
@@ -87,9 +110,11 @@ class Choice:
         for index in range(self.index, self.index + self._options.n):
             self._sink.events.append(Logprobs(index, tokens, of_prompt=True))
         self._sink.deferred.append(fill)
-        self._sink.prompt_scored()
+        self._prompt_read()
 
     def token(self, id_: int, logprob: Logprob | None) -> None:
+        if self._prompt_unread:
+            self._prompt_read()
         if self.ended or self._options.max_tokens == 0:
             return
         sink = self._sink
@@ -144,8 +169,13 @@ class Choice:
         if state is not None:
             state.abort()
             self.admitted_at, self.preemptions = state.admitted_at, state.preemptions
+            self._cached_tokens, self._routes = state.cached_tokens, state.routes
             if self.index % self._options.n == 0:  # a prompt counts once, whatever `n` is
                 self._sink.usage.cached_tokens += state.cached_tokens
+
+    def _prompt_read(self) -> None:
+        self._prompt_unread = False
+        self._sink.prompt_scored()
 
     def _interpret(self, text: str) -> None:
         parser = self._parser
@@ -194,7 +224,11 @@ class Choice:
         data = self._decoder.data
         others = zip(logprob.top_ids, logprob.top_values, strict=True)
         top = [TokenLogprob(other, data(other), _floor(value)) for other, value in others]
-        return TokenLogprob(id_, data(id_), _floor(logprob.value), top)
+        token = TokenLogprob(id_, data(id_), _floor(logprob.value), top, rank=logprob.rank)
+        if logprob.scored:
+            named = zip(memoryview(self._options.scored_ids).cast("i"), logprob.scored, strict=True)
+            token.scored = [TokenLogprob(one, data(one), _floor(value)) for one, value in named]
+        return token
 
     def _break(self) -> None:
         """A fault in a parser costs its own request, not the others in the worker's message."""

@@ -69,6 +69,10 @@ class InflightRequests:
             self._deliver_starts(output, touched)
 
         find = self.requests.get
+        for number, routes in output.routes.items():
+            if (request := find(number)) is not None:
+                request.routes += routes.ids
+                request.routes_from = routes.end
         logprobs = output.logprobs
         numbers, tokens = memoryview(output.numbers).cast("q"), memoryview(output.tokens).cast("i")
         for index, (number, token) in enumerate(zip(numbers, tokens, strict=True)):

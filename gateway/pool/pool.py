@@ -62,11 +62,14 @@ class Pool:
         metrics: GatewayMetrics,
         *,
         needs_lora: bool = False,
+        needs_routes: bool = False,
         pooling: str = "",
     ) -> None:
         """Serves `endpoints` and `settings.worker_urls`. Raises StartupError."""
         self._keys = GatewayKeys(settings)
         self._needs_lora = needs_lora
+        self._needs_routes = needs_routes
+        self.gateway_index = gateway_index
         self._pooling = pooling
         try:
             own = [self.check_url(url) for url in endpoints]
@@ -192,10 +195,12 @@ class Pool:
     def objection(self, welcome: Welcome) -> str | None:
         if welcome.info.role not in ROLES:
             return f"its role is {welcome.info.role!r}, which this release cannot use"
-        if not (welcome.info.lark and welcome.shares):
+        if not (welcome.info.lark and welcome.shares and welcome.rollouts):
             return "its release cannot follow this gateway's jobs; upgrade the workers first"
         if self._needs_lora and not welcome.info.lora:
             return "it was started without --enable-lora, which this gateway has"
+        if self._needs_routes and not welcome.info.routes:
+            return "it was started without --enable-return-routed-experts, which this gateway has"
         if welcome.info.pooling != self._pooling:
             theirs, ours = (each or "generate" for each in (welcome.info.pooling, self._pooling))
             return f"its task is {theirs!r}, and this gateway's is {ours!r}; give both one --task"

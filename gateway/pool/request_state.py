@@ -62,6 +62,8 @@ class RequestState:
         "refused_by",
         "reported",
         "route",
+        "routes",
+        "routes_from",
         "stranded",
         "vectors",
         "weights",
@@ -76,6 +78,8 @@ class RequestState:
         self.listener = listener
         self.route = route
         self.generated = array("i")  # every token that the listener has had
+        self.routes = bytearray()  # the routed experts so far
+        self.routes_from = job.routes_from  # the position after those
         self.vectors = b""  # of a job with `texts`, once it has finished
         self.cached_tokens = 0  # of the prompt, on the worker that produced the first token
         self.accepted = False
@@ -112,7 +116,7 @@ class RequestState:
 
     def fits(self, worker: WorkerInfo) -> bool:
         """One answer never mixes the output of different weights."""
-        begun = self.generated or self.prompt_scored
+        begun = self.generated or self.prompt_scored or self.routes
         if begun and worker.weights_fingerprint != self.weights:
             return False
         if texts := self.job.texts:
@@ -141,7 +145,8 @@ class RequestState:
             prompt_logprobs=job.sampling.prompt_logprobs and not self.prompt_scored,
         )
         tokens = job.tokens + self.generated.tobytes()
-        return replace(job, tokens=tokens, sampling=sampling, resumed=self.accepted)
+        job = replace(job, tokens=tokens, sampling=sampling, routes_from=self.routes_from)
+        return replace(job, resumed=self.accepted)
 
     def end(self, result: Finish | ApiError) -> None:
         """End it for a reason that is not in a worker's output."""

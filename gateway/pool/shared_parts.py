@@ -1,4 +1,4 @@
-"""Sends a worker once what its jobs have in common: a prompt, a grammar, a bias."""
+"""Sends a worker once what its jobs have in common: a prompt, a grammar, lists of tokens."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -28,9 +28,12 @@ class SharedParts:
         if job.constraint is not None:
             keys.append(self._share("constraint", job.constraint))
             job = replace(job, constraint=None)
-        if job.sampling.logit_bias:
-            keys.append(self._share("logit_bias", job.sampling.logit_bias))
-            job = replace(job, sampling=replace(job.sampling, logit_bias={}))
+        if lists := [self._share(field, part) for field, part in _lists(job).items() if part]:
+            keys += lists
+            bare = replace(
+                job.sampling, logit_bias={}, scored_ids=b"", allowed_ids=b"", bad_words=()
+            )
+            job = replace(job, sampling=bare)
         self._send(Submit(number, job, keys))
 
     def keep_only(self, jobs: Iterable[Job]) -> None:
@@ -38,9 +41,7 @@ class SharedParts:
         if not self._held:
             return
         used = {
-            id(part)
-            for job in jobs
-            for part in (job.tokens, job.constraint, job.sampling.logit_bias)
+            id(part) for job in jobs for part in (job.tokens, job.constraint, *_lists(job).values())
         }
         if unused := self._held.keys() - used:
             self._send(Unshare([self._held.pop(each)[0] for each in unused]))
@@ -51,3 +52,14 @@ class SharedParts:
             self._send(Share(key, **{field: part}))
             self._held[id(part)] = key, part
         return self._held[id(part)][0]
+
+
+def _lists(job: Job) -> dict[str, object]:
+    """By their names in a `Share`."""
+    sampling = job.sampling
+    return {
+        "logit_bias": sampling.logit_bias,
+        "scored_ids": sampling.scored_ids,
+        "allowed_ids": sampling.allowed_ids,
+        "bad_words": sampling.bad_words,
+    }

@@ -18,15 +18,16 @@ from trunkline.gateway.prompt.history import render
 from trunkline.gateway.prompt.placeholders import Placeholders, Span
 from trunkline.gateway.prompt.segments import Segments
 from trunkline.gateway.prompt.template import ChatTemplate
-from trunkline.gateway.prompt.tokens import ID_BYTES, TokenCache, refuse_hopeless
+from trunkline.gateway.prompt.tokens import ID_BYTES, TokenCache, TooManyTokens, refuse_hopeless
 from trunkline.gateway.request import Conversation, Request
 from trunkline.gateway.structure.structure import AnswerPlan, Structure
 from trunkline.shared.fair_threads import FairThreads
 from trunkline.shared.settings import Settings
 
 MAX_MESSAGES = 16384
+MAX_BAD_WORD_TOKENS, MAX_BAD_TOKENS = 32, 16384  # of one word, and of all
 _THREADS = 4
-_TAIL_CHARACTERS = 200
+_TAIL_CHARACTERS, _TAIL_TOKENS = 200, 64
 _INLINE_MESSAGES = 128
 _INLINE_SCHEMA_BYTES = 16384
 
@@ -46,12 +47,27 @@ class Prompt(Struct):
     def ids(self) -> "memoryview[int]":
         return memoryview(self.tokens).cast("i")
 
+    def last(self, count: int) -> "Prompt":
+        """Cut to its last `count` tokens."""
+        if (cut := len(self) - count) <= 0:
+            return self
+        if self.images and self.images[0].start < cut:
+            message = "`truncate_prompt_tokens` would cut an image; send fewer, or keep more."
+            raise ApiError(message, param="truncate_prompt_tokens")
+        return Prompt(
+            self.tokens[cut * ID_BYTES :],
+            self.plan,
+            self.continues,
+            boundaries=tuple(at - cut for at in self.boundaries if at > cut),
+            images=tuple(Span(k, start - cut, end - cut) for k, start, end in self.images),
+        )
+
 
 class PromptBuilder:
     def __init__(
         self, files: ModelFiles, settings: Settings, processor: Processor | None = None
     ) -> None:
-        tokenizer = files.tokenizer
+        self._tokenizer = tokenizer = files.tokenizer
         self._threads = ThreadsByKey(2 * _THREADS, _THREADS, "prompt")
         self._renderers = FairThreads(_THREADS, 1, "render")  # more would only share the GIL
         self._escaper = Escaper(tokenizer) if settings.api.escape_special_tokens else None
@@ -99,6 +115,9 @@ class PromptBuilder:
             text, plan, adapted = self._render(request, source)
         if isinstance(source, list):
             return Prompt(array("i", source).tobytes(), plan)
+        if conversation and conversation.input_ids is not None:
+            ids = array("i", conversation.input_ids).tobytes()
+            return Prompt(ids, plan, conversation.continue_final_message)
         cut = await self._tokenize(text, request, layouts, limit, salt, by_hand=not conversation)
         if isinstance(source, str):
             return self._plain(cut, plan, request.options.add_special_tokens, with_boundaries)
@@ -110,6 +129,22 @@ class PromptBuilder:
             )
             prompt.boundaries = _with_last_image(found, prompt)
         return prompt
+
+    async def bad_words(self, words: Sequence[str], salt: bytes) -> tuple[tuple[int, ...], ...]:
+        """The tokens of each, as it is spelled at the start of a text and after a space."""
+        texts = [space + word.lstrip() for word in words for space in ("", " ")]
+        try:
+            pieces = dict.fromkeys(await self._cache.encode(texts, MAX_BAD_TOKENS, salt))
+            lengths = [len(piece) // ID_BYTES for piece in pieces]
+            if max(lengths, default=0) > MAX_BAD_WORD_TOKENS or sum(lengths) > MAX_BAD_TOKENS:
+                raise TooManyTokens
+        except TooManyTokens:
+            raise ApiError(
+                f"Each of `bad_words` may have {MAX_BAD_WORD_TOKENS} tokens, and all of them "
+                f"{MAX_BAD_TOKENS:,}, counted with and without a leading space.",
+                param="bad_words",
+            ) from None
+        return tuple(tuple(memoryview(piece).cast("i")) for piece in pieces if piece)
 
     async def _tokenize(
         self,
@@ -153,6 +188,9 @@ class PromptBuilder:
         if not isinstance(source, Conversation):
             text = source if isinstance(source, str) else ""
             return text, self._structure.plan(request, None, text[-_TAIL_CHARACTERS:]), None
+        if source.input_ids is not None:
+            tail = self._tokenizer.decode(source.input_ids[-_TAIL_TOKENS:], False)
+            return "", self._structure.plan(request, source, tail[-_TAIL_CHARACTERS:]), None
         if len(source.messages) > MAX_MESSAGES:
             raise ApiError(f"`messages` may hold at most {MAX_MESSAGES:,}.", param="messages")
         conversation = source if self._escaper is None else self._escaper.escape(source)

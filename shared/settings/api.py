@@ -45,6 +45,17 @@ class ApiSettings:
         f"it, means {MAX_TOP_LOGPROBS:,}.",
         minimum=-1,
     )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = setting(
+        "raw_logprobs",
+        "Whether an answer's logprobs are the model's own, or those of the distribution that was "
+        "sampled: after penalties, grammars, temperature, `top_k`, `top_p` and `min_p`.",
+    )
+    seed: int | None = setting(
+        None,
+        "Seeds the requests that bring no `seed`, in the order in which each gateway gets them. "
+        "Default: random.",
+        aliases=("--random-seed",),
+    )
     enable_force_include_usage: bool = setting(
         False,
         "End every chat and completions stream with its usage, whatever `stream_options` says.",

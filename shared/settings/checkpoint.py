@@ -21,3 +21,8 @@ class CheckpointSettings:
         "Fields that replace those of `config.json`, such as `rope_scaling`.",
         aliases=("--hf-overrides",),
     )
+    skip_tokenizer_init: bool = setting(
+        False,
+        "Read no tokenizer: prompts are token ids, and answers have ids but no text. Gateways and "
+        "workers both need it.",
+    )

@@ -47,6 +47,11 @@ class ModelSettings:
         minimum=1,
     )
     enable_expert_parallel: bool = setting(False, "Make `--ep-size` equal to `--tp-size`.")
+    enable_return_routed_experts: bool = setting(
+        False,
+        "Let answers say [which experts](api.md#routed-experts) each token was routed to. Gateways "
+        "and workers both need it.",
+    )
 
     def __post_init__(self) -> None:
         if self.tp_size % self.ep_size:

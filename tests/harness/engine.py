@@ -22,6 +22,7 @@ class Answer:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list | None = None
+    routes: bytes = b""
     cached_tokens: int = 0
     wanted: list = field(default_factory=list)  # digests
     end: object = None  # a Finished or a Refused
@@ -83,6 +84,8 @@ def apply_output(answers, output):
     for number, scores in output.prompt_logprobs.items():
         assert answers[number].prompt_logprobs is None
         answers[number].prompt_logprobs = scores
+    for number, routes in output.routes.items():
+        answers[number].routes += routes.ids
     tokens = np.frombuffer(output.tokens, np.int32).tolist()
     for index, number in enumerate(np.frombuffer(output.numbers, np.int64).tolist()):
         assert answers[number].end is None

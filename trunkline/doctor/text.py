@@ -39,6 +39,8 @@ def check_text(settings: Settings) -> Finding:
         PromptBuilder(files, settings).close()
     except StartupError as error:
         return Finding("FAILED", "tokenizer", str(error))
+    if settings.checkpoint.skip_tokenizer_init:
+        return Finding("ok", "tokenizer", "none, so only token ids")
     fact = f"{files.tokenizer.get_vocab_size():,} tokens"
     if pooling:
         return Finding("ok", "tokenizer", fact)

@@ -42,9 +42,9 @@ IGNORED_OPTIONS = """
     --moe-backend --moe-dense-tp-size --moe-runner-backend --nccl-port --ngram-prompt-lookup-max
     --ngram-prompt-lookup-min --num-continuous-decode-steps --num-scheduler-steps
     --optimization-level --page-size --performance-mode --piecewise-cuda-graph-max-tokens
-    --prefill-attention-backend --prefix-caching-hash-algo --radix-eviction-policy --random-seed
+    --prefill-attention-backend --prefix-caching-hash-algo --radix-eviction-policy
     --safetensors-load-strategy --sampling-backend --schedule-conservativeness --schedule-policy
-    --scheduler-recv-interval --scheduling-policy --seed --speculative-accept-threshold-acc
+    --scheduler-recv-interval --scheduling-policy --speculative-accept-threshold-acc
     --speculative-accept-threshold-single --speculative-attention-mode
     --speculative-draft-attention-backend --speculative-draft-load-format
     --speculative-draft-model-quantization --speculative-moe-a2a-backend
@@ -87,7 +87,6 @@ LIMITED = {
 # Switches that are refused with a way out.
 UNSUPPORTED_SWITCHES = {
     "--enable-deterministic-inference": "a request's `seed` fixes its sampling, but not rounding",
-    "--skip-tokenizer-init": "leave it out; prompts may still be token ids",
 }
 
 # Rarer names, short forms, and the abbreviations that SGLang's lines commonly have. Not any prefix

@@ -38,14 +38,16 @@ def model_folder(settings: Settings, scratch: Path, *, weights: bool) -> str:
     judge = partial(_judge, settings)
     if weights:  # first, since it is the smaller; its judge looks at both
         draft_folder(settings, weights=True, judge=lambda _: judge(model.revision))
-    if changes.tokenizer_path in (None, "", model.model_path):
+    skipped = changes.skip_tokenizer_init
+    if changes.tokenizer_path in (None, "", model.model_path) and not skipped:
         source = text = Path(
             resolve(model.model_path, model.revision, weights=weights, cache=cache, judge=judge)
         )
         if not changes.json_model_override_args:
             return str(source)
     else:
-        text = _tokenizer_folder(str(changes.tokenizer_path), cache)
+        named = str(changes.tokenizer_path)
+        text = _empty_tokenizer(scratch) if skipped else _tokenizer_folder(named, cache)
         source = locate(model.model_path, model.revision, weights=weights, cache=cache, judge=judge)
         if weights:
             index_tensors(source)
@@ -72,6 +74,14 @@ def _judge(settings: Settings, commit: str | None) -> None:
     if result.returncode:  # a worker will meet the same trouble, and say more
         cause = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         log.warning("The model could not be checked before its download: %s", cause)
+
+
+def _empty_tokenizer(scratch: Path) -> Path:
+    """A folder with a tokenizer that has no token, so that every id's text is empty."""
+    folder = Path(tempfile.mkdtemp(prefix="tokenizer-", dir=scratch))
+    empty = {"model": {"type": "BPE", "vocab": {}, "merges": []}}
+    (folder / "tokenizer.json").write_text(json.dumps(empty))
+    return folder
 
 
 def _tokenizer_folder(name: str, cache: str | None) -> Path:

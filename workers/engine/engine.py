@@ -13,6 +13,7 @@ from trunkline.workers.features.grammar import GrammarGate
 from trunkline.workers.features.images.feature import Images
 from trunkline.workers.features.interface import Feature
 from trunkline.workers.features.rank import Rank
+from trunkline.workers.features.routed_experts import PendingRoutes, RoutedExperts
 from trunkline.workers.features.speculation.speculator import Speculator
 from trunkline.workers.grammar.grammars import Grammars
 from trunkline.workers.sampling.masks import MaskBuffer
@@ -29,6 +30,7 @@ class _InflightStep:
     step: Step
     pending: PendingTokens
     drafts: Ints | None
+    routes: PendingRoutes | None
 
 
 class Engine:
@@ -50,6 +52,7 @@ class Engine:
         self._masks = MaskBuffer(grammars, limits, rank.vocab_size, runner.last_tokens.device)
         self._scorer = PromptScorer(runner)
         self._outputs = Outputs(limits.rows)
+        self._experts = next((f for f in rank.features if isinstance(f, RoutedExperts)), None)
         self._images = next((each for each in rank.features if isinstance(each, Images)), None)
         if self._images:
             self._images.pixels.ask = self._outputs.want
@@ -79,11 +82,14 @@ class Engine:
             tokens = checked_tokens(job, self._vocab_size, limits.context_length)
             if job.images and not self._images:
                 raise ValueError("This worker has no vision tower, and takes only text.")
+            if job.routes_from is not None and not self._experts:
+                raise ValueError("This worker lacks --enable-return-routed-experts.")
         except ValueError as error:
             self._refuse(gateway, number, Refusal.INVALID, str(error))
             return
-        reuses_cache = not job.sampling.prompt_logprobs
-        request = Request(next(self._keys), gateway, number, job, tokens, reuses_cache)
+        request = Request(next(self._keys), gateway, number, job, tokens)
+        request.reuses_cache = not job.sampling.prompt_logprobs
+        request.most_reused = job.routes_from
         if declined := decline(request, self.scheduler):
             self._outputs.to(gateway).refused.append(declined)
             return
@@ -177,13 +183,14 @@ class Engine:
         self._runner.forward(step.plan)
         self._computed_tokens += len(step.plan.tokens)
         self._scorer.score(step.plan)
+        routes = self._experts.download(step.plan) if self._experts else None
         drafts = speculator.drafts(step, rows) if speculator else None
         pending = self._sample(step, drafts)
         if speculator:
             speculator.observe(step, rows)
         if step.snapshots:
             self._change_pages(step.snapshots)
-        return _InflightStep(step, pending, drafts)
+        return _InflightStep(step, pending, drafts, routes)
 
     def _sample(self, step: Step, drafts: Ints | None) -> PendingTokens:
         plan, masks = step.plan, None
@@ -191,14 +198,15 @@ class Engine:
             return self._sampler.skip()
         logits = self._runner.logits(plan.sample_tokens)
         constrained = self._masks.constrained[plan.sample_rows]
+        if (constrained | self._sampler.bans.reads_answer[plan.sample_rows]).any():
+            self._process_output()  # both follow from its tokens; the forward pass runs meanwhile
         if constrained.any():
-            self._process_output()  # masks follow from its tokens; the forward pass runs meanwhile
             wanted = constrained & self.scheduler.still_running(step)
             masks = self._masks.fill(step, wanted, drafts)
-        positions = plan.positions[plan.sample_tokens] + 1
-        pending = self._sampler.sample(logits, plan.sample_rows, positions, step.depths, masks)
+        state = self.scheduler.rows
+        pending = self._sampler.sample(logits, step, state, drafts, masks)
         if masks and self._overlap and drafts is None:
-            going_on = wanted & (positions + 1 < self.scheduler.rows.limit[plan.sample_rows])
+            going_on = wanted & (plan.sample_positions + 1 < state.limit[plan.sample_rows])
             self._masks.fill_ahead(plan.sample_rows, going_on, pending.tokens)
         return pending
 
@@ -244,6 +252,9 @@ class Engine:
             self._sampler.count_accepted(rows, depths)
         for request, scores in self._scorer.take(rows):
             self._outputs.to(request.gateway).prompt_logprobs[request.number] = scores
+        if self._experts and inflight.routes:
+            for request, routes in self._experts.take(inflight.routes):
+                self._outputs.to(request.gateway).routes[request.number] = routes
         samples = np.flatnonzero(sampled).tolist() if by_sample else ()
         logprobs = {at: by_sample[each] for at, each in enumerate(samples) if each in by_sample}
         self._outputs.add_tokens(rows, tokens, logprobs)
@@ -253,6 +264,8 @@ class Engine:
         for row in failed:
             request = self.scheduler.rows.requests[row]
             cause = self._grammars.failure(request.key)
+            if not cause and request.job.sampling.bans:
+                cause = "`allowed_token_ids` or `bad_words` leave no token to continue this answer."
             if not cause and request.job.constraint is not None:
                 cause = "No token can continue this answer. Does its grammar need a stop token?"
             message = cause or "No token can continue this answer."

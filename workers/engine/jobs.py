@@ -1,8 +1,10 @@
 """Whether a worker takes a job."""
 
+from itertools import chain
+
 import numpy as np
 
-from trunkline.protocol.sampling import MAX_STOP_TOKEN_IDS, MAX_TOP_LOGPROBS
+from trunkline.protocol.sampling import MAX_SCORED_IDS, MAX_STOP_TOKEN_IDS, MAX_TOP_LOGPROBS
 from trunkline.protocol.wire import Job, Refusal, Refused
 from trunkline.workers.scheduler.plan import Ints
 from trunkline.workers.scheduler.request import Request
@@ -23,12 +25,17 @@ def checked_tokens(job: Job, vocab_size: int, context_length: int) -> Ints:
             f"This model's maximum context length is {context_length} tokens, but the prompt and "
             f"max_tokens come to {limit}."
         )
-    named = (0, *sampling.stop_token_ids, *sampling.logit_bias)
-    if tokens.view(np.uint32).max() >= vocab_size or min(named) < 0 or max(named) >= vocab_size:
+    named = (0, *sampling.stop_token_ids, *sampling.logit_bias, *chain(*sampling.bad_words))
+    packed = np.frombuffer(job.tokens + sampling.allowed_ids + sampling.scored_ids, np.uint32)
+    if packed.max() >= vocab_size or min(named) < 0 or max(named) >= vocab_size:
         raise ValueError(f"a token id lies outside the vocabulary of {vocab_size}")
     if not (
         len(sampling.stop_token_ids) <= MAX_STOP_TOKEN_IDS
         and 0 <= (sampling.logprobs or 0) <= MAX_TOP_LOGPROBS
+        and 0 <= (sampling.prompt_top_logprobs or 0) <= MAX_TOP_LOGPROBS
+        and len(sampling.scored_ids) <= 4 * MAX_SCORED_IDS
+        and all(sampling.bad_words)
+        and 0 <= (job.routes_from or 0) <= len(tokens)
         and 0 <= sampling.min_tokens <= sampling.max_tokens
         and 0 <= sampling.seed < 2**64
         and sampling.top_k >= 0

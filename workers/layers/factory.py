@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 import torch
@@ -30,6 +31,7 @@ from trunkline.workers.layers.parts import (
 from trunkline.workers.layers.products import Reorder, biases_of, matrices_of, projection, reordered
 from trunkline.workers.layers.quant import QuantInput, QuantLinear, QuantMlp
 from trunkline.workers.layers.rope import Rope, Temperature
+from trunkline.workers.layers.routes import RouteLog
 from trunkline.workers.layers.stacking import Cut
 from trunkline.workers.parallel.exchange import AllToAll
 from trunkline.workers.parallel.group import Group
@@ -54,6 +56,7 @@ class Factory:
         positions: int,
         ep_groups: int,
         adapt: Adapt | None = None,
+        routes: RouteLog | None = None,
     ) -> None:
         self.positions = positions  # that the model must serve
         self.weights = weights
@@ -62,6 +65,7 @@ class Factory:
         self.hidden = hidden_size
         self._ep_groups = ep_groups
         self._adapt = adapt
+        self._routes = routes
         self._tables: dict[Rope | Temperature, Tensor] = {}
 
     def norm(self, name: str, eps: float, offset: float = 0) -> Norm:
@@ -121,9 +125,11 @@ class Factory:
         as_normed = not (exchange or narrowing or mixture.scales_input)
         reader = quant_input(self._kernels, experts) if as_normed else None
         beside = self._shared_mlp(shared_mlp, mixture.shared_gate) if shared_mlp else None
+        log, top_k = self._routes, mixture.routing.top_k
+        note_routes = partial(log.write, log.join(mixture.router, top_k)) if log else None
         return Moe(
             self._kernels, mixture, router, correction, experts, self.group, exchange, reader,
-            narrowing, beside, gains,
+            narrowing, beside, gains, note_routes,
         )  # fmt: skip
 
     def mlp(

@@ -115,6 +115,7 @@ class Moe:
     narrowing: tuple[Projection, Projection] | None
     shared: SharedMlp | None
     gains: Tensor | None  # float32 [experts]
+    note_routes: Callable[[Tensor], None] | None = None  # told the ids of every token's experts
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.mix(x, self.narrowing[0](x) if self.narrowing else x)
@@ -125,6 +126,8 @@ class Moe:
             out = self._widen(self._exchanged(self.exchange, x, inputs))
             return out.add_(self.group.all_reduce(self.shared(x))) if self.shared else out
         routed, quantized = self._route(x, inputs), self.input.take(x) if self.input else None
+        if self.note_routes:
+            self.note_routes(self._chosen(routed, len(x)))
         out = self._widen(self._by_token(self.kernels.experts(*routed, self.experts, quantized)))
         out = self.group.all_reduce(out.add_(self.shared(x)) if self.shared else out)
         return self._add_zero_experts(out, routed)
@@ -134,6 +137,10 @@ class Moe:
         tokens, width = inputs.shape
         own = self._own_run(x)
         routed = self._route(own, own if inputs is x else self._own_run(inputs))
+        if self.note_routes:
+            ids = self._chosen(routed, len(own))
+            gathered = self.group.all_gather(ids.contiguous().view(1, -1))
+            self.note_routes(gathered.view(-1, ids.shape[1])[:tokens])
         arrived = exchange.dispatch(routed)
         out = exchange.combine(self.kernels.experts(*arrived, self.experts))
         out = self._add_zero_experts(self._by_token(out), routed)
@@ -153,6 +160,10 @@ class Moe:
         # Each of a token's choices has its own input, and so goes on as a token.
         scaled = (inputs[:, None] * weights[..., None]).to(inputs.dtype).flatten(0, 1)
         return Routed(scaled, ids.view(-1, 1), weights.fill_(1).view(-1, 1))
+
+    def _chosen(self, routed: Routed, tokens: int) -> Tensor:
+        """[tokens, top_k] without the shared experts."""
+        return routed.ids.view(tokens, -1)[:, : self.mixture.routing.top_k]
 
     def _by_token(self, out: Tensor) -> Tensor:
         choices = self.mixture.routing.top_k if self.mixture.scales_input else 1

@@ -12,6 +12,7 @@ from trunkline.workers.attention.layer import AttentionLayer
 from trunkline.workers.attention.recurrent.layer import RecurrentLayer
 from trunkline.workers.layers.parts import Norm, VocabLayers
 from trunkline.workers.layers.quant import QuantInput
+from trunkline.workers.layers.routes import RouteLog
 
 
 class Mlp(Protocol):
@@ -134,6 +135,7 @@ class Model:
         self.depth = len(layers)
         self.attention_layers, self.recurrent_layers = declared_by(layers)
         self.vocabulary = vocabulary
+        self.routes: RouteLog | None = None  # which its sparse layers write, if asked to
         self._layers = layers
         self._norm = norm
         self._embedding_scale = embedding_scale

@@ -19,6 +19,7 @@ from trunkline.shared.tensor_index import index_tensors
 from trunkline.workers.device.traits import traits_of
 from trunkline.workers.kernels.interface import Kernels
 from trunkline.workers.layers.factory import Adapt, Factory
+from trunkline.workers.layers.routes import RouteLog
 from trunkline.workers.models.family import Family
 from trunkline.workers.models.interface import LanguageModel
 from trunkline.workers.models.predictor import Predictor
@@ -225,10 +226,18 @@ def allocate_model(
                 "--speculative-algorithm NEXTN does not work through transformers' code; for this "
                 "model use NGRAM or STANDALONE."
             )
+        if settings.enable_return_routed_experts:
+            raise StartupError(
+                "--enable-return-routed-experts does not work through transformers' code."
+            )
         return Loaded(family.build(settings, weights, group, adapt), None, weights.parameters)
     positions = _context_length(family, settings.context_length)
     make = partial(Factory, weights, group, family.hidden_size, positions, settings.ep_groups)
-    model = family.build(make(adapt))
+    routes = RouteLog(family.num_hidden_layers) if settings.enable_return_routed_experts else None
+    model = family.build(make(adapt, routes))
+    if routes and not routes.top_k:
+        raise StartupError("--enable-return-routed-experts needs a model with experts.")
+    model.routes = routes
     if not model.attention_layers:
         raise StartupError("The model has no attention layer, and only hybrids are served.")
     try:

@@ -1,8 +1,9 @@
 """Log-probabilities of a prompt's own tokens, gathered as its chunks pass through the model."""
 
 import numpy as np
+from torch import Tensor
 
-from trunkline.protocol.sampling import Logprob
+from trunkline.protocol.sampling import Logprob, Sampling
 from trunkline.workers.device.transfer import upload
 from trunkline.workers.runner.interface import LOGITS_BLOCK, Runner
 from trunkline.workers.sampling.logprobs import PendingLogprobs
@@ -35,8 +36,7 @@ class PromptScorer:
                 positions = np.arange(first, min(first + LOGITS_BLOCK, end), dtype=np.int32)
                 logits = self._runner.logits(positions + (offset - start))
                 targets = upload(request.tokens[positions + 1], logits.device)
-                widths = [request.job.sampling.logprobs or 0] * len(positions)
-                scores.append(PendingLogprobs(logits, targets, widths))
+                scores.append(_score(logits, targets, request.job.sampling))
 
     def take(self, rows: np.ndarray) -> list[tuple[Request, list[Logprob]]]:
         """The whole scores of those requests whose first token has come, in one of `rows`."""
@@ -47,3 +47,10 @@ class PromptScorer:
             (request, [score for block in self._scores.pop(request) for score in block.wait()])
             for request in done
         ]
+
+
+def _score(logits: Tensor, targets: Tensor, sampling: Sampling) -> PendingLogprobs:
+    own, count = sampling.prompt_top_logprobs, len(targets)
+    width = (sampling.logprobs or 0) if own is None else own
+    scored = [np.frombuffer(sampling.scored_ids, np.int32)] * count
+    return PendingLogprobs(logits, targets, [width] * count, scored, ranks=own is not None)

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from trunkline.protocol.sampling import GREEDY_BELOW, Logprob
 from trunkline.workers.device.transfer import Download, upload
+from trunkline.workers.sampling.bans import Bans
 from trunkline.workers.sampling.logits_processors import LogitsProcessors
-from trunkline.workers.sampling.logprobs import PendingLogprobs
+from trunkline.workers.sampling.logprobs import PendingLogprobs, as_sampled
 from trunkline.workers.sampling.masks import Masks
 from trunkline.workers.sampling.sample import (
     NO_MASK,
@@ -19,6 +20,8 @@ from trunkline.workers.sampling.sample import (
 )
 from trunkline.workers.scheduler.plan import Ints
 from trunkline.workers.scheduler.request import Request
+from trunkline.workers.scheduler.rows import Rows
+from trunkline.workers.scheduler.scheduler import Step
 
 NO_LOGPROBS = -1
 
@@ -44,6 +47,9 @@ class Sampler:
         self._processors = LogitsProcessors(rows, vocab_size, last_tokens)
         self._params = np.zeros(rows, SAMPLE_PARAMS)  # with the seed in place of the key
         self._logprobs = np.zeros(rows, np.int32)
+        self._processed = np.zeros(rows, np.bool_)
+        self._scored_ids = [np.empty(0, np.int32)] * rows
+        self.bans = Bans(rows, vocab_size, last_tokens.device)
 
     def admit(self, request: Request) -> None:
         row, sampling = request.row, request.job.sampling
@@ -58,23 +64,29 @@ class Sampler:
             sampling.seed,
         )
         self._logprobs[row] = NO_LOGPROBS if sampling.logprobs is None else sampling.logprobs
+        self._processed[row] = sampling.processed_logprobs
+        self._scored_ids[row] = np.frombuffer(sampling.scored_ids, np.int32)
         self._processors.admit(request)
+        self.bans.admit(request)
 
     def skip(self) -> PendingTokens:
         """For a step with no sample. Waiting for it keeps the host from running far ahead."""
         return PendingTokens(Download(self._last_tokens[:0]), [], None)
 
     def sample(
-        self, logits: Tensor, rows: Ints, positions: Ints, depths: Ints | None, masks: Masks | None
+        self, logits: Tensor, step: Step, state: Rows, drafts: Ints | None, masks: Masks | None
     ) -> PendingTokens:
-        """Sample the token at each of `positions`, which comes after `depths` drafts."""
+        """Sample the step's tokens. `drafts` has the draft of each, if the step has any."""
+        plan, bits = step.plan, masks.bits if masks else None
+        rows, positions, depths = plan.sample_rows, plan.sample_positions, step.depths
         params = self._params_at(rows, positions)
         if depths is not None:
             params["row"] += depths * len(self._params)
         if masks:
             params["mask"][masks.samples] = masks.slots
         adjusted = self._processors.apply(logits, rows, positions, depths)
-        tokens = self._sample(adjusted, params, masks.bits if masks else None, self._last_tokens)
+        adjusted = self.bans.apply(adjusted, step, state, drafts)
+        tokens = self._sample(adjusted, params, bits, self._last_tokens)
         self._processors.count(rows if depths is None else rows[depths == 0])
 
         widths = self._logprobs[rows]
@@ -82,8 +94,12 @@ class Sampler:
         logprobs = None
         if len(scored):
             index = upload(scored, logits.device)
-            chosen = tokens[index].clamp(min=0)
-            logprobs = PendingLogprobs(logits[index], chosen, widths[scored].tolist())
+            scores, chosen = logits[index], tokens[index].clamp(min=0)
+            if (processed := self._processed[rows[scored]]).any():
+                sampled = as_sampled(adjusted[index], chosen, params[scored], bits)
+                scores = sampled.where(upload(processed, logits.device)[:, None], scores)
+            others = [self._scored_ids[row] for row in rows[scored].tolist()]
+            logprobs = PendingLogprobs(scores, chosen, widths[scored].tolist(), others)
         return PendingTokens(Download(tokens), scored.tolist(), logprobs)
 
     def count_accepted(self, rows: Ints, depths: Ints) -> None:

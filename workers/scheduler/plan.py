@@ -33,6 +33,11 @@ class Plan:
     admits: bool = False  # some row has changed hands since the last step
     causal: bool = True  # or else its batch has a `lookahead`
 
+    @property
+    def sample_positions(self) -> Ints:
+        """[samples] those of the tokens to be sampled."""
+        return self.positions[self.sample_tokens] + 1
+
 
 @dataclass(frozen=True, slots=True)
 class PageChanges:

@@ -18,6 +18,7 @@ class Request:
     job: Job
     tokens: Ints  # all that are known when it takes a row: the prompt, then any answer so far
     reuses_cache: bool = True  # off while every prompt position must pass through the model
+    most_reused: int | None = None  # nor may a cache serve more tokens than this
     row: int = NO_ROW
     cached_tokens: int | None = None  # of the prompt, at first admission
     ready: bool = True  # or else it keeps its place in the queue, and others pass it
@@ -28,7 +29,7 @@ class Request:
     @property
     def reusable(self) -> Ints:
         """The tokens that a cache may serve. The last passes through the model, for its logits."""
-        return self.tokens[: -1 if self.reuses_cache else 0]
+        return self.tokens[: -1 if self.reuses_cache else 0][: self.most_reused]
 
     @property
     def salt(self) -> Salt:

@@ -188,7 +188,7 @@ class Exchange:
             data = encoder.opening()  # leaves with the first token, as the closing with the last
             try:
                 async for events in generation.in_batches():
-                    if generation.request.options.prompt_logprobs:  # a batch may be huge
+                    if generation.request.options.reads_prompt:  # a batch may be huge
                         data += await asyncio.to_thread(encoder.encode, events)
                     else:
                         data += encoder.encode(events)

@@ -1,5 +1,7 @@
 """Maps the fields that every dialect takes under chat's names onto the internal request."""
 
+from array import array
+from collections.abc import Collection
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,22 +13,29 @@ from trunkline.protocol.openai import GenerationBody, ResponseFormat
 
 # Other servers' fields that change the result, with the values that leave it alone.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
-    "bad_words": ([],),
     "custom_logit_processor": (),
     "custom_params": ({},),
     "guided_whitespace_pattern": (),
     "kv_transfer_params": (),
     "length_penalty": (1,),
     "logits_processors": ([],),
+    "logprob_token_ids": ([],),
     "prompt_embeds": (),
-    "prompt_logprobs": (),
     "return_hidden_states": (False,),
-    "return_token_ids": (False,),
     "session_params": (),
     "stop_regex": ([],),
-    "truncate_prompt_tokens": (),
+    "truncation_side": ("left",),
     "use_beam_search": (False,),
+}
+# Those that only chat, completions and the top level of /generate have an answer to.
+ROLLOUT_FIELDS: dict[str, tuple[Any, ...]] = {
+    "input_ids": (),
+    "prompt_logprobs": (),
+    "return_meta_info": (False,),
+    "return_prompt_token_ids": (False,),
+    "return_routed_experts": (False,),
+    "return_token_ids": (False,),
+    "token_ids_logprob": ([],),
 }
 _JSON_KINDS = ("json_schema", "structural_tag")
 
@@ -35,7 +44,7 @@ def base_request(
     fields: dict[str, Any], caller: Caller, asked: Format | None, reasoning: Reasoning
 ) -> Request:
     """A request for one answer, still without its prompt. `asked` is the dialect's own format."""
-    refuse_unsupported(fields, UNSUPPORTED | {"n": (1,)})
+    refuse_unsupported(fields, UNSUPPORTED | ROLLOUT_FIELDS | {"n": (1,)})
     body = convert(fields, GenerationBody)
     request = to_request(body, (), caller, to_options(body, None), reasoning)
     if asked and request.format:
@@ -75,6 +84,8 @@ def to_options(body: GenerationBody, logprobs: int | None) -> Options:
     n = 1 if body.n is None else body.n
     if body.best_of not in (None, n):
         raise ApiError("`best_of` other than `n` is not supported; remove it.", param="best_of")
+    if (allowed := body.allowed_token_ids) == []:
+        raise ApiError("`allowed_token_ids` needs at least one id.", param="allowed_token_ids")
     newer = body.max_completion_tokens
     return Options(
         n=n,
@@ -95,7 +106,17 @@ def to_options(body: GenerationBody, logprobs: int | None) -> Options:
         ignore_eos=bool(body.ignore_eos),
         skip_special_tokens=body.skip_special_tokens is not False,
         logprobs=logprobs,
+        allowed_ids=packed_ids("allowed_token_ids", sorted({*allowed})) if allowed else b"",
+        bad_words=tuple(body.bad_words or ()),
+        truncate_prompt=body.truncate_prompt_tokens,
     )
+
+
+def packed_ids(field: str, ids: Collection[int]) -> bytes:
+    """The core checks them against the model's vocabulary."""
+    if ids and not 0 <= min(ids) <= max(ids) < 2**31:
+        raise ApiError(f"`{field}` has a token id outside the vocabulary.", param=field)
+    return array("i", ids).tobytes()
 
 
 def json_field(value: Any, field: str) -> Any:

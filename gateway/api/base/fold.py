@@ -1,11 +1,14 @@
 """Folds a stream of events into whole answers, for a reply that is not streamed."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 
 from trunkline.gateway.events import (
     CallArguments,
     CallOpened,
     Ended,
+    Event,
     Logprobs,
     Text,
     Thought,
@@ -29,7 +32,9 @@ class Answer(Struct):
     prompt_logprobs: list[TokenLogprob] = []
 
 
-async def fold(generation: Generation) -> list[Answer]:
+async def fold(
+    generation: Generation, observe: Callable[[Event], None] | None = None
+) -> list[Answer]:
     """Wait for a generation's end and close it. Gives one answer for each choice, in order."""
     count = len(generation.request.prompts) * generation.request.options.n
     answers = [Answer(Ended(index, "abort")) for index in range(count)]
@@ -40,6 +45,8 @@ async def fold(generation: Generation) -> list[Answer]:
     with generation:
         async for events in generation.in_batches(whole=True):
             for event in events:
+                if observe:
+                    observe(event)
                 answer = answers[event.choice]
                 match event:
                     case Text():

@@ -51,7 +51,8 @@ async def serve(core: Core, exchange: Exchange) -> None:
         results = [encoded(part.result(choice)) for part in parts for choice in range(len(part))]
         return results if numbered else results[0]
 
-    await exchange.reply_built(build, large=any(body.return_logprob for body, _ in prompts))
+    large = any(r.options.logprobs is not None or r.options.reads_prompt for _, r in prompts)
+    await exchange.reply_built(build, large=large)
 
 
 async def _stream(exchange: Exchange, parts: list[Outputs], numbered: bool) -> None:

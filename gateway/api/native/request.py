@@ -5,20 +5,24 @@ from typing import Any
 from msgspec.structs import replace
 
 from trunkline.gateway.api.base.body import convert, refuse_unsupported
-from trunkline.gateway.api.base.fields import UNSUPPORTED, to_options, to_request
+from trunkline.gateway.api.base.fields import (
+    ROLLOUT_FIELDS,
+    UNSUPPORTED,
+    packed_ids,
+    to_options,
+    to_request,
+)
 from trunkline.gateway.api.base.media import url_of
-from trunkline.gateway.core import MAX_CHOICES
+from trunkline.gateway.checks import MAX_CHOICES
 from trunkline.gateway.errors import ApiError
 from trunkline.gateway.request import Caller, ImageSource, Reasoning, Request
 from trunkline.protocol.native import GenerateBody, NativeSampling
 from trunkline.protocol.openai import GenerationBody
 
-_UNSUPPORTED = UNSUPPORTED | {
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = UNSUPPORTED | {
     "audio_data": ([],),
     "bootstrap_host": (),
     "input_embeds": (),
-    "return_routed_experts": (False,),
-    "token_ids_logprob": ([],),
     "video_data": ([],),
 }
 
@@ -28,6 +32,9 @@ def read_prompts(
 ) -> tuple[list[tuple[GenerateBody, Request]], bool]:
     """Also tells whether they came as a batch."""
     refuse_unsupported(fields, _UNSUPPORTED)
+    for name in ("allowed_token_ids", "bad_words", "truncate_prompt_tokens"):
+        if fields.get(name) not in (None, []):
+            raise ApiError(f"`{name}` belongs in `sampling_params`.", param=name)
     text, ids = fields.get("text"), fields.get("input_ids")
     if (text is None) == (ids is None):
         raise ApiError("Send either `text` or `input_ids`.", param="text")
@@ -60,11 +67,17 @@ def _share(fields: dict[str, Any], index: int, count: int) -> dict[str, Any]:
         name: fields.get(name) for name in (*GenerateBody.__struct_fields__, "sampling_params")
     }
     for name, value in share.items():
-        if isinstance(value, list) and name != "stream" and (value or name != "image_data"):
+        if isinstance(value, list) and _is_by_prompt(name, value):
             if len(value) != count:
                 raise ApiError(f"`{name}` has {len(value)} values for {count} prompts.", param=name)
             share[name] = value[index]
     return share
+
+
+def _is_by_prompt(name: str, values: list[Any]) -> bool:
+    if name == "token_ids_logprob":
+        return bool(values) and not isinstance(values[0], int)
+    return name != "stream" and (bool(values) or name != "image_data")
 
 
 def _sampling(given: Any, caller: Caller) -> Request:
@@ -72,7 +85,7 @@ def _sampling(given: Any, caller: Caller) -> Request:
     params = {} if given is None else given
     own = convert(params, NativeSampling, "sampling_params")
     common = convert(params, GenerationBody, "sampling_params")
-    refuse_unsupported(params, UNSUPPORTED)
+    refuse_unsupported(params, UNSUPPORTED | ROLLOUT_FIELDS)
     options = to_options(common, None)
     if "max_new_tokens" in params or options.max_tokens is None:
         is_default = "max_new_tokens" not in params
@@ -87,11 +100,19 @@ def _sampling(given: Any, caller: Caller) -> Request:
 
 def _prompt(fields: dict[str, Any], base: Request, name: str) -> tuple[GenerateBody, Request]:
     body, options = convert(fields, GenerateBody), base.options
-    if body.return_logprob:
-        scores_prompt = body.logprob_start_len is not None and body.logprob_start_len >= 0
+    whole_prompt = body.prompt_logprobs is not None
+    if body.return_logprob or body.token_ids_logprob or whole_prompt:
+        start = body.logprob_start_len
         options = replace(
-            options, logprobs=body.top_logprobs_num or 0, prompt_logprobs=scores_prompt
+            options,
+            logprobs=body.top_logprobs_num or body.prompt_logprobs or 0,
+            prompt_logprobs=whole_prompt or (start is not None and start >= 0),
+            scored_ids=packed_ids("token_ids_logprob", body.token_ids_logprob or ()),
         )
+    if body.return_routed_experts:
+        options = replace(options, routes_from=body.routed_experts_start_len or 0)
+    if body.return_prompt_token_ids or body.return_token_ids:
+        options = replace(options, returns_ids=True)
     return body, replace(
         base,
         prompts=((body.input_ids or []) if body.text is None else body.text,),

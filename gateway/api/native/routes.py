@@ -9,7 +9,8 @@ from starlette.routing import Route
 from trunkline.gateway.api.base.body import convert
 from trunkline.gateway.api.base.exchange import Exchange, route
 from trunkline.gateway.api.native import generate, tokens
-from trunkline.gateway.core import MAX_NAME_CHARACTERS, Core
+from trunkline.gateway.checks import MAX_NAME_CHARACTERS
+from trunkline.gateway.core import Core
 from trunkline.gateway.errors import ApiError
 from trunkline.protocol.native import AbortBody
 from trunkline.shared.launch import GatewayLaunch

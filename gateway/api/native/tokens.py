@@ -6,7 +6,8 @@ from typing import Any
 from trunkline.gateway.api.base.body import convert
 from trunkline.gateway.api.base.exchange import Exchange
 from trunkline.gateway.api.openai import chat
-from trunkline.gateway.core import MAX_CHOICES, Core
+from trunkline.gateway.checks import MAX_CHOICES
+from trunkline.gateway.core import Core
 from trunkline.gateway.errors import ApiError
 from trunkline.gateway.request import Caller, Options, Request
 from trunkline.protocol.native import DetokenizeBody, TokenizeBody

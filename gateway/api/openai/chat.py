@@ -20,6 +20,7 @@ from trunkline.gateway.api.openai.envelope import (
     logprob_entry,
     new_id,
 )
+from trunkline.gateway.api.openai.extras import Extras, with_default_routes, with_extras
 from trunkline.gateway.core import Core
 from trunkline.gateway.errors import ApiError
 from trunkline.gateway.events import (
@@ -56,38 +57,49 @@ _TEXT = b'{"index":%d,"delta":{"content":%b},"finish_reason":null}'
 async def serve(core: Core, exchange: Exchange) -> None:
     body, request = await exchange.read(read_request)
     apply_settings(body, core.settings)
-    generation = await core.start(request)
+    generation = await core.start(with_default_routes(request, body, core))
+    extras = Extras.asked(body, generation, chat=True)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     envelope = Envelope(kind, core.model_of(generation), body, generation)
     if body.stream:
-        await exchange.stream(generation, _Stream(envelope, body, request.options.n))
-    else:
-        answers = await fold(generation)
-        await exchange.reply_built(
-            lambda: envelope.whole([_choice(answer, body) for answer in answers]),
-            large=bool(body.logprobs),
-        )
+        await exchange.stream(generation, _Stream(envelope, body, request.options.n, extras))
+        return
+    answers = await fold(generation, extras.add if extras else None)
+
+    def build() -> object:
+        whole = envelope.whole([_choice(answer, body) for answer in answers])
+        return extras.complete(whole) if extras else whole
+
+    await exchange.reply_built(build, large=bool(body.logprobs or extras))
 
 
 def read_request(fields: dict[str, Any], caller: Caller) -> tuple[ChatBody, Request]:
     refuse_unsupported(fields, _UNSUPPORTED)
+    if fields.get("input_ids") is not None and fields.get("messages") is None:
+        fields = fields | {"messages": []}
     body = convert(fields, ChatBody)
     check_range("max_tokens", body.max_tokens, 1)
     check_range("max_completion_tokens", body.max_completion_tokens, 1)
     if body.top_logprobs and not body.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
     options = to_options(body, (body.top_logprobs or 0) if body.logprobs else None)
-    images = ImageSources()
+    options, images = with_extras(options, body), ImageSources()
     prompts, reasoning = (to_conversation(body, images),), to_reasoning(body)
     request = to_request(body, prompts, caller, options, reasoning, new_id("chatcmpl"))
     if images:
+        if body.input_ids is not None:
+            raise ApiError("Images need `messages` alone, without `input_ids`.", param="input_ids")
         refuse_unsupported(fields, {"mm_processor_kwargs": ({},)})
         request = replace(request, images=tuple(images))
     return body, request
 
 
 class _Stream:
-    def __init__(self, envelope: Envelope, body: ChatBody, choices: int) -> None:
+    def __init__(
+        self, envelope: Envelope, body: ChatBody, choices: int, extras: Extras | None
+    ) -> None:
+        self._envelope = envelope
+        self._extras = extras
         self._frame = envelope.frame
         self._body = body
         self._choices = choices
@@ -101,12 +113,18 @@ class _Stream:
         return b"".join([self._frame(_ROLE % (index, content)) for index in range(self._choices)])
 
     def encode(self, events: list[Event]) -> bytes:
-        frames = []
+        frames, extras = [], self._extras
         for event in events:
-            if type(event) is Text and not self._logprobs:
+            if extras:
+                extras.add(event)
+            if type(event) is Text and not (self._logprobs or extras):
                 frames.append(self._frame(_TEXT % (event.choice, orjson.dumps(event.text))))
             elif isinstance(event, Logprobs):
-                self._logprobs.setdefault(event.choice, []).extend(event.tokens)
+                if self._body.logprobs and not event.of_prompt:
+                    self._logprobs.setdefault(event.choice, []).extend(event.tokens)
+            elif extras:
+                own, beside = extras.take(event.choice, ended=isinstance(event, Ended))
+                frames.append(self._envelope.frame_with(self._chunk(event) | own, beside))
             else:
                 frames.append(self._frame(orjson.dumps(self._chunk(event))))
         return b"".join(frames)

@@ -52,6 +52,7 @@ def to_conversation(body: ChatBody, images: ImageSources) -> Conversation:
         kwargs,
         continue_final_message=bool(body.continue_final_message),
         add_generation_prompt=body.add_generation_prompt is not False,
+        input_ids=body.input_ids,
     )
 
 

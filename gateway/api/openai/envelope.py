@@ -40,6 +40,11 @@ class Envelope:
     def frame(self, choice: bytes) -> bytes:
         return self._head + choice + (self._usage_tail() if self._usage_always else self._tail)
 
+    def frame_with(self, choice: dict[str, Any], beside: dict[str, Any]) -> bytes:
+        """`beside` has more fields for the frame itself."""
+        data = self.frame(orjson.dumps(choice))
+        return b"%b,%b\n\n" % (data[:-3], orjson.dumps(beside)[1:]) if beside else data
+
     def closing(self) -> bytes:
         return self._head + self._usage_tail() + DONE if self._usage_last else DONE
 

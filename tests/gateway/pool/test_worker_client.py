@@ -40,7 +40,7 @@ class Script:
 
     async def welcome(self, info=INFO, shares=True):
         [hello] = await self.batch_of(Hello)
-        self.say(0, Welcome("id", info, Load(), shares))
+        self.say(0, Welcome("id", info, Load(), shares, rollouts=True))
         return hello
 
     def say(self, sequence, message):

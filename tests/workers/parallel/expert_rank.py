@@ -21,7 +21,10 @@ def main(group, folder, *ep_sizes):
     seen = {"exchange": exchange_tokens(group)}
     for checkpoint in sorted(folder.glob("models/*")):
         for ep_size in ep_sizes:
-            model = load(checkpoint, group, tp_size=group.size, ep_size=ep_size)
+            sizes = dict(tp_size=group.size, ep_size=ep_size)
+            model = load(checkpoint, group, enable_return_routed_experts=True, **sizes)
+            model.routes.reserve(256, torch.device("cpu"))
             tokens = sequences(model.vocab_size, BRIEF)
             seen[checkpoint.name, ep_size] = scheduled_logits(model, tokens)
+            seen[checkpoint.name, ep_size, "routes"] = model.routes.ids
     return seen

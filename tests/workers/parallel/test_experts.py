@@ -54,6 +54,12 @@ def test_two_ranks_have_the_logits_of_transformers(folder, pair, name, ep_size):
     assert_all_match(folder, pair, name, ep_size)
 
 
+@pytest.mark.parametrize("name", PAIR)
+def test_the_first_rank_has_every_tokens_routes_however_experts_are_divided(pair, name):
+    by_features, by_experts = (pair[0][name, ep_size, "routes"] for ep_size in (1, 2))
+    assert by_features.any() and torch.equal(by_features, by_experts)
+
+
 def test_each_choice_arrives_at_one_rank_and_padding_at_none(pair):
     nowhere = [-1, -1, -1]
     expected_ids = [

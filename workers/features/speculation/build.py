@@ -63,7 +63,9 @@ def fit_draft(draft: LanguageModel, model: LanguageModel) -> DraftModel:
 
 
 def draft_settings(served: ModelSettings) -> ModelSettings:
-    return replace(served, context_length=None, quantization=None)
+    return replace(
+        served, context_length=None, quantization=None, enable_return_routed_experts=False
+    )
 
 
 def build_speculator(
