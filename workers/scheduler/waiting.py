@@ -81,7 +81,7 @@ class WaitingQueue:
         """Each tenant's that are not ready, in order, and the tenants in that of their turns."""
         tenants = sorted((each for each in self._tenants.values() if each.requests), key=_turn)
         queues = (tenant.requests for tenant in tenants)
-        return [queue[bisect.bisect(queue, (True,), key=_rank) :] for queue in queues]
+        return [queue[bisect.bisect(queue, False, key=lambda r: not r.ready) :] for queue in queues]
 
     def heads(self) -> list[Request]:
         """Each tenant's next request, in the order of their turns."""
