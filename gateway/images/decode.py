@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from io import BytesIO
 from itertools import islice
 from typing import NamedTuple
-from urllib.parse import unquote_to_bytes
 
 from PIL import ExifTags, Image, ImageChops
 from PIL.GifImagePlugin import GifImageFile
@@ -18,6 +17,7 @@ from PIL.WebPImagePlugin import WebPImageFile
 
 MAX_SIDE = 65535  # resizing takes memory for each row and column, however thin the image is
 MAX_SCANS = 256  # of a progressive JPEG. Encoders write about ten, and each may cover every pixel
+MAX_READS = 2**17  # Pillow walks a PNG's chunks and a JPEG's padding in Python, a read at a time
 
 # No other of Pillow's decoders ever sees a client's bytes.
 _FORMATS: dict[bytes, type[ImageFile]] = {
@@ -46,8 +46,8 @@ _TURNS = {  # by EXIF orientation; from 5 on, height and width change places
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_DATA_HEAD = re.compile(rb"(?i)(?:\s*data:[^,]{0,256},)+")  # some clients add it a second time
-_BARE_BASE64 = re.compile(rb"\s*(?:iVBOR|/9j/|_9j_|UklGR|R0lGO)")  # how the four formats begin
+_DATA_HEAD = re.compile(rb"(?i)(?:data:[^,]{0,256},){1,2}")  # some clients add it a second time
+_BARE_BASE64 = b"iVBOR", b"/9j/", b"_9j_", b"UklGR", b"R0lGO"  # how the four formats begin
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -61,12 +61,22 @@ class Header(NamedTuple):
     orientation: int
 
 
+class _File(BytesIO):
+    reads = 0
+
+    def read(self, size: int | None = -1) -> bytes:
+        self.reads += 1
+        if self.reads > MAX_READS:
+            raise OSError("it has too many chunks, or too much padding")
+        return super().read(size)
+
+
 def read_data(url: str) -> bytes:
     """The file in a data URL, or in bare base64. The declared type is often wrong, and ignored."""
-    text = url.encode(errors="replace")
+    text = url.encode(errors="replace").lstrip()
     if head := _DATA_HEAD.match(text):
         text = text[head.end() :]
-    elif not _BARE_BASE64.match(text):
+    elif not text.startswith(_BARE_BASE64):
         raise BadImage(
             "is neither an http(s) URL nor a data URL such as data:image/png;base64,... The "
             "server reads no local files"
@@ -74,9 +84,7 @@ def read_data(url: str) -> bytes:
     if text.startswith((b"b'", b'b"')):
         raise BadImage("holds Python's b'...' in place of base64; call .decode() on it")
     if b"%" in text:
-        text = unquote_to_bytes(text)
-    if head and b"base64" not in head[0].lower() and not _BARE_BASE64.match(text):
-        return text
+        raise BadImage("is percent-encoded; send plain base64")
     try:
         return binascii.a2b_base64(text.translate(_URL_SAFE) + b"==")  # skips line breaks
     except binascii.Error:
@@ -124,7 +132,7 @@ def _opened(file: bytes) -> Iterator[ImageFile]:
         what = next(names, "of an unknown format") if file else "empty"
         raise BadImage(f"is {what}; send PNG, JPEG, WebP or GIF")
     try:
-        yield kind(BytesIO(file))
+        yield kind(_File(file))
     except Exception as error:  # Pillow raises many kinds for a damaged file
         cause = str(error)[:200].rstrip(".")
         raise BadImage(f"is a damaged or cut-off {kind.format} file: {cause}") from None

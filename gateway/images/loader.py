@@ -21,7 +21,7 @@ from trunkline.shared.fair_threads import FairThreads
 from trunkline.shared.settings.media import MediaSettings
 
 _LARGE_PIXELS = 2**24  # decoding takes up to 16 bytes for each, so few such run at once
-_REMOTE = re.compile(r"\s*https?:", re.I)
+_REMOTE = re.compile(r"\s{0,64}https?:", re.I)
 
 
 @dataclass(slots=True)

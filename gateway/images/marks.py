@@ -12,8 +12,6 @@ from trunkline.gateway.request import ImageSource
 _SECRET = str(10**31 + secrets.randbelow(10**31))
 HIDDEN = "9" + _SECRET[:0:-1]  # for a placeholder that a client's text spells, while it is rendered
 MARK = re.compile(rf"{_SECRET}(\d{{7}})")
-# Line breaks join a message's parts, and belong only between two texts.
-MARKED_PART = re.compile(rf"\n?({_SECRET}\d{{7}})\n?")
 
 
 def mark(index: int) -> str:
@@ -22,6 +20,19 @@ def mark(index: int) -> str:
 
 def has_mark(text: str) -> bool:
     return _SECRET in text
+
+
+def split_at_marks(text: str) -> tuple[str, list[tuple[str, str]]]:
+    """The text before the first mark, and each mark with the text after it.
+
+    Line breaks join a message's parts, and belong only between two texts.
+    """
+    pieces = MARK.split(text)
+    for k in range(1, len(pieces), 2):
+        pieces[k - 1] = pieces[k - 1].removesuffix("\n")
+        pieces[k + 1] = pieces[k + 1].removeprefix("\n")
+    marks = (_SECRET + index for index in pieces[1::2])
+    return pieces[0], list(zip(marks, pieces[2::2], strict=True))
 
 
 def without_marks(text: str) -> str:

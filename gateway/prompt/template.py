@@ -11,7 +11,7 @@ from jinja2.runtime import Context
 from msgspec.structs import replace
 
 from trunkline.gateway.errors import ApiError
-from trunkline.gateway.images.marks import HIDDEN, MARKED_PART, has_mark, without_marks
+from trunkline.gateway.images.marks import HIDDEN, has_mark, split_at_marks, without_marks
 from trunkline.gateway.images.processors.base import Processor
 from trunkline.gateway.prompt.arguments import whole_object
 from trunkline.gateway.prompt.probes import (
@@ -142,8 +142,7 @@ def _divide(
     for message in messages:
         if (content := message["content"]) is None:
             continue
-        first, *rest = MARKED_PART.split(content) if processor else [content]
-        images = list(zip(rest[::2], rest[1::2], strict=True))  # each with the text after it
+        first, images = split_at_marks(content)
         if images and message["role"] in notation.image_roles:
             parts = [{"type": "text", "text": first}]
             for mark, text in images:

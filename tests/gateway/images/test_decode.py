@@ -4,7 +4,6 @@ import base64
 import random
 import struct
 import zlib
-from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -103,8 +102,6 @@ def test_every_spelling_of_data_gives_the_file():
         f"data:;base64,{text.rstrip('=')}",
         f"data:;base64,{base64.urlsafe_b64encode(file).decode()}",
         f"data:;base64,{base64.encodebytes(file).decode()}".replace("\n", "\r\n"),
-        f"data:;base64,{quote(text, safe='')}",
-        f"data:image/png,{quote(file)}",
         text,
     ):
         assert read_data(url) == file, url[:60]
@@ -118,7 +115,8 @@ def test_every_spelling_of_data_gives_the_file():
         ("data:image/png;base64,b'iVBOR'", "decode"),
         ("data:image/png;base64,iVBOR", "cut off"),
         ("data:,", "is empty"),
-        ("data:image/svg+xml,%3Csvg/%3E", "is SVG"),
+        ("data:image/png;base64,iVBOR%2Bw%3D", "percent-encoded"),
+        (b"<?xml version='1.0'?>\n<svg/>", "is SVG"),
         (b"\0\0\0\x18ftypheic", "is HEIC"),
         (b"\0\0\0\x18ftypmp42", "is video"),
         (b"<!DOCTYPE html>", "is HTML"),
@@ -129,6 +127,8 @@ def test_every_spelling_of_data_gives_the_file():
         (png(60000, 60000, 8, 6, []), "60,000 x 60,000 pixels, and --max-image-pixels"),
         (png(1, 900000, 8, 6, []), "a side may have"),
         (saved(BLOCKS, "JPEG") + b"\xff\xda\x00\x08" * 300, "scans"),
+        (saved(BLOCKS, "JPEG")[:20] + bytes(2**18), "too much padding"),
+        (saved(BLOCKS)[:-12] + b"\0\0\0\0abCd\0\0\0\0" * 2**16, "too many chunks"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "file",
 )
