@@ -67,12 +67,18 @@ def _templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
         paths["default"] = default
     if paths:
         return {name: path.read_text("utf-8-sig") for name, path in paths.items()}
-    inline = config.get("chat_template") or _read_json(folder / "chat_template.json").get(
-        "chat_template", []
-    )
-    if isinstance(inline, str):
-        return {"default": inline}
-    return {entry["name"]: entry["template"] for entry in inline}
+    tokenizers, processors = _inline(config), _inline(_read_json(folder / "chat_template.json"))
+    if processors and "default" in tokenizers:
+        # As in vLLM: Qwen2.5-VL's processor has the one for images, its tokenizer that for tools.
+        tokenizers.setdefault("tool_use", tokenizers["default"])
+    return tokenizers | processors
+
+
+def _inline(config: dict[str, Any]) -> dict[str, str]:
+    given = config.get("chat_template") or []
+    if isinstance(given, str):
+        return {"default": given}
+    return {entry["name"]: entry["template"] for entry in given}
 
 
 def _override(value: str) -> dict[str, str]:

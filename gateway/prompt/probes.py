@@ -121,7 +121,8 @@ def learn_notation(
         }
         history = histories.get(role, (replace(_SYSTEM, role=role, content=shown), _USER))
         trial = replace(notation, developer=True, image_roles=frozenset({role}))
-        return bool(re.search(f"(?s)probe0x.*{image_mark(0)}.*probe1x", text(trial, *history)))
+        written = text(trial, *history)  # in any order: Gemma 4 puts a result's images after it
+        return all(piece in written for piece in ("probe0x", image_mark(0), "probe1x"))
 
     said = Message("user", "probe0x")
     parts = "probe0x" not in text(Notation(), said)

@@ -7,6 +7,7 @@ import pytest
 
 from tests.harness.pictures import image_part, picture
 from trunkline.gateway.errors import ApiError
+from trunkline.gateway.prompt.files import read_model_files
 
 ONE, TWO = image_part(picture(32, 32)), image_part(picture(32, 40))  # of 16 and 20 tokens
 PAD = "<|image_pad|>"
@@ -116,3 +117,29 @@ def test_questions_about_one_picture_share_a_route_and_a_boundary(gateway):
     plain = ask([system, said("user", "Who?")]).prompt
     assert first.prompt.system_tokens == plain.system_tokens > 0
     assert first.prompt.boundaries[0] == plain.boundaries[0]
+
+
+def test_a_template_may_write_a_messages_images_after_its_text(gateway):
+    """As Gemma 4's does for a tool's result."""
+    apart = """\
+{% for message in messages %}{{ message.role }}:"
+{%- for part in message.content if part.type == 'text' %}{{ part.text }}{% endfor %}"
+{%- for part in message.content if part.type == 'image' %}IMAGE{% endfor %}{% endfor %}"""
+    got = gateway(template=apart).ask([said("user", "a", ONE, "b", TWO)])
+    assert shown(got) == 'user:"ab"[16][20]'
+
+
+def test_a_templates_error_shows_no_mark(gateway):
+    picky = "{% if messages | length > 8 %}{{ raise_exception(messages[0].content) }}{% endif %}"
+    turns = [said("user", PAD, ONE), *[said("assistant", "a"), said("user", "b")] * 4]
+    with pytest.raises(ApiError, match=r"messages: \D*\[image\]\D*$"):
+        gateway(template=picky + TEXT_ONLY).ask(turns)
+
+
+def test_the_processors_template_comes_before_the_tokenizers_except_for_tools(gateway):
+    folder = gateway().folder
+    (folder / "chat_template.jinja").unlink()
+    for name in "chat_template", "tokenizer_config":
+        (folder / f"{name}.json").write_text(json.dumps({"chat_template": name}))
+    expected = {"default": "chat_template", "tool_use": "tokenizer_config"}
+    assert read_model_files(folder).templates == expected
