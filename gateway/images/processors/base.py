@@ -1,6 +1,6 @@
 """What a family's image processor does. Its fields are those of the checkpoint's configs."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 from PIL import Image
@@ -31,6 +31,11 @@ class Processor(Struct, frozen=True, kw_only=True):
     adjustable: ClassVar[tuple[str, ...]] = ()  # fields that may change under the same tower
 
     resample: Image.Resampling = Image.Resampling.BICUBIC
+
+    @classmethod
+    def completed(cls, fields: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
+        """The fields of the processor's configs, with those that follow from config.json."""
+        return fields
 
     def layout(self, height: int, width: int) -> Layout:
         raise NotImplementedError

@@ -38,15 +38,16 @@ def read_processor(
 ) -> Processor | None:
     """None for a model without a vision tower."""
     model = _read(folder / "config.json")
-    if not model.get("vision_config"):
+    if not (tower := model.get("vision_config")) or not isinstance(tower, dict):
         return None
     if (family := PROCESSORS.get(name := str(model.get("model_type")))) is None:
         raise UnknownProcessor(f"images are not supported for models of type {name}")
     outer = _read(folder / "processor_config.json")
     inner = outer.get("image_processor") or _read(folder / "preprocessor_config.json")
-    if not inner or not isinstance(inner, dict):
+    given = inner | outer if inner and isinstance(inner, dict) else {}
+    fields = {k: value for k, value in family.completed(given, model).items() if value is not None}
+    if not fields:
         raise UnknownProcessor("the checkpoint has no preprocessor_config.json")
-    fields = {key: value for key, value in (inner | outer).items() if value is not None}
     for key, assumed in _ASSUMED.items():
         if fields.get(key, assumed) != assumed:
             raise UnknownProcessor(f"its image processor's `{key}` is {json.dumps(fields[key])}")

@@ -11,6 +11,7 @@ import pytest
 
 from tests.harness.pictures import PROCESSORS, image_part, picture
 from trunkline.doctor.text import check_text
+from trunkline.gateway.images.processors.registry import read_processor
 from trunkline.gateway.images.vision import Vision
 from trunkline.shared.child import StartupError
 from trunkline.shared.settings import Settings
@@ -161,6 +162,41 @@ def test_newer_checkpoints_keep_both_configs_in_one_file(gateway):
     outer = PROCESSORS["mistral3"]["processor"] | {"image_processor": json.loads(inner)}
     (old.folder / "processor_config.json").write_text(json.dumps(outer))
     assert Vision(MediaSettings(), old.folder, old.tokenizer).processor == old.vision.processor
+
+
+QWEN_2_5 = {"min_pixels": 3136, "max_pixels": 12845056, "patch_size": 14, "merge_size": 2}
+QWEN_3 = {"size": {"longest_edge": 2**24, "shortest_edge": 2**16}, "patch_size": 16}
+GEMMA_3 = {"size": {"height": 896, "width": 896}, "do_center_crop": None, "do_pan_and_scan": None}
+GEMMA_4 = {"image_seq_length": 280, "max_soft_tokens": 280, "patch_size": 16, "resample": 3}
+PIXTRAL = {"patch_size": {"height": 14, "width": 14}, "size": {"longest_edge": 1540}}
+IDEFICS_3 = {"size": {"longest_edge": 1456}, "max_image_size": {"longest_edge": 364}}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "inner", "outer", "shape", "tokens"),
+    [
+        ("qwen2_5_vl", QWEN_2_5, None, (1, 1092, 1932), 39 * 69),
+        ("qwen2_5_vl", QWEN_2_5 | {"size": {"max_pixels": 1}}, None, (1, 1092, 1932), 39 * 69),
+        ("qwen3_5", QWEN_3 | {"max_pixels": None}, None, (1, 1088, 1920), 34 * 60),
+        ("gemma3", GEMMA_3, {"image_seq_length": 256}, (1, 896, 896), 256),
+        ("gemma4", None, {"image_processor": GEMMA_4}, (1, 576, 1056), 12 * 22),
+        ("mistral3", PIXTRAL, {"patch_size": 14, "spatial_merge_size": 2}, (1, 868, 1540), 31 * 55),
+        ("mistral3", PIXTRAL, None, (1, 868, 1540), 31 * 55),
+        ("mistral3", None, None, (1, 868, 1540), 31 * 55),
+        ("idefics3", IDEFICS_3, {"image_seq_len": 169}, (13, 364, 364), 13 * 169),
+    ],
+)
+def test_configs_as_they_are_published(gateway, model_type, inner, outer, shape, tokens):
+    small = gateway(model_type)
+    model = {"model_type": model_type, "vision_config": {"patch_size": 14, "image_size": 1540}}
+    files = {"config": model, "preprocessor_config": inner, "processor_config": outer}
+    for name, fields in files.items():
+        (path := small.folder / f"{name}.json").unlink()
+        if fields:
+            path.write_text(json.dumps(fields))
+    processor = read_processor(small.folder, small.tokenizer, {})
+    layout = processor.layout(1080, 1920)
+    assert (layout.shape, layout.text.count(processor.image_token)) == (shape, tokens)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from tests.harness.cache import Attention, cache_for
 from tests.harness.engine import job
@@ -161,6 +162,14 @@ def test_a_nested_processor_config_comes_first(checkpoints, copied):
     (folder / "preprocessor_config.json").write_text(json.dumps(stored | {"image_mean": 0}))
     expected = encode(load(checkpoints("qwen3_5")).tower, "qwen3_5")
     assert torch.equal(encode(load(folder).tower, "qwen3_5"), expected)
+
+
+def test_mistral_needs_no_processor_config(copied):
+    path = (folder := copied("mistral3")) / "preprocessor_config.json"
+    path.write_text(json.dumps({"image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD}))
+    expected = encode(load(folder).tower, "mistral3")
+    path.unlink()
+    assert torch.equal(encode(load(folder).tower, "mistral3"), expected)
 
 
 def test_fp8_and_other_ranks_leave_it_whole(checkpoints):

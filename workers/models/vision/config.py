@@ -32,6 +32,7 @@ class Vision(Struct, kw_only=True):
     """A subclass gives its own fields, with transformers' defaults."""
 
     normalization: ClassVar[type[Normalization]] = Normalization
+    needs_processor_config: ClassVar[bool] = True
 
     def build(self, make: TowerFactory, text: Family) -> Tower:
         """Raises ValueError, or StartupError for a tensor that is not as the config says."""

@@ -70,7 +70,8 @@ class DeclaredTower:
         if self.text is None:
             raise ValueError("--model-impl transformers runs no vision tower.")
         nested = self._read("processor_config.json").get("image_processor")  # since transformers 5
-        if not (processor := nested or self._read("preprocessor_config.json")):
+        processor = nested or self._read("preprocessor_config.json")
+        if not processor and kind.needs_processor_config:
             raise ValueError("The checkpoint has no preprocessor_config.json.")
         try:
             fields = _given(msgspec.convert(processor, dict[str, Any]))

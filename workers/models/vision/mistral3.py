@@ -66,6 +66,7 @@ class _Pixtral(Rotary, kw_only=True):
 
 class Mistral3Vision(Vision, kw_only=True):
     normalization: ClassVar[type[Normalization]] = ClipNormalization
+    needs_processor_config: ClassVar[bool] = False  # Mistral Small 3.2 has none
 
     vision_config: _Pixtral
     image_token_id: Count = 10
