@@ -68,7 +68,9 @@ class RequestImages:
         """A job's images and their pixels by digest, from each one's index, start and end."""
         pictures = self._pictures
         firsts = {pictures[index].key: index for index in sorted(pictures, reverse=True)}
-        self._hold(size := sum(3 * math.prod(pictures[k].layout.shape) for k in firsts.values()))
+        size = sum(3 * math.prod(pictures[k].layout.shape) for k in firsts.values())
+        # The request keeps its data URLs, and in the background no body's budget counts them.
+        self._hold(size := size + sum(len(source.url) for source in self._sources))
         digests: dict[bytes, bytes] = {}  # by key
         pixels: dict[bytes, bytes] = {}
 

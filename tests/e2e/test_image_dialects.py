@@ -1,6 +1,8 @@
 """Each API's images, from its SDK through a real gateway to the job that a worker gets."""
 
 import base64
+import os
+import signal
 import socket
 from array import array
 
@@ -174,9 +176,15 @@ def test_a_deadline_ends_the_wait_for_a_host(http):
 
 
 def test_an_ended_request_gives_its_memory_back(http):
-    """Each takes 0.75 MiB of the key's 32."""
-    for url, status in [(URL, 200), (BROKEN, 400)] * 45:
-        assert http.post(CHAT, json={"messages": chat(url), "max_tokens": 1}).status_code == status
+    """However it ends. Each takes 3 MiB of the key's 40."""
+    urls = [data_url(picture(4, 4, seed)) for seed in range(4)]
+    short, endless = {"max_tokens": 1}, {"messages": chat(*urls), "ignore_eos": True}
+    for _ in range(14):
+        assert http.post(CHAT, json=endless | short).status_code == 200
+        assert http.post(CHAT, json={"messages": chat(*urls[1:], BROKEN)}).status_code == 400
+        assert http.post(CHAT, json=endless | {"timeout": 0.01}).status_code == 408
+        with http.stream("POST", CHAT, json=endless | {"stream": True}) as left_unread:
+            assert left_unread.status_code == 200
 
 
 def test_a_body_may_be_larger_than_for_text(sent):
@@ -194,3 +202,26 @@ def test_the_benchmark_asks_twice_about_each_new_picture_and_measures_the_second
     digests = [job.images[0].digest for job in jobs]
     assert digests[::2] == digests[1::2] and len(set(digests)) == 3
     assert len({job.tokens for job in jobs}) == 6
+
+
+def test_another_gateway_carries_on_with_the_same_images(seeing, sent):
+    """Each process has marks of its own, so the store must hold none."""
+    client, jobs = seeing.server.client, seeing.worker.jobs
+    first = client.responses.create(model="default", input=responses(URL), max_output_tokens=1)
+    asked = {"input": responses(data_url(picture(9, 9))), "previous_response_id": first.id}
+    endless = {"model": "default", "background": True, "extra_body": {"ignore_eos": True}}
+    name = client.responses.create(**asked, **endless).id
+    (ids, images), count = sent(), len(jobs())
+    batch = start(client, [line("a", CHAT, messages=chat(URL), ignore_eos=True)], CHAT)
+    [of_batch] = wait_until(lambda: jobs()[count:], "the batch's line")
+    wait_until(lambda: client.responses.retrieve(name).output_text, "some text")
+
+    os.kill(*seeing.server.pids("gateway"), signal.SIGKILL)
+    wait_until(lambda: len(jobs()) == count + 3, "both to be taken over")
+    resumed, again = sorted(jobs()[-2:], key=lambda job: job.batch)
+    assert (again.tokens, again.images) == (of_batch.tokens, of_batch.images)
+    assert array("i", resumed.tokens)[: len(ids)].tolist() == ids and resumed.images == images
+    assert len(resumed.tokens) > 4 * len(ids) and len(images) == 2
+    client.batches.cancel(batch.id)
+    assert client.responses.cancel(name).status == "cancelled"
+    assert sent("/v1/responses", **asked) == (ids, images)

@@ -115,9 +115,9 @@ def seeing_gateway():
     model, keys = resolve(SMOLVLM, None, weights=False), ("key-a", "key-b")
     flags = ["--mm-processor-kwargs", '{"size": {"longest_edge": 512}}', "--api-key", *keys]
     flags += ["--limit-mm-per-prompt.image", 4, "--allowed-media-domains", "127.0.0.1"]
-    flags += ["--max-image-memory-mb", 64]
+    flags += ["--max-image-memory-mb", 80, "--background-lease-seconds", 2]
     with tempfile.TemporaryDirectory() as folder:
-        traits = dict(tokenizer=tokenizer_fingerprint(model), images=True, step_seconds=0)
+        traits = dict(tokenizer=tokenizer_fingerprint(model), images=True)
         worker = ToyProcess(Toy(f"ipc://{folder}/worker", journal=f"{folder}/jobs", **traits))
         try:
             with Server(model, *flags, "--worker-urls", worker.url, command="gateway") as server:

@@ -89,6 +89,16 @@ def test_a_key_that_fills_its_memory_leaves_room_for_another(gateway):
         ask([image_part(saved(picture(1, 1)) + bytes(9 << 20))], tenant="b")
 
 
+def test_a_request_counts_for_the_data_that_it_keeps(gateway):
+    """One in the background has outlived its body's share of memory."""
+    ask = gateway(max_image_memory_mb=16).ask
+    padded = image_part(saved(picture(1, 1)) + bytes(2 << 20))
+    ask([padded])
+    ask([padded])
+    with pytest.raises(ApiError, match="share of --max-image-memory-mb"):
+        ask([padded])
+
+
 def test_one_keys_decoding_holds_up_neither_another_key_nor_its_own_hits(gateway, monkeypatch):
     ask, real = gateway().ask, loader.decode
     small, stuck, release = [image_part(picture(8, 8))], threading.Semaphore(0), threading.Event()

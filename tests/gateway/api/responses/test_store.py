@@ -16,7 +16,7 @@ from trunkline.gateway.errors import ApiError
 from trunkline.gateway.images.marks import ImageSources
 from trunkline.gateway.request import Message, PastCall
 from trunkline.gateway.store.records import Kind, open_records
-from trunkline.protocol.responses import Item
+from trunkline.protocol.responses import Item, Part
 from trunkline.shared.settings.store import StoreSettings
 
 ID = "resp_0123456789abcdef0123456789abcdef"
@@ -71,4 +71,8 @@ def test_an_older_gateway_reads_what_it_understands_and_refuses_the_rest(tmp_pat
     assert asyncio.run(read(plain)) == [plain]
     for newer in Item("function_call", name="f", namespace="n"), Item("custom_tool_call"):
         with pytest.raises(ApiError, match="version 2"):
+            asyncio.run(read(plain, newer))
+    image = [Part("input_image", image_url="data:,")]  # which it would take for empty text
+    for newer in Item("message", content=image), Item("function_call_output", output=image):
+        with pytest.raises(ApiError, match="version 3"):
             asyncio.run(read(plain, newer))
