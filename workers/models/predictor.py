@@ -49,7 +49,7 @@ class Predictor:
     rest: Sequence[Layer]
     logits: Transform  # of the model's whole vocabulary
     final_norm: Transform = unchanged
-    hidden_layers: tuple[int, ...] = ()  # whose inputs it reads. None: the last hidden state
+    hidden_layers: tuple[int, ...] = ()  # whose inputs it reads, or else the last hidden state
     read: Transform = unchanged  # from those to its states
 
     @property

@@ -1,5 +1,7 @@
 """Drafts from the request's own text: what followed its last few tokens when they last occurred."""
 
+from collections.abc import Callable
+
 import numpy as np
 from torch import Tensor
 
@@ -45,7 +47,7 @@ class NgramDrafter:
         upload_into(self._cells, self._drafts.ravel())
         return self._drafts
 
-    def observe(self, step: Step, state: Rows, wanted: bool) -> None:
+    def observe(self, step: Step, state: Rows, wanted: Callable[[], bool]) -> None:
         pass
 
 

@@ -7,6 +7,7 @@ Its KV lies in the model's pages, whose hashes do not cover that next token. So 
 a prefix hit may hold the KV of another continuation. That can cost a draft, and nothing else.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -122,12 +123,12 @@ class PredictionDrafter:
         assert self._passes is not None
         return self._passes.read()
 
-    def observe(self, step: Step, state: Rows, wanted: bool) -> None:
+    def observe(self, step: Step, state: Rows, wanted: Callable[[], bool]) -> None:
         plan, depths = step.plan, 0 if step.depths is None else step.depths
         following = state.tokens[plan.rows.repeat(plan.counts), plan.positions + 1]
         following[plan.sample_tokens] = ~(plan.sample_rows + depths * self._rows)
-        if wanted != self._switch.on and wanted in self._switch.positions:
-            self._turn(wanted)
+        if len(self._switch.positions) > 1 and (on := wanted()) != self._switch.on:
+            self._turn(on)
         self._runner.forward(replace(plan, tokens=following))
         self._offset[plan.rows] = plan.counts.cumsum() - plan.counts - plan.starts
         self._ready[:] = False

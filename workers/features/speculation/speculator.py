@@ -5,6 +5,7 @@ sampled as it would be without speculation, and a draft holds if it is the token
 The answer is thus the very same, greedy or not, whatever the drafter does.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -33,8 +34,8 @@ class Drafter(Protocol):
     def read(self) -> Ints:
         """[depths, rows] those drafts, which are now in their cells too. The pass is running."""
 
-    def observe(self, step: Step, state: Rows, wanted: bool) -> None:
-        """After every step's sampling has been launched. `wanted`: the next may have drafts."""
+    def observe(self, step: Step, state: Rows, wanted: Callable[[], bool]) -> None:
+        """After every step's sampling has been launched. `wanted()`: the next may have drafts."""
 
 
 class _Verdict(NamedTuple):
@@ -67,13 +68,13 @@ class Speculator(Feature):
 
     def observe(self, step: Step, state: Rows) -> None:
         if step.depths is not None:  # first, since the device will not run ahead of this step
-            self._drafter.observe(step, state, True)
+            self._drafter.observe(step, state, lambda: True)
         self._tally()
         for request in step.admitted:
             self._lengths.reset(request.row)
         self._lengths.update(step.plan.rows)
         if step.depths is None:
-            self._drafter.observe(step, state, self._would_draft(step.plan.sample_rows))
+            self._drafter.observe(step, state, lambda: self._would_draft(step.plan.sample_rows))
 
     def drafts(self, step: Step, state: Rows) -> Ints | None:
         """For each sample, the draft of its token, if the answer could go on from that draft."""

@@ -5,6 +5,7 @@ reads a page until it is full. So while a row has no drafts, the model computes 
 a time, and reads its KV once for all those tokens.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -97,7 +98,7 @@ class StandaloneDrafter:
         assert self._passes is not None
         return self._passes.read()
 
-    def observe(self, step: Step, state: Rows, wanted: bool) -> None:
+    def observe(self, step: Step, state: Rows, wanted: Callable[[], bool]) -> None:
         """Each last draft's KV, in case it holds. The host would leave the device idle by now."""
         passes, self._passes = self._passes, None
         if passes:

@@ -13,6 +13,7 @@ from tests.harness.adapters import WIDE, Tuned, job_for
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.engine import Answer, apply_output, generate, job, open_engine
 from tests.harness.engine_cases import Reference
+from tests.harness.heads import exact_head
 from tests.harness.server import free_port
 from tests.harness.tap import Tap
 from tests.harness.tokenizer import write_byte_tokenizer
@@ -205,6 +206,20 @@ def test_adapters_a_draft_model_and_a_host_tier_go_with_it(start, folder, tmp_pa
         assert counts(decode) == (20 * number, 0, 0)
         if reference is base:
             assert decode.load().accepted_drafts == decode.load().drafted_tokens > 0
+
+
+def test_a_heads_keys_and_values_travel_too(start, tmp_path):
+    """This head is never wrong, unless it meets the NaNs that fill all other pages."""
+    model, settings = exact_head(tmp_path, "EAGLE")
+    prefill, decode = (start(role, model, **settings) for role in ("prefill", "decode"))
+    for run in (*prefill.cache.runs, *decode.cache.runs):
+        run.fill_(0xFF)
+    prompt = [token % 128 for token in text(320)]  # the first draft sees the last page
+    run = Run(decode, prefilled(prefill, [job(prompt, 20)]), prefill)
+    assert len(run.end()[0]) == 20
+    Reference(model, 1e-3).assert_greedy(prompt, run.answers[0])
+    assert counts(decode)[0] > 0 and decode.load().computed_tokens < 40
+    assert decode.load().accepted_drafts == decode.load().drafted_tokens > 0
 
 
 @pytest.mark.parametrize(("family", "pages"), [("gpt_oss", 20 + 2), ("mistral", 2)])
