@@ -46,8 +46,8 @@ class Flag:
             raise UsageError(f"{source} takes one value, not {len(texts)}")
         if self.shape is Shape.OBJECT:
             text = _nested(path, texts[0]) if path else texts[0]
-            if self.name in foreign.PAIRS and _PAIRS.fullmatch(text):
-                text = json.dumps({name: int(count) for name, count in _PAIR.findall(text)})
+            if self.name in foreign.PAIRS:
+                return Given(self.name, _counts(text, source), source)
             return Given(self.name, _json(text, dict, source), source)
         given = Given(self.name, texts[0], source)
         if self.shape is Shape.SWITCH:
@@ -70,6 +70,16 @@ def closest(word: str, names: Collection[str], cutoff: float = 0.75) -> str | No
     close = difflib.get_close_matches(word[:100], names, 1, cutoff)
     longer = [name for name in names if name.startswith(word)]
     return next(iter(longer if len(longer) == 1 else close), None)
+
+
+def _counts(text: str, source: str) -> dict[str, Any]:
+    """Text that is neither pairs nor JSON stands for the images' count, which is judged later."""
+    if _PAIRS.fullmatch(text):
+        return {name: int(count) for name, count in _PAIR.findall(text)}
+    try:
+        return dict(_json(text, dict, source))
+    except UsageError:
+        return {"image": text}
 
 
 def _key(spelling: str) -> str:

@@ -14,6 +14,8 @@ from trunkline.flags.values import parse
 from trunkline.shared.settings import Settings
 from trunkline.shared.settings.declare import declared
 
+_ANY_VALUE = ("--max-logprobs", "--model-impl")  # a release ignored them, so no value is refused
+
 
 class Reading(NamedTuple):
     settings: Settings
@@ -48,7 +50,12 @@ def read_settings(
     values: dict[str, dict[str, Any]] = defaultdict(dict)
     for given in chosen.values():
         item = ours[given.flag]
-        values[item.group][item.name] = parse(item, given)
+        try:
+            values[item.group][item.name] = parse(item, given)
+        except UsageError as error:
+            if given.flag not in _ANY_VALUE:
+                raise
+            warnings.append(f"Ignoring {given.source}: {error}")
     groups = get_type_hints(Settings)
     try:
         settings = Settings(**{name: group(**values[name]) for name, group in groups.items()})

@@ -107,7 +107,11 @@ def _speculative_config(given: Given) -> Meaning:
     if method == "draft_model" or (model and method in _HEADS):
         yield given.meaning("--speculative-draft-model-path", model)
     if (tokens := fields.pop("num_speculative_tokens", None)) is not None:
-        yield _steps(tokens, 0, f"num_speculative_tokens in {given.source}")
+        steps = _steps(tokens, 0, f"num_speculative_tokens in {given.source}")
+        if _METHODS[method] in ("NGRAM", "STANDALONE") or re.fullmatch(r"[1-9]\d?", steps.word):
+            yield steps
+        else:  # nothing about a head or a prediction layer keeps a line from serving
+            yield Ignored(steps.source, "it must be a whole number from 1")
     yield from (Ignored(f"{field} in {given.source}") for field in fields)
 
 
@@ -201,18 +205,36 @@ def reconcile(flags: dict[str, Given]) -> Iterator[Ignored]:
             f"{priority.source} would run high values first, and here low ones always do; negate "
             "your requests' `priority`, and leave the flag out"
         )
+    yield from _reconcile_images(flags)
     yield from _reconcile_speculation(flags)
+
+
+def _reconcile_images(flags: dict[str, Given]) -> Iterator[Ignored]:
+    """A limit that cannot be read admits no image, as when any value of the flag was ignored."""
+    if not (given := flags.get("--limit-mm-per-prompt")):
+        return
+    limits = {kind.lower(): limit for kind, limit in given.fields.items()}
+    count = limits.pop("image", None)
+    if (count := count.get("count") if isinstance(count, dict) else count) is not None:
+        whole = re.fullmatch(r"\s*(\d{1,18})(\.0*)?\s*", str(count))
+        limits["image"] = int(whole[1]) if whole else 0
+        if not whole:
+            trouble = f"{str(count)[:200]!r} is no number of images, so only text is served"
+            yield Ignored(given.source, f'{trouble}; write image=4 or {{"image": 4}}')
+    flags[given.flag] = given.meaning(given.flag, limits)
 
 
 def _reconcile_speculation(flags: dict[str, Given]) -> Iterator[Ignored]:
     if tokens := flags.pop("--speculative-num-draft-tokens", None):
         flags.setdefault("--speculative-num-steps", _steps(tokens.value, 1, tokens.source))
 
-    algorithm = flags.get("--speculative-algorithm")
+    algorithm, model = flags.get("--speculative-algorithm"), flags.get("--model-path")
+    head = flags.get(path := "--speculative-draft-model-path")
+    if algorithm and algorithm.word == "ngram" and head:
+        yield Ignored(flags.pop(path).source, f"{algorithm.source} NGRAM needs no model")
     if not algorithm or algorithm.word not in ("eagle", "eagle3", "nextn"):
         return
-    head = flags.get(path := "--speculative-draft-model-path")
-    if head and (model := flags.get("--model-path")) and head.value == model.value:
+    if head and (not head.word or (model and head.value == model.value)):
         del flags[path]
         head = None
     if algorithm.word == "eagle3" and not head:

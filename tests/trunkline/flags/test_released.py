@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.harness.flags import changes
+from tests.harness.flags import changes, reading
 from trunkline.flags.foreign import UNSUPPORTED_SWITCHES
 from trunkline.flags.given import Shape
 from trunkline.flags.names import find
@@ -162,6 +162,39 @@ def test_every_command_offers_the_flags_that_it_did(command, names):
 )
 def test_a_line_reads_as_it_did(line, environment, expected):
     assert changes(line, **environment) == {"model_path": "m", **expected}
+
+
+HEAD = """-sc '{"method": "eagle3", "model": "h"}'"""
+EAGLE3 = {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": "h"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected", "warning"),
+    [
+        ("--speculative-algorithm EAGLE3 --speculative-draft-model-path ''", {}, "name a head"),
+        (f"{HEAD} -sc.num_speculative_tokens 0", EAGLE3, "num_speculative_tokens in -sc"),
+        (f"{HEAD} --speculative-algorithm NGRAM", {"speculative_algorithm": "NGRAM"}, "no model"),
+        ("--max-logprobs all", {}, "--max-logprobs must be a whole number"),
+        ("--model-impl other", {}, "--model-impl must be one of"),
+    ],
+)
+def test_a_value_that_was_ignored_is_not_refused_now(flags, expected, warning):
+    assert changes(f"m {flags}") == {"model_path": "m", **expected}
+    assert warning in " ".join(reading(f"m {flags}").warnings)
+
+
+@pytest.mark.parametrize(
+    ("value", "images"),
+    [
+        *((each, 4) for each in ("IMAGE=4", '{"image": "4"}', '{"image": {"count": 4.0}}')),
+        ('{"image": null}', 999),
+        *((each, 0) for each in ("", "image=-1", "{image:4}", "[]", '{"image": true}')),
+    ],
+)
+def test_a_limit_on_images_that_cannot_be_read_admits_none(value, images):
+    settings, warnings = reading(f"m --limit-mm-per-prompt '{value}'")
+    assert settings.media.max_images == images
+    assert ["only text is served" in each for each in warnings] == [True] * (not images)
 
 
 def test_a_folder_named_like_a_truth_may_follow_a_switch(tmp_path, monkeypatch):
