@@ -19,7 +19,6 @@ from trunkline.flags.usage import offer_help
 from trunkline.shared.child import StartupError
 from trunkline.shared.logs import configure_logging
 from trunkline.shared.version import release
-from trunkline.supervision.verifier import with_verifier
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +90,6 @@ def _launch(name: str, words: list[str]) -> int:
     configure_logging(settings.server, "trunkline")
     for warning in warnings:
         log.warning("%s", warning)
-    settings = with_verifier(settings)
     try:
         if name == "serve":
             commands.serve(settings)

@@ -13,6 +13,7 @@ from trunkline.shared.adapters import base_names
 from trunkline.shared.child import StartupError
 from trunkline.shared.pooling import PoolingConfig
 from trunkline.shared.settings import Settings
+from trunkline.supervision.drafts import with_verifier, without_drafts
 from trunkline.supervision.folder import private_folder
 from trunkline.supervision.local import LocalDeployment
 from trunkline.supervision.machine import Machine
@@ -35,19 +36,25 @@ def serve(settings: Settings, announce: Announce | None = None) -> None:
             "--disaggregation-mode goes with `trunkline worker`; `serve` takes --prefill-workers "
             "and --decode-workers"
         )
-    settings = with_worker_count(settings)
+    settings = with_worker_count(with_verifier(settings))
     port = Port(settings.server.host, settings.server.port)
-    if settings.server.ray_address:
-        _run(_cluster(settings, settings.server.ray_address, port), settings, announce)
-        return
-    with private_folder() as folder:
-        local = LocalDeployment(settings, Machine.detect(settings.model.device), folder)
-        local.add_workers([f"ipc://{folder}/worker-{i}" for i in range(settings.server.dp_size)])
-        local.add_gateways(port, local.endpoints)
-        _run(local, settings, announce)
+
+    def start(settings: Settings) -> None:
+        if settings.server.ray_address:
+            _run(_cluster(settings, settings.server.ray_address, port), settings, announce)
+            return
+        with private_folder() as folder:
+            local = LocalDeployment(settings, Machine.detect(settings.model.device), folder)
+            workers = range(settings.server.dp_size)
+            local.add_workers([f"ipc://{folder}/worker-{i}" for i in workers])
+            local.add_gateways(port, local.endpoints)
+            _run(local, settings, announce)
+
+    _with_or_without_drafts(start, settings)
 
 
 def gateway(settings: Settings) -> None:
+    settings = with_verifier(settings)
     port = Port(settings.server.host, settings.server.port)
     with private_folder() as folder:
         local = LocalDeployment(settings, Machine.detect("cpu"), folder)
@@ -56,12 +63,16 @@ def gateway(settings: Settings) -> None:
 
 
 def worker(settings: Settings) -> None:
-    settings = with_worker_count(settings)
+    settings = with_worker_count(with_verifier(settings))
     endpoints = worker_endpoints(settings)
-    with private_folder() as folder:
-        local = LocalDeployment(settings, Machine.detect(settings.model.device), folder)
-        local.add_workers(endpoints)
-        _run(local, settings)
+
+    def start(settings: Settings) -> None:
+        with private_folder() as folder:
+            local = LocalDeployment(settings, Machine.detect(settings.model.device), folder)
+            local.add_workers(endpoints)
+            _run(local, settings)
+
+    _with_or_without_drafts(start, settings)
 
 
 def keys() -> None:
@@ -81,6 +92,20 @@ def reachable(url: str) -> str:
     return url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
 
 
+def _with_or_without_drafts(start: Callable[[Settings], None], settings: Settings) -> None:
+    """Whatever the cause, since a head can also take the memory that the context needs."""
+    try:
+        return start(settings)
+    except StartupError as error:
+        if (plain := without_drafts(settings)) is None:
+            raise
+        log.warning(
+            "Starting again without --speculative-algorithm %s, which changes no answer: %s",
+            *(settings.speculation.speculative_algorithm, error),
+        )
+    return start(plain)
+
+
 def _cluster(settings: Settings, address: str, port: Port) -> "RayDeployment":
     try:
         from trunkline.supervision.ray_cluster import RayDeployment
@@ -95,8 +120,10 @@ def _run(
     announce: Announce | None = None,
 ) -> None:
     signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda number, _: signals.append(number))
+    handlers = {
+        number: signal.signal(number, lambda number, _: signals.append(number))
+        for number in (signal.SIGTERM, signal.SIGINT)
+    }
     announced = False
     try:
         while not signals:
@@ -109,6 +136,11 @@ def _run(
             time.sleep(TICK)
         log.info("Draining for up to %g s; signal again to stop now", settings.server.drain_timeout)
         deployment.drain(hurry=lambda: len(signals) > 1)
+    except StartupError:  # another start may follow, which no signal must miss
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if not signals:
+            raise
     finally:
         deployment.kill()
 

@@ -16,9 +16,9 @@ from trunkline.shared.checkpoint import tokenizer_file
 from trunkline.shared.child import StartupError
 from trunkline.shared.settings import Settings
 from trunkline.shared.version import release
+from trunkline.supervision.drafts import with_verifier, without_drafts
 from trunkline.supervision.machine import Driver, Machine, RankPlacement, read_driver
 from trunkline.supervision.roles import with_worker_count
-from trunkline.supervision.verifier import with_verifier
 
 if TYPE_CHECKING:
     from trunkline.doctor.fit import Device
@@ -73,7 +73,7 @@ def examine(reading: Reading) -> Iterator[Finding]:
     refusals = list(check_launch(settings, device.capability))
     yield from refusals
     if settings.model.model_path:
-        yield from _check_model(settings, None if refusals else device)
+        yield from _check_start(settings, None if refusals else device)
 
 
 def _check_torch(driver: Driver) -> Finding:
@@ -112,6 +112,21 @@ def _tightest(placements: list[RankPlacement], gpus: int) -> "Device":
         free, total = torch.cuda.mem_get_info(name)
         found.append(Device(total, free, sharers, gpus, torch.cuda.get_device_capability(name)))
     return min(found, key=lambda one: one.free / one.sharers)
+
+
+def _check_start(settings: Settings, device: "Device | None") -> Iterator[Finding]:
+    """Like a start, it tries again without drafts."""
+    if (plain := without_drafts(settings)) is None:
+        yield from _check_model(settings, device)
+        return
+    found = list(_check_model(settings, device))
+    if failure := next((each for each in found if each.level == "FAILED"), None):
+        found = list(_check_model(plain, device))
+        if all(each.level != "FAILED" for each in found):
+            algorithm = settings.speculation.speculative_algorithm
+            fact = f"it serves without --speculative-algorithm {algorithm}: {failure.fact}"
+            found.append(Finding("warning", "drafts", fact, failure.advice))
+    yield from found
 
 
 def _check_model(settings: Settings, device: "Device | None") -> Iterator[Finding]:

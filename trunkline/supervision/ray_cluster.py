@@ -183,7 +183,7 @@ def _connect(address: str) -> None:
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         # Ray puts the current folder on its actors' path, which must find a checkout too.
         with contextlib.chdir(ROOT):
-            ray.init(address, logging_level=logging.WARNING)
+            ray.init(address, logging_level=logging.WARNING, ignore_reinit_error=True)
     except (OSError, ValueError, RuntimeError) as error:
         raise StartupError(
             f"Cannot join the Ray cluster at {address!r}: {error}. Run this on one of its nodes, "

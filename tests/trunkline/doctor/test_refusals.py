@@ -13,12 +13,12 @@ from trunkline.doctor import command
 from trunkline.shared.adapters import CONFIG_FILE, WEIGHTS_FILE
 
 DRAFT = "--speculative-algorithm STANDALONE --speculative-draft-model-path"
+HEAD = "--speculative-algorithm EAGLE3 --speculative-draft-model-path"
 SPLIT = "--prefill-workers 2 --decode-workers 1 --disaggregation-transfer-backend tcp"
 LINES = {
     "--enable-hierarchical-cache --hicache-size 9000": "--hicache-size asks for 9000 GB",
     "--enable-hierarchical-cache --hicache-size 1e-9": "less than one page",
     "--hicache-storage-dir {root}/pages --hicache-storage-size 1e-6": "--hicache-storage-size is",
-    "--speculative-algorithm NEXTN": "NEXTN needs",
     f"{DRAFT} {{root}}/bare": "has no weights",
     f"{DRAFT} {{root}}/other": "pass --context-length 512",
     f"{DRAFT} {{root}}/damaged": "tokenizer.json cannot be read",
@@ -33,6 +33,7 @@ LINES = {
     f"{SPLIT} --worker-secret-key 12": "64 hexadecimal digits",
     f"{SPLIT} --disaggregation-bootstrap-port 65535": "no port 65536",
     "--tp-size 64": "heads; lower it",
+    "--tp-size 64 --speculative-algorithm NEXTN": "heads; lower it",
 }
 
 
@@ -62,6 +63,21 @@ def test_a_line_that_cannot_start_fails_once(root, flags):
     [failure] = [each for each in found if each.level == "FAILED"]
     assert LINES[flags] in failure.fact
     assert ("ok", "architecture", "LlamaForCausalLM", "") in found
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--speculative-algorithm NEXTN", "NEXTN needs"),
+        (f"{HEAD} {{root}}/absent", "neither a folder nor a Hub name"),
+        (f"{HEAD} {{root}}/other", "The head reads the inputs of layers"),
+    ],
+)
+def test_a_line_that_serves_without_its_drafts_only_warns(root, flags, cause):
+    *found, last = findings(f"{root}/model {flags.format(root=root)}")
+    assert "FAILED" not in {each.level for each in found}
+    assert last.level == "warning"
+    assert "without --speculative-algorithm" in last.fact and cause in last.fact
 
 
 @pytest.mark.parametrize(

@@ -28,8 +28,9 @@ from tests.workers.features.speculation import drafting_rank
 from trunkline.doctor.fit import Device, check_fit
 from trunkline.doctor.model import ListedModel
 from trunkline.shared.child import StartupError
-from trunkline.supervision.verifier import with_verifier
+from trunkline.supervision.drafts import with_verifier
 from trunkline.workers.models.predictor import Predictor
+from trunkline.workers.sampling.sampler import Sampler
 
 EAGLE3 = LAYOUTS["EAGLE-3"]
 
@@ -117,6 +118,27 @@ def test_a_head_that_gives_nans_costs_only_its_drafts(model, reference, tmp_path
     with open_engine(model, **settings) as engine:
         for _ in range(2):  # the second finds the first one's pages
             reference.assert_greedy(prompt, acceptance(engine, [job(prompt, 12)])[0][0])
+
+
+def test_no_draft_reads_what_a_pages_last_owner_left(tmp_path, monkeypatch):
+    """In FP8, among recurrent states, and after steps that only wrote the layer's K and V."""
+    model = with_prediction_layer(tmp_path, "qwen3_5", tokenizer=None)[0]
+    finite, guess = [], Sampler.guess
+
+    def watched(sampler, logits, *places):
+        finite.append(bool(logits.isfinite().all()))
+        guess(sampler, logits, *places)
+
+    monkeypatch.setattr(Sampler, "guess", watched)
+    jobs = [job([n, *range(12)], 4 if n else 24, temperature=2.0) for n in range(10)]
+    answers = []
+    for drafting in ({}, dict(speculative_algorithm="NEXTN")):
+        with open_engine(model, kv_cache_dtype="fp8_e4m3", max_total_tokens=4096, **drafting) as e:
+            for run in e.cache.runs:
+                run.fill_(0xFF)  # NaN in any type
+            answers.append([answer.tokens for answer in generate(e, jobs)])
+    assert answers[0] == answers[1]
+    assert finite and all(finite)
 
 
 def test_stored_pages_serve_only_the_head_that_wrote_them(model, reference, tmp_path):
