@@ -8,20 +8,20 @@ from io import BytesIO
 from itertools import islice
 from typing import NamedTuple
 
-from PIL import ExifTags, Image, ImageChops
+from PIL import ExifTags, Image, ImageChops, PngImagePlugin
 from PIL.GifImagePlugin import GifImageFile
 from PIL.ImageFile import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
-from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 MAX_SIDE = 65535  # resizing takes memory for each row and column, however thin the image is
 MAX_SCANS = 256  # of a progressive JPEG. Encoders write about ten, and each may cover every pixel
 MAX_READS = 2**17  # Pillow walks a PNG's chunks and a JPEG's padding in Python, a read at a time
+PngImagePlugin.MAX_TEXT_CHUNK = 2**24  # editors' metadata and colour profiles exceed its 1 MiB
 
 # No other of Pillow's decoders ever sees a client's bytes.
 _FORMATS: dict[bytes, type[ImageFile]] = {
-    rb"\x89PNG": PngImageFile,
+    rb"\x89PNG": PngImagePlugin.PngImageFile,
     rb"\xff\xd8\xff": JpegImageFile,
     rb"RIFF....WEBP": WebPImageFile,
     rb"GIF8": GifImageFile,

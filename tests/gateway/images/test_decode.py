@@ -58,6 +58,7 @@ def test_every_kind_of_file_shows_what_a_viewer_shows():
         "two pictures in a jpeg": (saved(BLOCKS, "MPO", quality=95, **frames), BLOCKS),
         "a video after a jpeg": (saved(BLOCKS, "JPEG", quality=95) + b"\xff\xda" * 999, BLOCKS),
         "damaged exif": (saved(BLOCKS, "JPEG", quality=95, exif=b"Exif\0\0oops"), BLOCKS),
+        "large metadata": (saved(BLOCKS, icc_profile=bytes(2 << 20)), BLOCKS),
         "palette": (saved(palette), BLOCKS),
         "clear palette": (saved(palette, **clear), CLEARED),
         "clear colour": (saved(BLOCKS, transparency=BLOCKS.getpixel((0, 0))), CLEARED),
