@@ -158,6 +158,8 @@ def user(part):
         ),
         ("/v1/responses", {"input": user({"type": "input_image", "file_id": "f"})}, "file ids"),
         ("/v1/responses", {"input": user({"type": "input_video"})}, "no video, audio or files"),
+        ("/v1/responses", {"input": chat(URL)}, "write 'input_image'"),
+        ("/v1/responses", {"input": responses(URL), "mm_processor_kwargs": {"a": 1}}, "kwargs"),
         ("/generate", {"text": "<image><image>", "image_data": URL}, "`text` must hold <image>"),
         ("/generate", {"input_ids": [1], "image_data": URL}, "needs `text`"),
         ("/generate", {"text": "a", "video_data": "a.mp4"}, "video_data"),

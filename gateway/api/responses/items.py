@@ -88,6 +88,9 @@ def _check(item: Item, at: str, sees: bool) -> Item:
         for k, part in enumerate(parts if isinstance(parts, list) else ()):
             if part.type == _IMAGE and (field, kind) in _IMAGE_PLACES:
                 part.image_url = url_of(part.image_url)
+            elif part.type == "image_url":
+                problem = f"`{at}.{field}[{k}]` has chat's type 'image_url'; write {_IMAGE!r}."
+                raise ApiError(problem, param=f"{at}.{field}[{k}]", code="unsupported_value")
             elif part.type not in _TEXT_PARTS:
                 raise unsupported_part(part.type, f"{at}.{field}[{k}]")
             elif part.type != "refusal":

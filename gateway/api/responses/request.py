@@ -11,7 +11,7 @@ from trunkline.gateway.api.base.errors import required
 from trunkline.gateway.api.base.fields import base_request
 from trunkline.gateway.api.base.objects import check_metadata
 from trunkline.gateway.api.base.tools import note_left_out
-from trunkline.gateway.api.responses.items import TOOL_ITEMS, check_items, to_messages
+from trunkline.gateway.api.responses.items import TOOL_ITEMS, check_items, has_image, to_messages
 from trunkline.gateway.api.responses.tools import ResponsesTools, echoed
 from trunkline.gateway.errors import ApiError
 from trunkline.gateway.images.marks import ImageSources
@@ -55,6 +55,8 @@ class ResponsesRequest:
         check_range("max_output_tokens", body.max_output_tokens, 1)
         check_range("thinking_budget", body.thinking_budget, 0, 2**31 - 1)
         self.items = check_items(body.input, sees=sees)
+        if "mm_processor_kwargs" in fields and any(map(has_image, self.items)):
+            refuse_unsupported(fields, {"mm_processor_kwargs": ({},)})
         check_range("max_tool_calls", body.max_tool_calls, 1, 2**31 - 1)
         self.tools = ResponsesTools(has_server)
         self.tools.add(body.tools or [], "tools")
