@@ -25,6 +25,7 @@ from trunkline.gateway.api.openai import routes as openai
 from trunkline.gateway.api.openapi import document as openapi
 from trunkline.gateway.api.pooling.paths import refusals
 from trunkline.gateway.api.responses import routes as responses
+from trunkline.gateway.api.rollouts import TrainerRoutes
 from trunkline.gateway.core import Core
 from trunkline.gateway.errors import ApiError
 from trunkline.gateway.http.access import Access
@@ -154,6 +155,7 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
         *health.routes(core, pooling.probe if pooling else None),
         *admin.routes(),
         *adapters.routes(),
+        *TrainerRoutes(pool).routes(),
         *compatibility.routes(core, metrics),
         *dashboard.routes(),
         *openapi.routes(settings.server.path_prefix),

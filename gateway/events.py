@@ -79,6 +79,19 @@ class Ended(Struct):
     choice: int
     reason: Literal["stop", "length", "tool_calls", "abort"]
     matched_stop: str | int | None = None  # the stop string or token id
+    versions: Sequence[tuple[int, str]] = ()  # of the weights that wrote it, each from a token on
+
+    @property
+    def version(self) -> dict[str, str]:
+        """As a field of an answer, if a worker has had it."""
+        return {"weight_version": self.versions[-1][1]} if self.versions else {}
+
+    @property
+    def all_versions(self) -> dict[str, object]:
+        if len(self.versions) < 2:
+            return {**self.version}
+        spans = [{"version": version, "start": start} for start, version in self.versions]
+        return {**self.version, "weight_versions": spans}
 
 
 class Usage(Struct):

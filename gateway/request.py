@@ -181,4 +181,4 @@ class Request(Struct, frozen=True):
     # Of one choice that another gateway began:
     age: float = 0.0  # seconds, which count towards its deadline
     answered: tuple[int, ...] = ()  # the answer's tokens so far
-    weights: str = ""  # the fingerprint of those that wrote them
+    weights: tuple[str, str] = "", ""  # the two fingerprints of those that wrote them

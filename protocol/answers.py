@@ -41,6 +41,8 @@ class ChatChoice(Struct):
     logprobs: Json | None
     finish_reason: FinishReason
     matched_stop: str | int | None
+    weight_version: str = ""
+    weight_versions: list[Json] = []  # only if an update came in between
 
 
 class ChatCompletion(Struct):
@@ -50,6 +52,7 @@ class ChatCompletion(Struct):
     model: str
     choices: list[ChatChoice]
     usage: Usage
+    metadata: dict[str, str] = {}
 
 
 class CompletionChoice(Struct):
@@ -58,6 +61,8 @@ class CompletionChoice(Struct):
     logprobs: Json | None
     finish_reason: FinishReason
     matched_stop: str | int | None
+    weight_version: str = ""
+    weight_versions: list[Json] = []  # only if an update came in between
 
 
 class Completion(Struct):
@@ -67,6 +72,7 @@ class Completion(Struct):
     model: str
     choices: list[CompletionChoice]
     usage: Usage
+    metadata: dict[str, str] = {}
 
 
 class Model(Struct):
@@ -96,6 +102,7 @@ class Response(Struct):
     usage: Json | None
     error: Failure | None
     incomplete_details: Json | None
+    weight_version: str = ""
 
 
 class InputItems(Struct):
@@ -122,6 +129,7 @@ class Message(Struct):
     stop_reason: str
     stop_sequence: str | None
     usage: Json
+    weight_version: str = ""
 
 
 class Generated(Struct):
@@ -155,11 +163,12 @@ class Adapters(Struct):
 
 
 class Healthy(Struct):
-    status: Literal["ok"]
+    status: Literal["ok", "paused", "updating", "asleep"]
 
 
 class ServerLoad(Struct):
     server_load: int
+    status: Literal["ok", "paused", "updating", "asleep"] = "ok"
 
 
 class Version(Struct):

@@ -48,10 +48,11 @@ class Turn(Struct, omit_defaults=True):
     """What the model has written in one go, and the fate of the tool server's call at its end."""
 
     tokens: list[int] = []
-    weights: str = ""  # the fingerprint of those that wrote them
+    weights: str = ""  # the fingerprint of those that wrote them, as the first release computes it
     sent: bool = False
     output: str | None = None
     failed: bool = False
+    fingerprint: str = ""  # of all their bytes
 
 
 class Response(Struct, omit_defaults=True):
@@ -68,6 +69,7 @@ class Response(Struct, omit_defaults=True):
     alive_until: float = 0.0  # if still in progress after this time, nobody will carry it on
     attempt: int = 0  # the lease's, when it was last taken over; an earlier one may not write
     turns: list[Turn] = []  # behind the blocks, while it runs in the background
+    weight_version: str = ""
 
 
 class BackgroundRequest(Struct):

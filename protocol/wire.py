@@ -8,6 +8,7 @@ from msgspec import Struct
 from trunkline.protocol.adapters import Adapter
 from trunkline.protocol.constraints import Constraint
 from trunkline.protocol.images import Image
+from trunkline.protocol.rollouts import Done, Follow, Order, WorkerState
 from trunkline.protocol.sampling import Logprob, Sampling
 
 WIRE_VERSION = 1
@@ -124,6 +125,7 @@ class Finish(IntEnum):
     STOP = 1  # the last token is one of `stop_token_ids`
     LENGTH = 2
     ERROR = 3  # the worker could not go on, as when a grammar allows no token
+    ABORT = 4  # by a pause or an update
 
 
 class Finished(Struct, array_like=True):
@@ -202,7 +204,7 @@ class WorkerInfo(Struct, frozen=True):
     """What a worker serves, sent in the handshake."""
 
     tokenizer_fingerprint: str
-    weights_fingerprint: str
+    weights_fingerprint: str  # as the first release computes it; `rollout` has a better one
     vocab_size: int
     context_length: int  # prompt plus answer; never more than the cache holds
     page_size: int
@@ -218,6 +220,7 @@ class WorkerInfo(Struct, frozen=True):
     vector_size: int = 0
     step_tokens: int = 0  # only of a worker that pools
     routes: tuple[int, int] | None = None  # layers and top_k, if it heeds a job's `routes_from`
+    rollout: WorkerState | None = None  # only of a worker that takes an `Order`
 
 
 class Hello(Struct, tag=True):
@@ -226,6 +229,7 @@ class Hello(Struct, tag=True):
     version: int
     gateway_id: str = ""
     tokenizer_fingerprint: str = ""
+    follows: bool = False  # it reads a worker's `rollout`
 
 
 class Welcome(Struct, tag=True):
@@ -253,6 +257,7 @@ class Heartbeat(Struct, tag=True, omit_defaults=True):
     turns: int  # of the step loop, idle or not; a thread repeats it through a long step
     load: Load
     draining: bool = False
+    rollout: WorkerState | None = None  # only if it has changed
 
 
 ToWorker: TypeAlias = (
@@ -268,5 +273,9 @@ ToWorker: TypeAlias = (
     | AskQuarantine
     | EndQuarantine
     | Ping
+    | Order
+    | Follow
 )
-ToGateway: TypeAlias = Welcome | Goodbye | Heartbeat | Output | Cancel | QuarantineGranted | Pong
+ToGateway: TypeAlias = (
+    Welcome | Goodbye | Heartbeat | Output | Cancel | QuarantineGranted | Pong | Done
+)

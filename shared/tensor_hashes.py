@@ -1,4 +1,4 @@
-"""The SHA-256 of every tensor of a checkpoint, remembered for as long as its file stays as it is."""
+"""The SHA-256 of every tensor of a checkpoint, remembered until its file changes."""
 
 import fcntl
 import hashlib

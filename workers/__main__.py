@@ -2,6 +2,7 @@
 
 import gc
 import signal
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 
@@ -11,7 +12,7 @@ if __name__ == "__main__":
 import torch
 
 from trunkline.protocol.wire import WorkerInfo
-from trunkline.shared.checkpoint import tokenizer_fingerprint
+from trunkline.shared.checkpoint import sampled_fingerprint, tokenizer_fingerprint
 from trunkline.shared.child import report_ready, run_child
 from trunkline.shared.launch import WorkerLaunch
 from trunkline.shared.pages import PAGE_SIZE
@@ -24,6 +25,7 @@ from trunkline.workers.engine.engine import Engine
 from trunkline.workers.features.images.feature import Images
 from trunkline.workers.features.rank import Rank
 from trunkline.workers.features.routed_experts import RoutedExperts
+from trunkline.workers.follower import Follower
 from trunkline.workers.link import Link
 from trunkline.workers.loop import StepLoop
 from trunkline.workers.parallel.group import Group
@@ -49,9 +51,12 @@ def main(launch: WorkerLaunch) -> None:
 
 
 def _generate(launch: WorkerLaunch, rank: Rank) -> None:
+    dummy = launch.settings.model.dummy
+    fingerprint, *roundings = rank.identity.model.split("+")
+    sampled = sampled_fingerprint(launch.model_folder, dummy=dummy)
     info = WorkerInfo(
         tokenizer_fingerprint=tokenizer_fingerprint(launch.model_folder),
-        weights_fingerprint=rank.identity.model,
+        weights_fingerprint="+".join([sampled, *roundings]),
         vocab_size=rank.vocab_size,
         context_length=rank.limits.context_length,
         page_size=PAGE_SIZE,
@@ -72,15 +77,21 @@ def _generate(launch: WorkerLaunch, rank: Rank) -> None:
         spare = launch.device != "cpu" or launch.settings.server.dp_size > 1
         if spare and not launch.settings.checkpoint.skip_tokenizer_init:
             grammars.warm_up()
-        _serve(launch, engine, info)
+        folder = "" if dummy else launch.model_folder
+        _serve(launch, engine, info, lambda link: Follower(engine, link, fingerprint, folder))
 
 
-def _serve(launch: WorkerLaunch, engine: Engine | PoolingEngine, info: WorkerInfo) -> None:
+def _serve(
+    launch: WorkerLaunch,
+    engine: Engine | PoolingEngine,
+    info: WorkerInfo,
+    follower: Callable[[Link], Follower | None] = lambda _: None,
+) -> None:
     gc.freeze()  # or each full collection walks all of torch, and pauses every stream
     with closing(Link(launch.endpoint, launch.settings.pool, info)) as link:
         for feature in engine.features:
             feature.wake = link.wake
-        loop = StepLoop(engine, link, launch.settings.server.drain_timeout)
+        loop = StepLoop(engine, link, launch.settings.server.drain_timeout, follower(link))
         signal.signal(signal.SIGTERM, lambda *_: loop.drain())
         report_ready()
         loop.run()

@@ -1,6 +1,7 @@
 """Puts a worker's parts together. Every rank builds the same ones, in the same order."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -9,19 +10,23 @@ from trunkline.shared.launch import WorkerLaunch
 from trunkline.workers.backend import Backend, PlainBackend
 from trunkline.workers.checks import check_settings
 from trunkline.workers.device.memory import host_memory
+from trunkline.workers.device.sleep import GpuRegions, region
 from trunkline.workers.device.traits import traits_of
 from trunkline.workers.engine.engine import Engine
 from trunkline.workers.features.images.build import build_feed, build_images
 from trunkline.workers.features.interface import Feature
 from trunkline.workers.features.lora.build import build_adapters, build_lora_pool
 from trunkline.workers.features.rank import Rank
+from trunkline.workers.features.rollouts.sleep import Sleeper
+from trunkline.workers.features.rollouts.tasks import RolloutTasks
+from trunkline.workers.features.rollouts.updater import Updater
 from trunkline.workers.features.routed_experts import RoutedExperts
 from trunkline.workers.features.speculation.build import build_speculator, load_drafter
 from trunkline.workers.grammar.grammars import Grammars
 from trunkline.workers.kv_cache.cache import KVCache, LayerCache, StateCache
 from trunkline.workers.kv_cache.identity import identify
 from trunkline.workers.models.decoder import Model
-from trunkline.workers.models.loader import load_model
+from trunkline.workers.models.loader import ModelConfig, load_model
 from trunkline.workers.parallel.group import Group
 from trunkline.workers.parallel.rpc import RankRPC
 from trunkline.workers.runner.images import ImageFeed
@@ -54,25 +59,32 @@ def build_engine(rank: Rank, grammars: Grammars) -> Engine:
 def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
     settings, device, rpc = launch.settings, torch.device(launch.device), RankRPC(group)
     lora_pool = build_lora_pool(launch, backend.lora) if settings.lora.enabled else None
-    model, predictor, _, tower = load_model(
-        launch.model_folder,
-        settings.model,
-        device,
-        backend.kernels,
-        group,
-        lora_pool.adapt if lora_pool else None,
-        predicts=settings.speculation.speculative_algorithm == "NEXTN",
-        sees=settings.media.max_images > 0,
-    )
+    config = ModelConfig.read(Path(launch.model_folder), settings.model)
+    sleeps = settings.engine.enable_sleep_mode and launch.device != "cpu"
+    regions = GpuRegions(device) if sleeps else None
+    with region(regions, "weights", kept=True):
+        model, predictor, parameters, tower = load_model(
+            launch.model_folder,
+            settings.model,
+            device,
+            backend.kernels,
+            group,
+            lora_pool.adapt if lora_pool else None,
+            predicts=settings.speculation.speculative_algorithm == "NEXTN",
+            sees=settings.media.max_images > 0,
+            config=config,
+        )
     if lora_pool:
         lora_pool.reserve(model.dtype)
-    drafter = load_drafter(launch, model, predictor, backend.kernels, group)
+    with region(regions, "weights", kept=True):
+        drafter = load_drafter(launch, model, predictor, backend.kernels, group)
     memory = measure_memory(launch)
     limits, layout = sizes = size_worker(settings, model, drafter, memory, group, tower)
     check_sizes(sizes, launch, model)
     if routes := model.routes if isinstance(model, Model) else None:
         routes.reserve(limits.step_tokens, device)
-    cache = KVCache(layout, limits, device, backend.page_operators)
+    with region(regions, "kv_cache", kept=False):
+        cache = KVCache(layout, limits, device, backend.page_operators)
     served = drafter.watch(model, limits.step_tokens, device) if drafter else model
     cells = torch.zeros(limits.rows * (1 + limits.draft_depth), dtype=torch.int32, device=device)
     switch = lora_pool.backend.switch if lora_pool else Switch()
@@ -83,6 +95,7 @@ def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
         runners.append(backend.runner(drafter, *_caches(cache, 1), limits, cells, *own))
     if group.size > 1:
         runners = [RankedRunner(runner, group, rpc) for runner in runners]
+    sleeper = Sleeper(parameters, backend.kernels, cache, regions)
     rank = Rank(
         runner=runners[0],
         sample=backend.sample,
@@ -92,6 +105,7 @@ def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
         cache=cache,
         identity=identify(launch, cache, model.dtype, native=isinstance(model, Model)),
         change_pages=rpc.on_every_rank(PageChanges, cache.apply),
+        rollouts=RolloutTasks(Updater(launch, config, parameters, group), sleeper, rpc, device),
     )
 
     # In the order in which a new request passes them.

@@ -17,6 +17,7 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
+from trunkline.protocol.rollouts import Done, Follow, Lock, Order, WorkerState
 from trunkline.protocol.wire import (
     HEARTBEAT_INTERVAL,
     WIRE_VERSION,
@@ -64,7 +65,7 @@ class Gone(msgspec.Struct):
     """Drop all of this gateway's requests. Its id never comes back."""
 
 
-Command: TypeAlias = Submit | Pixels | Abort | FlushCache | Gone | Drain
+Command: TypeAlias = Submit | Pixels | Abort | FlushCache | Gone | Drain | Order | Follow
 
 
 class _Numbered(msgspec.Struct):
@@ -75,6 +76,7 @@ class _Numbered(msgspec.Struct):
 class _Gateway:
     id: str
     route: bytes  # the ROUTER's name for the connection
+    follows: bool
     received: int = 1
     sent: int = 0
     silence: float = 0.0  # counted in heartbeats, so that this worker's own stall adds nothing
@@ -146,11 +148,18 @@ class Link:
         with contextlib.suppress(OSError):  # it rings already, or the link is closed
             self._bell.send(b"!")
 
-    def send(self, gateway_id: str, output: Output) -> None:
+    def send(self, gateway_id: str, output: Output | Done) -> None:
         """Never blocks. If the gateway cannot take it, `receive` reports that gateway gone."""
         with self._lock:
             if gateway := self._by_id.get(gateway_id):
                 self._send(gateway, output)
+
+    def announce(self, rollout: WorkerState) -> None:
+        """Gateways hear of a change before any later output."""
+        if rollout != self._info.rollout:
+            with self._lock:
+                self._info = replace(self._info, rollout=rollout)
+                self._beat(rollout)
 
     def progress(self, load: Load) -> None:
         """Call once a turn, idle or not. A worker is healthy as long as this is called."""
@@ -194,8 +203,8 @@ class Link:
                 with self._lock:
                     self._beat()
 
-    def _beat(self) -> None:
-        heartbeat = Heartbeat(self._turns, self._load, self._draining)
+    def _beat(self, rollout: WorkerState | None = None) -> None:
+        heartbeat = Heartbeat(self._turns, self._load, self._draining, rollout)
         for gateway in list(self._by_id.values()):
             self._send(gateway, heartbeat)
 
@@ -243,7 +252,7 @@ class Link:
         elif hello.gateway_id in self._by_id:
             self._turn_away(route, GoodbyeReason.FORGOTTEN, "that gateway id is in use")
         else:
-            gateway = _Gateway(hello.gateway_id, route)
+            gateway = _Gateway(hello.gateway_id, route, hello.follows)
             self._by_id[gateway.id] = self._by_route[route] = gateway
             self._send(
                 gateway, Welcome(self._id, self._info, self._load, shares=True, rollouts=True)
@@ -257,6 +266,8 @@ class Link:
                 "the gateway and the worker serve different models: their tokenizer fingerprints "
                 f"are {hello.tokenizer_fingerprint!r} and {self._info.tokenizer_fingerprint!r}"
             )
+        if self._info.rollout and self._info.rollout.pool.changes and not hello.follows:
+            return "a trainer has changed the worker, which the gateway's release cannot follow"
         return None
 
     def _obey(self, gateway: _Gateway, command: ToWorker) -> None:
@@ -266,7 +277,9 @@ class Link:
                     raise msgspec.DecodeError(f"its shared part {key} is missing")
                 _add_part(command.job, gateway.shared[key])
             self._commands.append((gateway.id, command))
-        elif isinstance(command, (Pixels, Abort, FlushCache, Drain)):
+        elif command == Order(Lock()) and not all(each.follows for each in self._by_id.values()):
+            self._send(gateway, Done("a gateway's release cannot follow this; upgrade it first"))
+        elif isinstance(command, (Pixels, Abort, FlushCache, Drain, Order, Follow)):
             self._commands.append((gateway.id, command))
         elif isinstance(command, Share):
             gateway.shared[command.key] = command

@@ -3,8 +3,10 @@
 import math
 import time
 
+from trunkline.protocol.rollouts import Follow, Order
 from trunkline.protocol.wire import Abort, Drain, FlushCache, Pixels, Submit
 from trunkline.workers.engine.engine import Engine
+from trunkline.workers.follower import Follower
 from trunkline.workers.link import Command, Gone, Link
 from trunkline.workers.pooling.engine import PoolingEngine
 
@@ -14,10 +16,17 @@ AUDIT_AFTER = 5.0  # of idleness, so that an audit's milliseconds delay nobody
 
 
 class StepLoop:
-    def __init__(self, engine: Engine | PoolingEngine, link: Link, drain_timeout: float) -> None:
+    def __init__(
+        self,
+        engine: Engine | PoolingEngine,
+        link: Link,
+        drain_timeout: float,
+        follower: Follower | None = None,
+    ) -> None:
         self._engine = engine
         self._link = link
         self._drain_timeout = drain_timeout
+        self._follower = follower
         self._deadline = math.inf
 
     def drain(self) -> None:
@@ -28,9 +37,12 @@ class StepLoop:
         engine, link = self._engine, self._link
         audit_at = math.inf
         while self._deadline == math.inf or not self._drained():
-            wait = 0.0 if engine.runnable else IDLE_WAIT if engine.idle else POLL_WAIT
+            resting = self._follower.resting if self._follower else engine.idle
+            wait = 0.0 if engine.runnable else IDLE_WAIT if resting else POLL_WAIT
             for gateway, command in link.receive(wait):
                 self._obey(gateway, command)
+            if self._follower:
+                self._follower.turn()
             if not engine.idle:
                 audit_at = time.monotonic() + AUDIT_AFTER
             elif time.monotonic() > audit_at:
@@ -59,3 +71,7 @@ class StepLoop:
                 self.drain()
             case Gone():
                 self._engine.abort_all(gateway)
+                if self._follower:
+                    self._follower.forget(gateway)
+            case Order() | Follow() if self._follower:
+                self._follower.obey(gateway, command)

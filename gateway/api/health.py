@@ -39,12 +39,15 @@ class _Health:
         self._probe: asyncio.Task[str | None] | None = None
 
     async def stepping(self, exchange: Exchange) -> None:
+        """A paused pool takes requests, and its trainer must still reach it."""
         self._check_pool()
-        await exchange.reply({"status": "ok"})
+        await exchange.reply({"status": self._core.pool.state.halted or "ok"})
 
     async def generating(self, exchange: Exchange) -> None:
         """Callers share one generation, so that a flood of probes is one request to the workers."""
         self._check_pool()
+        if halted := self._core.pool.state.halted:
+            raise ApiError(f"The workers are {halted}.", status=503, code=halted)
         if self._probe is None or self._probe.done():
             self._probe = asyncio.create_task(self._try_one_token())
         if problem := await asyncio.shield(self._probe):

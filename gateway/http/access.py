@@ -13,7 +13,13 @@ _PROBES = ("/health", "/health_generate", "/ready", "/readiness", "/liveness", "
 OPEN_PATHS = frozenset({*_PROBES, "/dashboard"})  # the page holds no data, and asks for a key
 POLLED_PATHS = frozenset({*_PROBES, "/metrics", "/load", "/dashboard/state"})  # by machines
 _ADAPTER_PATHS = [f"{v1}/{verb}_lora_adapter" for v1 in ("", "/v1") for verb in ("load", "unload")]
-ADMIN_PREFIXES = ("/admin", "/flush_cache", "/reset_prefix_cache", *_ADAPTER_PATHS)
+_TRAINER_PREFIXES = """
+    /update_weight /init_weight /destroy_weight /start_weight /finish_weight /weight_info
+    /get_weight_version /get_world_size /pause /continue_generation /resume /is_paused
+    /release_memory /sleep /wake_up /is_sleeping
+""".split()  # noqa: SIM905
+_CACHE_PATHS = "/flush_cache", "/reset_prefix_cache"
+ADMIN_PREFIXES = ("/admin", *_CACHE_PATHS, *_ADAPTER_PATHS, *_TRAINER_PREFIXES)
 # A proxy or a web page on this machine connects from loopback on behalf of someone else.
 _RELAY_HEADERS = frozenset({b"origin", b"forwarded", b"x-forwarded-for", b"x-real-ip"})
 

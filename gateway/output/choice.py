@@ -136,7 +136,7 @@ class Choice:
         if reason is Finish.STOP and self.ids:
             self.end("stop", self.ids[-1])
         else:
-            self.end("length")
+            self.end("abort" if reason is Finish.ABORT else "length")
 
     def failed(self, error: ApiError) -> None:
         self._sink.fail(error)
@@ -203,14 +203,16 @@ class Choice:
                     return
 
     def _conclude(self, reason: _Reason, matched: str | int | None) -> None:
+        known = self.state.versions if self.state else ()
+        versions = tuple([span for span in known if span[0] < max(len(self.ids), 1)])
         self.drop()
         parser = self._parser if reason == "stop" else None
         if parser is not None and parser.violation:
             self._sink.fail(ApiError(parser.violation, status=422, code="schema_violation"))
         elif parser is not None and parser.calls:
-            self._sink.choice_ended(Ended(self.index, "tool_calls"))
+            self._sink.choice_ended(Ended(self.index, "tool_calls", None, versions))
         else:
-            self._sink.choice_ended(Ended(self.index, reason, matched))
+            self._sink.choice_ended(Ended(self.index, reason, matched, versions))
 
     def _say(self, text: str) -> None:
         """Text that piles up behind a slow client or a busy loop becomes one event."""

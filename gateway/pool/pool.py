@@ -13,6 +13,7 @@ from trunkline.gateway.pool.dispatch import Dispatcher
 from trunkline.gateway.pool.request_state import NO_PIXELS, Listener, RequestState
 from trunkline.gateway.pool.routing import Route
 from trunkline.gateway.pool.worker_client import Mesh, State, WorkerClient
+from trunkline.protocol.rollouts import PoolState
 from trunkline.protocol.wire import (
     HEARTBEAT_INTERVAL,
     ROLES,
@@ -37,7 +38,8 @@ MAX_SOCKETS = 16384  # three for each worker
 class WorkerStatus(Struct):
     url: str
     source: str  # the configured or added URL that led to it
-    state: str  # connecting, ready, draining, refused or leaving
+    # connecting, ready, paused, updating, asleep, outdated, draining, refused or leaving
+    state: str
     reason: str  # why it is not ready
     load: Load  # from all gateways
     info: WorkerInfo | None
@@ -80,6 +82,7 @@ class Pool:
         self._names = {address: f"worker-{index}" for index, address in enumerate(own)}
         self.tokenizer_fingerprint = tokenizer_fingerprint
         self.info: WorkerInfo | None = None  # the limits that hold on every worker
+        self.state = PoolState()  # the newest that it has made, or heard of from a worker
         self.on_cancel: Callable[[str, str | None], object] = lambda tenant, name: None
         self.discovery = WorkerDiscovery(configured, self._set_workers)
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
@@ -119,6 +122,14 @@ class Pool:
     def ready_workers(self) -> int:
         return sum(worker.ready for worker in self._workers.values())
 
+    @property
+    def version(self) -> str:
+        """Of the weights that new requests get."""
+        if named := self.state.version or self.state.fingerprint:
+            return named
+        info = self.info
+        return (info.rollout.version if info.rollout else info.weights_fingerprint) if info else ""
+
     async def wait_ready(self) -> None:
         await self._ready.wait()
 
@@ -137,13 +148,13 @@ class Pool:
         listener: Listener,
         route: Route,
         tokens: Sequence[int],
-        weights: str,
+        weights: tuple[str, str],
         pixels: Mapping[bytes, bytes] = NO_PIXELS,
     ) -> RequestState:
         """Carry on another gateway's request. If it has an `outcome`, the caller must end it."""
         request = RequestState(job, listener, route, pixels)
         request.generated.extend(tokens)
-        request.accepted, request.weights = True, weights
+        request.accepted, (request.weights, request.fingerprint) = True, weights
         self._dispatcher.adopt(request)
         return request
 
@@ -178,13 +189,17 @@ class Pool:
             WorkerStatus(
                 worker.url,
                 str(self._sources[address]),
-                "leaving" if worker.leaving else worker.state.value,
-                worker.reason,
+                self._describe(worker),
+                worker.reason or worker.outdated,
                 worker.load,
                 worker.info,
             )
             for address, worker in sorted(self._workers.items())
         ]
+
+    def members(self) -> list[WorkerClient]:
+        """Those that serve, or would with the pool's weights."""
+        return [w for w in self._connected() if w.state is State.READY and not w.leaving]
 
     def check_url(self, url: str) -> Address:
         """Raises ValueError unless this gateway could connect to it."""
@@ -213,6 +228,14 @@ class Pool:
         self._refresh()
         self._dispatcher.resume()
 
+    def follow(self, state: PoolState) -> None:
+        """Keep the newer, and pass that to the workers that are behind."""
+        if state.age > self.state.age:
+            self.state = state
+        for worker in self._workers.values():
+            worker.tell(self.state)
+        self.changed()
+
     def delivered(self) -> None:
         self._dispatcher.delivered()
 
@@ -231,6 +254,11 @@ class Pool:
 
     def cancelled(self, cancel: Cancel) -> None:
         self.on_cancel(cancel.tenant, cancel.name)
+
+    def _describe(self, worker: WorkerClient) -> str:
+        if worker.leaving or worker.state is not State.READY:
+            return "leaving" if worker.leaving else worker.state.value
+        return "outdated" if worker.outdated else self.state.halted or "ready"
 
     def _connected(self) -> list[WorkerClient]:
         return [worker for worker in self._workers.values() if worker.connected]
@@ -273,7 +301,8 @@ class Pool:
         self._dispatcher.tick()
 
     def _samples(self) -> list[WorkerSample]:
+        up = {w for w in self._workers.values() if w.state is State.READY and not w.outdated}
         return [
-            WorkerSample(w.url, self._names.get(at, w.url), w.state is State.READY, w.load, w.info)
+            WorkerSample(w.url, self._names.get(at, w.url), w in up, w.load, w.info)
             for at, w in self._workers.items()
         ]

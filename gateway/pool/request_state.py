@@ -50,6 +50,7 @@ class RequestState:
         "crashes",
         "declined",
         "ended",
+        "fingerprint",
         "generated",
         "job",
         "listener",
@@ -65,7 +66,9 @@ class RequestState:
         "routes",
         "routes_from",
         "stranded",
+        "updates",
         "vectors",
+        "versions",
         "weights",
         "withdraw",
     )
@@ -90,7 +93,10 @@ class RequestState:
         self.ended = False
         self.number = -1  # of the current attempt
         self.withdraw: Callable[[RequestState], None] | None = None  # from wherever it is now
-        self.weights = ""  # the fingerprint of the worker that had it last
+        # Of the worker that had it last: its two fingerprints, and its pool's count of updates.
+        self.weights = self.fingerprint = ""
+        self.updates = 0
+        self.versions: list[tuple[int, str]] = []  # of the weights, each with its first token
         self.crashes = 0  # of workers, in a row, before it advanced
         self.refused_by: tuple[str, ...] = ()
         self.stranded = 0.0  # seconds without any worker that could take it
@@ -114,10 +120,21 @@ class RequestState:
         unannounced = self.reported == "queued" and self.generated and self.admitted_at is None
         return "running" if unannounced else self.reported
 
+    def runs_on(self, worker: WorkerInfo) -> None:
+        """Note the weights that write its next token."""
+        self.weights = worker.weights_fingerprint
+        if rollout := worker.rollout:
+            self.fingerprint, self.updates = rollout.fingerprint, rollout.pool.updates
+            start = len(self.generated)
+            if self.versions and self.versions[-1][0] == start:
+                self.versions.pop()
+            if not self.versions or self.versions[-1][1] != rollout.version:
+                self.versions.append((start, rollout.version))
+
     def fits(self, worker: WorkerInfo) -> bool:
-        """One answer never mixes the output of different weights."""
+        """An answer goes on only with the weights that began it, or a later update of them."""
         begun = self.generated or self.prompt_scored or self.routes
-        if begun and worker.weights_fingerprint != self.weights:
+        if begun and not self._follows_to(worker):
             return False
         if texts := self.job.texts:
             return max(memoryview(texts.lengths).cast("i")) <= worker.context_length
@@ -161,3 +178,11 @@ class RequestState:
             self.listener.flush()
         except Exception:
             log.exception("A request's listener failed")
+
+    def _follows_to(self, worker: WorkerInfo) -> bool:
+        rollout = worker.rollout
+        if rollout and (rollout.pool.updates or self.updates):
+            return rollout.pool.updates >= self.updates
+        # A response that the first release stored has only that release's fingerprint.
+        same = not (rollout and self.fingerprint) or rollout.fingerprint == self.fingerprint
+        return same and worker.weights_fingerprint == self.weights

@@ -1,5 +1,6 @@
 """One worker as a gateway sees it: the handshake, its health, and reconnecting."""
 
+import asyncio
 import hashlib
 import itertools
 import logging
@@ -10,12 +11,14 @@ from functools import partial
 from typing import Protocol
 
 import zmq
+from msgspec.structs import replace
 
 from trunkline.gateway.pool.channel import Channel
 from trunkline.gateway.pool.inflight import InflightRequests, TokenCount
 from trunkline.gateway.pool.pixels import PixelSender
 from trunkline.gateway.pool.request_state import RequestState
 from trunkline.gateway.pool.shared_parts import SharedParts
+from trunkline.protocol.rollouts import Action, Done, Follow, Order, PoolState, WorkerState
 from trunkline.protocol.wire import (
     HEARTBEAT_INTERVAL,
     WIRE_VERSION,
@@ -43,6 +46,7 @@ from trunkline.shared.transport.keys import GatewayKeys
 
 RETRY_REFUSED = 1.0  # seconds
 LAGGING = 0.2  # of a timeout; from then on a worker gets new requests only if all others lag too
+LOST = "it was lost"  # the error of an order that was never answered
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +74,8 @@ class Observer(Protocol):
         """Why this worker must not join, if there is a reason."""
 
     def changed(self) -> None: ...
+
+    def follow(self, state: PoolState) -> None: ...
 
     def delivered(self) -> None: ...
 
@@ -105,6 +111,11 @@ class WorkerClient:
         self.handed = TokenCount()  # those that it has prefilled, whose pages may not have left yet
         self.silence = 0.0
         self.pings = 0  # that it has not answered
+        self.connections = 0  # that have ended
+        self.outdated = ""  # why it lacks the pool's weights
+        self._told = PoolState()
+        self._joining = True  # it has not yet shown that it knows the pool's state
+        self._done: asyncio.Future[Done] | None = None
         self._standstill = 0.0
         self._turns = -1
         self._address = address
@@ -123,7 +134,7 @@ class WorkerClient:
 
     @property
     def ready(self) -> bool:
-        return self.state is State.READY and not self.leaving
+        return self.state is State.READY and not (self.leaving or self.outdated)
 
     @property
     def lagging(self) -> bool:
@@ -147,7 +158,7 @@ class WorkerClient:
 
     def submit(self, request: RequestState, job: Job) -> None:
         assert self.info
-        request.weights = self.info.weights_fingerprint
+        request.runs_on(self.info)
         if not request.generated:
             request.cached_tokens = 0
         request.number = next(self._numbers)
@@ -159,6 +170,28 @@ class WorkerClient:
     def withdraw(self, request: RequestState) -> None:
         self.inflight.remove(request)
         self.send(Abort([request.number]))
+
+    def order(self, action: Action) -> asyncio.Future[Done]:
+        """One at a time."""
+        done = self._done = asyncio.get_running_loop().create_future()
+        if self.connected:
+            self.send(Order(action))
+        else:
+            self._answer(Done(LOST))
+        return done
+
+    def tell(self, state: PoolState) -> None:
+        """The pool's newest."""
+        if not (self.connected and self.info and (rollout := self.info.rollout)):
+            return
+        if state.age > max(rollout.pool.age, self._told.age):
+            self._told = state
+            self.send(Follow(state))
+        self._joining &= rollout.pool.updates < state.updates
+        outdated = "it has yet to hear of the pool's weights" if self._joining else rollout.problem
+        if outdated != self.outdated and rollout.problem:
+            log.warning("Worker %s gets no requests: %s", self.url, outdated)
+        self.outdated = outdated
 
     def ping(self) -> None:
         self.pings += 1
@@ -198,6 +231,9 @@ class WorkerClient:
         if self._channel:
             self._channel.close()
         self._channel = self.worker_id = None
+        self.connections += 1
+        self.outdated, self._told, self._joining = "", PoolState(), True
+        self._answer(Done(LOST))
         self.load, self.pings, self._shared = Load(), 0, SharedParts(self.send)
         requests = list(self.inflight.requests.values())
         for request in requests:
@@ -215,7 +251,9 @@ class WorkerClient:
             return
         # New for each connection, so that none gets tokens that were meant for an earlier one.
         gateway_id = f"g{mesh.gateway_index}-{secrets.token_hex(6)}"
-        self._channel.send(Hello(WIRE_VERSION, gateway_id, mesh.tokenizer_fingerprint))
+        self._channel.send(
+            Hello(WIRE_VERSION, gateway_id, mesh.tokenizer_fingerprint, follows=True)
+        )
 
     def _hear(self, message: ToGateway) -> None:
         self.silence = 0.0
@@ -233,6 +271,8 @@ class WorkerClient:
         elif isinstance(message, Goodbye):
             states = {GoodbyeReason.MISMATCH: State.REFUSED, GoodbyeReason.DRAINING: State.DRAINING}
             self._lose(states.get(message.reason, State.CONNECTING), message.message)
+        elif isinstance(message, Done):
+            self._answer(message)
         elif isinstance(message, Pong):
             self.pings -= 1
             self._observer.changed()
@@ -241,7 +281,21 @@ class WorkerClient:
         else:
             self._observer.cancelled(message)
 
+    def _answer(self, done: Done) -> None:
+        waiting, self._done = self._done, None
+        if waiting and not waiting.cancelled():
+            waiting.set_result(done)
+
+    def _hear_rollout(self, rollout: WorkerState) -> None:
+        assert self.info
+        self.info = replace(self.info, rollout=rollout)
+        for request in self.inflight.requests.values():
+            request.runs_on(self.info)
+        self._observer.follow(rollout.pool)
+
     def _hear_heartbeat(self, heartbeat: Heartbeat) -> None:
+        if heartbeat.rollout:
+            self._hear_rollout(heartbeat.rollout)
         if heartbeat.turns != self._turns:
             self._turns = heartbeat.turns
             self._standstill = 0.0
@@ -264,6 +318,8 @@ class WorkerClient:
         self.role = welcome.info.role
         self._standstill = 0.0
         self._enter(State.READY, "")
+        if welcome.info.rollout:
+            self._observer.follow(welcome.info.rollout.pool)
         self._observer.changed()
 
     def _on_its_host(self, url: str) -> str:

@@ -29,7 +29,7 @@ class Journal:
         if silent is not None:
             turn.tokens += choice.ids[len(turn.tokens) : len(choice.ids) - silent]
         if choice.state is not None:
-            turn.weights = choice.state.weights
+            turn.weights, turn.fingerprint = choice.state.weights, choice.state.fingerprint
 
     async def sending(self, turn: Turn) -> None:
         """Wait until the store knows of the turn's call, so that no gateway makes it again."""

@@ -85,7 +85,8 @@ class ToolLoop:
         allowed = conversation.tool_choice.allowed if asked.tool_choice.lasting else None
         for index in count():
             turn = journal.turn(index) if journal else Turn()
-            begun = replace(request, answered=tuple(turn.tokens), weights=turn.weights)
+            weights = turn.weights, turn.fingerprint
+            begun = replace(request, answered=tuple(turn.tokens), weights=weights)
             try:
                 generation = await self._core.start(
                     replace(begun, prompts=(conversation,), options=options)

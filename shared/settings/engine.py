@@ -60,6 +60,11 @@ class EngineSettings:
     disable_cuda_graph: bool = setting(
         False, "Launch every kernel from Python.", aliases=("--enforce-eager",)
     )
+    enable_sleep_mode: bool = setting(
+        False,
+        "Let a GPU's workers [give their memory back](rollouts.md#sleep) on request.",
+        aliases=("--enable-memory-saver",),
+    )
 
     @property
     def cache_type(self) -> str:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from trunkline.protocol.wire import Finish, Finished, Job, Load, Output, Pixels, Refusal, Refused
-from trunkline.workers.engine.jobs import checked_tokens, decline
+from trunkline.workers.engine.jobs import checked_tokens, decline, resumed
 from trunkline.workers.engine.outputs import Outputs
 from trunkline.workers.engine.pending import PendingRequests
 from trunkline.workers.features.grammar import GrammarGate
 from trunkline.workers.features.images.feature import Images
 from trunkline.workers.features.interface import Feature
 from trunkline.workers.features.rank import Rank
+from trunkline.workers.features.rollouts.gate import Gate
 from trunkline.workers.features.routed_experts import PendingRoutes, RoutedExperts
 from trunkline.workers.features.speculation.speculator import Speculator
 from trunkline.workers.grammar.grammars import Grammars
@@ -39,7 +40,8 @@ class Engine:
     def __init__(self, rank: Rank, grammars: Grammars, *, overlap: bool) -> None:
         limits, runner = rank.limits, rank.runner
         speculator = next((each for each in rank.features if isinstance(each, Speculator)), None)
-        self.features: tuple[Feature, ...] = (GrammarGate(grammars), *rank.features)
+        self.gate, self.rollouts = Gate(), rank.rollouts
+        self.features: tuple[Feature, ...] = (self.gate, GrammarGate(grammars), *rank.features)
         offer = speculator.offer if speculator else None
         self.scheduler = Scheduler(limits, self._restoring, offer)
         self._vocab_size = rank.vocab_size
@@ -71,6 +73,12 @@ class Engine:
         return not (self._requests or self._inflight or any(each.busy for each in self.features))
 
     @property
+    def quiet(self) -> bool:
+        """Whether it is idle but for the requests at the gate, so that weights and pages may go."""
+        busy = self._inflight or any(each.busy for each in self.features)
+        return len(self._requests) == len(self.gate.held) and not busy
+
+    @property
     def runnable(self) -> bool:
         """Whether `step` has more to do than poll the features."""
         queued = len(self._requests) > len(self._pending)
@@ -90,6 +98,7 @@ class Engine:
         request = Request(next(self._keys), gateway, number, job, tokens)
         request.reuses_cache = not job.sampling.prompt_logprobs
         request.most_reused = job.routes_from
+        request.weights = self.gate.weights
         if declined := decline(request, self.scheduler):
             self._outputs.to(gateway).refused.append(declined)
             return
@@ -120,6 +129,21 @@ class Engine:
         for number in [number for owner, number in self._requests if owner == gateway]:
             self.abort(gateway, number)
         self._outputs.forget(gateway)
+
+    def retract(self, *, abort: bool) -> None:
+        """Send every request back to the closed gate, or end all but those of batches."""
+        for (gateway, number), request in list(self._requests.items()):
+            job = request.job
+            if abort and not job.batch:
+                self.abort(gateway, number)
+                self._outputs.to(gateway).accepted.append(number)
+                self._outputs.to(gateway).finished.append(Finished(number, Finish.ABORT))
+            elif request not in self.gate.held:
+                if request not in self._pending:
+                    routes_from = self._experts.next_position(request) if self._experts else None
+                    job = resumed(request, self.scheduler, routes_from)
+                self.abort(gateway, number)
+                self.submit(gateway, number, job)
 
     def flush_cache(self) -> None:
         for feature in self.features:

@@ -1,13 +1,14 @@
-"""Whether a worker takes a job."""
+"""Whether a worker takes a job, and the job that carries a request on."""
 
 from itertools import chain
 
 import numpy as np
+from msgspec.structs import replace
 
 from trunkline.protocol.sampling import MAX_SCORED_IDS, MAX_STOP_TOKEN_IDS, MAX_TOP_LOGPROBS
 from trunkline.protocol.wire import Job, Refusal, Refused
 from trunkline.workers.scheduler.plan import Ints
-from trunkline.workers.scheduler.request import Request
+from trunkline.workers.scheduler.request import NO_ROW, Request
 from trunkline.workers.scheduler.scheduler import Scheduler
 
 
@@ -57,3 +58,14 @@ def decline(request: Request, scheduler: Scheduler) -> Refused | None:
     if not scheduler.waiting.has_room(request, len(scheduler.rows.free)):
         return Refused(request.number, Refusal.OVERLOADED, "The queue is full.")
     return Refused(request.number, Refusal.UNCACHED, "")
+
+
+def resumed(request: Request, scheduler: Scheduler, routes_from: int | None) -> Job:
+    """Of an accepted request, as after a failover. A token in flight is sampled again."""
+    job, rows, tokens = request.job, scheduler.rows, request.tokens
+    if request.row != NO_ROW:
+        tokens = rows.tokens[request.row, : rows.confirmed[request.row]]
+    if tokens.nbytes > len(job.tokens):  # the prompt's logprobs left with the first token
+        job = replace(job, sampling=replace(job.sampling, prompt_logprobs=False))
+    job = replace(job, tokens=tokens.tobytes(), routes_from=routes_from)
+    return replace(job, resumed=True, prefill_limit=0, pages_from="")

@@ -16,6 +16,9 @@ class PendingRequests:
     def __len__(self) -> int:
         return len(self._held)
 
+    def __contains__(self, request: Request) -> bool:
+        return request in self._held
+
     def over_share(self, request: Request, limit: int) -> bool:
         """Past `limit` there is still room for a tenant under its share, up to twice that."""
         if len(self._held) <= limit:

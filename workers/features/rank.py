@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trunkline.workers.features.interface import Feature
+from trunkline.workers.features.rollouts.tasks import RolloutTasks
 from trunkline.workers.kv_cache.cache import KVCache
 from trunkline.workers.kv_cache.identity import CacheIdentity
 from trunkline.workers.parallel.group import Group
@@ -26,6 +27,7 @@ class Rank:
     cache: KVCache
     identity: CacheIdentity
     change_pages: Callable[[PageChanges], None]  # on every rank
+    rollouts: RolloutTasks
     features: tuple[Feature, ...] = ()
     pages_at: str = ""  # where other workers may fetch its pages
 

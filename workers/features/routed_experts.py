@@ -112,6 +112,12 @@ class RoutedExperts(Feature):
                 yield request, Routes(progress.end, progress.unsent)
                 progress.unsent = b""
 
+    def next_position(self, request: Request) -> int | None:
+        """The `routes_from` of a job that carries it on."""
+        if (progress := self._wanted.get(request)) is None:
+            return request.job.routes_from
+        return progress.end - len(progress.unsent) // self._width
+
     def drop(self, request: Request) -> None:
         self._wanted.pop(request, None)
 

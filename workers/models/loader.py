@@ -160,12 +160,13 @@ def load_model(
     *,
     predicts: bool = False,
     sees: bool = False,
+    config: ModelConfig | None = None,
 ) -> Loaded:
     """`adapt` wraps each projection.
 
     `predicts` also loads the family's layer for drafting, and `sees` any tower that can be served.
     """
-    config, began = ModelConfig.read(Path(folder), settings), time.monotonic()
+    config, began = config or ModelConfig.read(Path(folder), settings), time.monotonic()
     dtype = config.dtype(settings, half_precision=traits_of(device).half_precision)
     if group.rank == 0 and not isinstance(config.family, Family):
         log.info("%s runs through transformers' modelling code", config.architecture)

@@ -25,6 +25,7 @@ class Request:
     # Ascending starts and ends of runs of tokens that see one another, and so share a step. A hit
     # may end within one: the cached tokens saw the rest. None is longer than a step.
     blocks: tuple[tuple[int, int], ...] = ()
+    weights: bytes = b""  # the fingerprint of the worker's last update, if it has had one
 
     @property
     def reusable(self) -> Ints:
@@ -33,11 +34,12 @@ class Request:
 
     @property
     def salt(self) -> Salt:
-        """The length keeps a cache salt from posing as an adapter."""
+        """Lengths keep one part from posing as another. No digest is 255 bytes long."""
         job = self.job
         adapter = job.adapter.digest if job.adapter else b""
         marks = tuple([(image.start, image.digest) for image in job.images])
-        return Salt(bytes([len(adapter)]) + adapter + job.cache_salt, marks)
+        weights = bytes([255, len(self.weights)]) + self.weights if self.weights else b""
+        return Salt(weights + bytes([len(adapter)]) + adapter + job.cache_salt, marks)
 
     def block_around(self, end: int) -> tuple[int, int]:
         """The block that a span would cut if it stopped at `end`, or else `end` twice."""

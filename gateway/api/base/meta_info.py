@@ -30,7 +30,7 @@ class MetaInfo:
         self._prompt_from = prompt_from
         self._prompts = [_Scores() for _ in request.prompts]
         self._answers = [_Scores() for _ in self._choices]
-        self._endings: dict[int, dict[str, Any]] = {}
+        self._endings: dict[int, Ended] = {}
 
     def add(self, event: Event) -> None:
         prompt, sample = divmod(event.choice, self._request.options.n)
@@ -42,14 +42,15 @@ class MetaInfo:
                 tokens[0] = TokenLogprob(tokens[0].id, tokens[0].data, None)
                 self._score(self._prompts[prompt], tokens)
             case Ended():
-                self._endings[event.choice] = _ending(event, len(self._choices[event.choice].ids))
+                self._endings[event.choice] = event
 
     def of(self, index: int, *, routes: bool) -> dict[str, Any]:
         """With `routes`, a choice that has ended has its routed experts."""
         options, choice = self._request.options, self._choices[index]
+        ended = self._endings.get(index)
         meta: dict[str, Any] = {
             "id": self._request.name,
-            "finish_reason": self._endings.get(index),
+            "finish_reason": ended and _ending(ended, len(choice.ids)),
             "prompt_tokens": len(choice.prompt),
             "completion_tokens": len(choice.ids),
             "cached_tokens": (choice.first or choice).cached_tokens,
@@ -62,7 +63,8 @@ class MetaInfo:
                     meta[f"{side}_top_logprobs"] = scores.top
                 if options.scored_ids:
                     meta[f"{side}_token_ids_logprobs"] = scores.others
-        if index in self._endings:
+        if ended:
+            meta |= ended.all_versions
             meta["e2e_latency"] = time.monotonic() - self._started
             if routes:
                 meta["routed_experts"] = int32_base64(choice.routed_experts())

@@ -86,6 +86,7 @@ class Reply:
             case Ended():
                 stop = event.matched_stop if isinstance(event.matched_stop, str) else None
                 self._stop = {"stop_reason": self._stop_reason(event), "stop_sequence": stop}
+                self._stop |= event.version
         if block:
             self._blocks.append(block)
         return block is not None

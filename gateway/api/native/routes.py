@@ -67,8 +67,8 @@ def _describe_model(core: Core, launch: GatewayLaunch) -> dict[str, object]:
 
 
 async def _model_info(core: Core, description: dict[str, object], exchange: Exchange) -> None:
-    version = (await core.limits()).weights_fingerprint
-    await exchange.reply(description | {"weight_version": version})
+    await core.limits()  # which waits for the first worker
+    await exchange.reply(description | {"weight_version": core.pool.version})
 
 
 async def _server_info(core: Core, settings: Settings, exchange: Exchange) -> None:

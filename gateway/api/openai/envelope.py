@@ -35,7 +35,10 @@ class Envelope:
         self._tail = b'],"usage":null}\n\n' if self._usage_last else b"]}\n\n"
 
     def whole(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        return {**self._fields, "choices": choices, "usage": self._counts()}
+        answer = {**self._fields, "choices": choices, "usage": self._counts()}
+        if version := choices[-1].get("weight_version"):  # where SGLang has it
+            answer["metadata"] = {"weight_version": version}
+        return answer
 
     def frame(self, choice: bytes) -> bytes:
         return self._head + choice + (self._usage_tail() if self._usage_always else self._tail)
@@ -83,7 +86,7 @@ def failure(error: ApiError) -> bytes:
 
 def ending(ended: Ended) -> dict[str, Any]:
     """How a choice ended. SGLang's name for what stopped it is `matched_stop`."""
-    return {"finish_reason": ended.reason, "matched_stop": ended.matched_stop}
+    return {"finish_reason": ended.reason, "matched_stop": ended.matched_stop, **ended.all_versions}
 
 
 def encoded(value: Any) -> orjson.Fragment:

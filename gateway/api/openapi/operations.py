@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from trunkline.gateway.api.admin import WorkerList, WorkerUrl
 from trunkline.gateway.api.responses.routes import Page, Retrieval
-from trunkline.protocol import answers, batches, pooling
+from trunkline.protocol import answers, batches, pooling, trainers
 from trunkline.protocol.anthropic import MessagesBody
 from trunkline.protocol.dashboard import Overview
 from trunkline.protocol.native import (
@@ -41,6 +41,13 @@ class Sampled(Struct):
 
 _RESPONSES = (ResponsesBody, GenerationBody)
 _MESSAGES = (MessagesBody, GenerationBody)
+
+
+def _change(
+    paths: str, summary: str, *body: type[Struct], query: type[Struct] | None = None
+) -> Operation:
+    return Operation(f"POST {paths}", summary, trainers.Changed, body, query)
+
 
 OPERATIONS = {
     "OpenAI": (
@@ -209,5 +216,30 @@ OPERATIONS = {
         ),
         Operation("GET,POST /flush_cache", "Empty the prefix caches", answers.Success),
         Operation("POST /reset_prefix_cache", "Empty the prefix caches", answers.Success),
+    ),
+    "Trainers": (
+        _change("/update_weights_from_disk", "Load a folder's weights", trainers.FromDisk),
+        _change("/init_weights_update_group", "Join a trainer's group", trainers.InitGroup),
+        _change("/init_weight_transfer_engine", "Join a trainer's group", trainers.InitTransfer),
+        _change("/destroy_weights_update_group", "Leave it", trainers.GroupName),
+        _change("/update_weights_from_distributed", "Take a broadcast", trainers.FromDistributed),
+        _change("/start_weight_update", "Hold requests for an update in several calls"),
+        _change("/update_weights", "Take a broadcast or CUDA IPC handles", trainers.UpdateWeights),
+        _change("/finish_weight_update", "Serve that update", trainers.FinishUpdate),
+        _change("/update_weights_from_tensor /update_weights_from_ipc", "Refused, as pickles"),
+        _change("/update_weight_version", "Name the weights", trainers.NewVersion),
+        _change("/pause_generation", "Pause", trainers.PauseBody),
+        _change("/pause", "Pause", query=trainers.PauseQuery),
+        _change("/continue_generation /resume", "End a pause"),
+        _change("/release_memory_occupation", "Free the workers' memory", trainers.Tags),
+        _change("/sleep", "Free the workers' memory", query=trainers.SleepQuery),
+        _change("/resume_memory_occupation", "Take it back", trainers.Tags),
+        _change("/wake_up", "Take it back", query=trainers.Tags),
+        Operation(
+            "GET /is_paused /is_sleeping /weight_info /get_weight_version",
+            "Say how the pool stands",
+            trainers.Standing,
+        ),
+        Operation("GET /get_world_size", "Count all workers' ranks", trainers.WorldSize),
     ),
 }

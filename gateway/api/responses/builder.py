@@ -111,6 +111,7 @@ class ResponseBuilder:
 
     def _end(self, ended: Ended) -> None:
         response = self.response
+        response.weight_version = ended.version.get("weight_version", "")
         if ended.reason == "abort":
             response.status = "cancelled"
         elif ended.reason == "length":

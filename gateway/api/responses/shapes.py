@@ -36,6 +36,7 @@ def response_object(response: Response) -> dict[str, Any]:
         "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
         "output": output_items(response),
         "usage": _usage(response.usage) if response.usage else None,
+        **({"weight_version": response.weight_version} if response.weight_version else {}),
         **response.echo,
     }
 

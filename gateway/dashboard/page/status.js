@@ -5,7 +5,10 @@ const POLL_MS = 1000;
 const STALE_SECONDS = 5;
 const RATE_SECONDS = 5;
 const LATENCY_SECONDS = 15;
-const TONES = { ready: "good", down: "bad", stalled: "bad", refused: "bad", silent: "bad" };
+const TONES = {
+  ready: "good", down: "bad", stalled: "bad", refused: "bad", silent: "bad", outdated: "bad",
+};
+const HALTED = { paused: "Paused", updating: "Updating", asleep: "Asleep" };
 
 const rates = new Rates(LATENCY_SECONDS);
 let heardAt = null; // by the wall clock, which also runs while the computer sleeps
@@ -81,8 +84,10 @@ function render(state) {
   const ready = (one) => one.health === "ready";
   playground.follow(state.model, workers.some(ready));
   playground.offerPictures(state.images);
+  const halted = workers.find((one) => Object.hasOwn(HALTED, one.health));
   const running = gateways.filter((one) => !["down", "silent"].includes(one.health));
   if (running.every((one) => one.health === "draining")) setHealth("Draining", "", state.warning);
+  else if (halted) setHealth(HALTED[halted.health], "", state.warning);
   else if (!workers.some(ready)) setHealth("No worker", "bad", state.warning);
   else if ([...workers, ...gateways].every(ready)) setHealth("Serving", "good", state.warning);
   else setHealth("Degraded", "", state.warning);

@@ -1,0 +1,221 @@
+"""Changes every worker's weights, pauses them or puts them to sleep, one change at a time."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+
+from msgspec.structs import replace
+
+from trunkline.gateway.errors import ApiError
+from trunkline.gateway.pool.pool import Pool
+from trunkline.gateway.pool.worker_client import LOST, WorkerClient
+from trunkline.protocol.rollouts import (
+    MEMORIES,
+    Action,
+    Broadcast,
+    Check,
+    CheckSleep,
+    Done,
+    Folder,
+    Hold,
+    Join,
+    Leave,
+    Lock,
+    Memory,
+    Origin,
+    PauseMode,
+    Unlock,
+    Write,
+)
+
+
+class Rollouts:
+    """No call may be cancelled. Each raises ApiError, or returns when all workers have changed."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._turn = asyncio.Lock()
+        self._locked: dict[WorkerClient, int] = {}  # with the count of its connections then
+
+    @property
+    def ranks(self) -> int:
+        return sum(map(_ranks, self._workers()))
+
+    async def update(
+        self, origin: Origin, version: str | None, mode: PauseMode, *, pause: bool = False
+    ) -> dict[str, str]:
+        """Returns why any worker is left without the new weights, by its URL."""
+        async with self._lock():
+            workers = [*self._locked]
+            try:
+                await self._update(origin, version, mode, pause)
+            except ApiError as error:
+                if isinstance(origin, Broadcast):  # its next broadcast would be taken for another
+                    await self._order(Leave(origin.group))
+                if self._pool.state.partial:
+                    self._change(failure=error.message)
+                raise
+        return {
+            worker.url: worker.outdated or worker.reason
+            for worker in workers
+            if worker.outdated or not worker.connected
+        }
+
+    async def start_update(self) -> None:
+        async with self._lock():
+            await self._order(Hold("wait"))
+            self._change(updating=True)
+
+    async def finish_update(self, version: str | None) -> None:
+        async with self._lock():
+            self._reopen(updating=False, version=version or self._pool.state.version)
+
+    async def name_version(self, version: str) -> None:
+        async with self._lock():
+            self._change(version=version)
+
+    async def pause(self, mode: PauseMode) -> None:
+        async with self._lock():
+            await self._order(Hold(mode))
+            self._change(paused=True)
+
+    async def resume(self) -> None:
+        async with self._lock():
+            self._reopen(paused=False)
+
+    async def sleep(self, memories: Sequence[Memory], mode: PauseMode) -> None:
+        async with self._lock():
+            asleep = tuple(
+                each for each in MEMORIES if each in (*memories, *self._pool.state.asleep)
+            )
+            _succeed(await self._order(CheckSleep(asleep)))
+            await self._order(Hold(mode))
+            self._change(asleep=asleep)
+
+    async def wake(self, memories: Sequence[Memory]) -> None:
+        async with self._lock():
+            asleep = tuple(each for each in self._pool.state.asleep if each not in memories)
+            _succeed(await self._order(CheckSleep(asleep)), status=409)
+            self._reopen(asleep=asleep)
+
+    async def join(self, join: Join) -> None:
+        """Workers take ranks from `first_rank` on, in the order of their URLs."""
+        async with self._lock():
+            firsts, end = {}, join.first_rank
+            for worker in sorted(self._locked, key=lambda worker: worker.url):
+                firsts[worker], end = end, end + _ranks(worker)
+            if end > join.size:
+                raise ApiError(
+                    f"The pool's {end - join.first_rank} ranks, from `rank_offset` on, need a "
+                    f"`world_size` of at least {end}.",
+                    param="world_size",
+                )
+            _succeed(await self._order(lambda worker: replace(join, first_rank=firsts[worker])))
+
+    async def leave(self, group: str) -> None:
+        async with self._lock():
+            await self._order(Leave(group))
+
+    async def _update(
+        self, origin: Origin, version: str | None, mode: PauseMode, pause: bool
+    ) -> None:
+        old = self._pool.state
+        if "weights" in old.asleep:
+            raise ApiError(
+                'The weights are asleep; wake them first, with the tag "weights".', status=409
+            )
+        checked = _succeed(await self._order(Check(origin)))
+        new = replace(
+            old,
+            changes=old.changes + 1,
+            updates=old.updates + 1,
+            version=version or "",
+            paused=old.paused or pause,
+            failure="",
+        )
+        if isinstance(origin, Folder):
+            fingerprint, *others = {done.fingerprint for done in checked}
+            if others:
+                raise ApiError(f"Workers find different weights in {origin.path}.")
+            new = replace(
+                new, fingerprint=fingerprint, folder=origin.path, updating=False, partial=False
+            )
+        else:
+            new = replace(
+                new, fingerprint=secrets.token_hex(16), folder="", partial=bool(old.halted)
+            )
+        await self._order(Hold(mode))
+        written = await self._order(Write(origin, old.fingerprint, new))
+        if all(done.error for done in written.values()):
+            _succeed(written, status=500)
+        self._pool.follow(new)  # whoever failed loads the folder, or stays out
+
+    def _reopen(self, **changes: object) -> None:
+        new = replace(self._pool.state, **changes)
+        if new.failure and not new.halted:
+            raise ApiError(
+                "The weights are half updated, since a call failed after others had written. Send "
+                f"its tensors again, or update from a folder. It failed with: {new.failure}",
+                status=409,
+            )
+        self._change(**changes, partial=new.partial and bool(new.halted))
+
+    def _change(self, **changes: object) -> None:
+        old = self._pool.state
+        self._pool.follow(replace(old, changes=old.changes + 1, **changes))
+
+    def _workers(self) -> list[WorkerClient]:
+        if not (workers := self._pool.members()):
+            raise ApiError("No worker is up.", status=503, code="no_worker")
+        for worker in workers:
+            if worker.info and worker.info.pooling:
+                raise ApiError("A pooling model cannot be updated, paused or put to sleep.")
+            if not _ranks(worker):
+                message = f"The release of worker {worker.url} cannot do this; upgrade it first."
+                raise ApiError(message, status=409)
+        return workers
+
+    @asynccontextmanager
+    async def _lock(self) -> AsyncIterator[None]:
+        """Every gateway asks in the same order, so none waits for one that waits for it."""
+        async with self._turn:
+            workers, self._locked = self._workers(), {}
+            try:
+                for worker in sorted(workers, key=lambda worker: worker.worker_id or ""):
+                    done = await worker.order(Lock())
+                    if not done.error:
+                        self._locked[worker] = worker.connections
+                    elif done.error != LOST:
+                        raise ApiError(f"Worker {worker.url}: {done.error}.", status=409)
+                if not self._locked:
+                    _succeed({})
+                yield
+            finally:
+                unlocked = await self._order(Unlock())
+            _succeed(unlocked, status=500)
+
+    async def _order(
+        self, action: Action | Callable[[WorkerClient], Action]
+    ) -> dict[WorkerClient, Done]:
+        """The answers of the workers that are still there."""
+        orders = {
+            worker: worker.order(action(worker) if callable(action) else action)
+            for worker, connections in self._locked.items()
+            if worker.connections == connections  # a lock ends with its connection
+        }
+        answers = {worker: await done for worker, done in orders.items()}
+        return {worker: done for worker, done in answers.items() if done.error != LOST}
+
+
+def _ranks(worker: WorkerClient) -> int:
+    return worker.info.rollout.ranks if worker.info and worker.info.rollout else 0
+
+
+def _succeed(answers: dict[WorkerClient, Done], status: int = 400) -> list[Done]:
+    if not answers:
+        raise ApiError("Every worker was lost meanwhile.", status=503, code="no_worker")
+    for worker, done in answers.items():
+        if done.error:
+            raise ApiError(f"{done.error}. (Worker {worker.url})", status=status)
+    return [*answers.values()]

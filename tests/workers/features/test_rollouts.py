@@ -1,0 +1,137 @@
+"""New weights, a pause and a sleep in a real engine, against one that started on those weights."""
+
+import json
+import random
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.harness.checkpoints import tiny_checkpoint
+from tests.harness.engine import Answer, apply_output, generate, job, open_engine
+from tests.harness.engine_cases import Reference
+from tests.harness.quantized import gptq, quantized_checkpoint
+from tests.harness.rollouts import run, scores, send
+from trunkline.protocol.rollouts import MEMORIES, Check, Folder
+from trunkline.workers.features.rollouts import updater
+from trunkline.workers.features.rollouts.tasks import Become, Fill
+
+SMALL = dict(max_total_tokens=512, max_running_requests=4)
+
+
+def write(folder, kind, seed):
+    if kind == "gptq":
+        quantized_checkpoint(folder, folder / "twin", "qwen3", gptq(group_size=16), seed=seed)
+    elif kind == "tied":
+        tiny_checkpoint(folder, tokenizer=None, seed=seed, tie_word_embeddings=True)
+    else:
+        tiny_checkpoint(folder, kind.removesuffix(" generic"), tokenizer=None, seed=seed)
+    return folder
+
+
+def load(engine, folder):
+    origin = Folder(str(folder))
+    error, fingerprint = run(engine, Check(origin))
+    return error or run(engine, Fill(origin, fingerprint, False)).error
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return [write(tmp_path_factory.mktemp("model"), "llama", seed) for seed in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    "kind", ["tied", "gptq", "gemma3", "gpt_oss", "deepseek_v3", "qwen3_next", "mixtral generic"]
+)
+def test_tensors_sent_one_by_one_in_any_order_and_a_sleep(tmp_path, kind):
+    old, new = (write(tmp_path / str(seed), kind, seed) for seed in (0, 1))
+    settings = SMALL | {"model_impl": "transformers" if "generic" in kind else "auto"}
+    with open_engine(new, **settings) as engine:
+        expected = scores(engine)
+    tensors = [*load_file(new / "model.safetensors").items()]
+    random.Random(0).shuffle(tensors)
+    with open_engine(old, **settings) as engine:
+        before, own = scores(engine), engine.rollouts.updater
+        own.distrust()
+        for name, tensor in tensors:
+            assert own.incomplete
+            assert not send(engine, {name: tensor})
+        assert not own.incomplete
+        for asleep in (MEMORIES, ("kv_cache",), ()):
+            assert not run(engine, Become(asleep)).error
+        engine.flush_cache()
+        assert torch.equal(scores(engine), expected)
+        assert not load(engine, old)
+        assert torch.equal(scores(engine), before) and not torch.equal(before, expected)
+
+
+def test_a_bad_update_names_its_cause_and_writes_nothing(folders, tmp_path):
+    tensors = load_file(folders[1] / "model.safetensors")
+    wider = tiny_checkpoint(tmp_path / "wider", tokenizer=None, intermediate_size=48)
+    with open_engine(folders[0], **SMALL) as engine:
+        before = scores(engine)
+        assert "has shape [3]" in send(engine, tensors | {"model.norm.weight": torch.ones(3)})
+        assert "such as model.other" in send(engine, tensors | {"model.other": torch.ones(3)})
+        assert "broadcast failed" in send(engine, tensors, arriving=5)
+        assert "another `intermediate_size`" in load(engine, wider)
+        (wider / "config.json").write_text(json.dumps({}))
+        assert "has shape" in load(engine, wider)
+        (wider / "model.safetensors").unlink()
+        assert "has no model.safetensors" in load(engine, wider)
+        assert "is not a folder" in load(engine, tmp_path / "nowhere")
+        assert "no longer holds" in run(engine, Fill(Folder(str(folders[1])), "old", False)).error
+        assert torch.equal(scores(engine), before) and not engine.rollouts.updater.incomplete
+
+
+def test_what_a_dying_trainer_has_written_is_distrusted(folders, monkeypatch):
+    monkeypatch.setattr(updater, "BATCH_BYTES", 1)
+    tensors = load_file(folders[1] / "model.safetensors")
+    with open_engine(folders[0], **SMALL) as engine:
+        assert send(engine, tensors, arriving=3)
+        assert engine.rollouts.updater.incomplete == {*[*tensors][:3]}
+
+
+def test_no_tier_serves_pages_of_other_weights_and_a_kept_answer_goes_on(folders, tmp_path):
+    old, new = (Reference(folder, 1e-3) for folder in folders)
+    tiers = dict(hicache_storage_dir=str(tmp_path), hicache_storage_timeout=60)
+    prompt, answer = old.prompt(70, 0), Answer()
+    with open_engine(folders[0], enable_hierarchical_cache=True, **SMALL, **tiers) as engine:
+        generate(engine, [job(prompt)])
+    with open_engine(folders[0], enable_hierarchical_cache=True, **SMALL, **tiers) as engine:
+
+        def step_until(condition):
+            while not condition():
+                for output in engine.step().values():
+                    apply_output([answer], output)
+
+        engine.submit("gateway", 0, job(prompt, 12, logprobs=1))
+        step_until(lambda: len(answer.tokens) == 5)
+        assert answer.cached_tokens == 64
+        engine.gate.closed = True
+        engine.retract(abort=False)
+        step_until(lambda: engine.quiet)
+        assert (len(answer.tokens), engine.load().waiting) == (5, 1)
+        assert not load(engine, folders[1])
+        engine.gate.closed, engine.gate.weights = False, b"new"
+        step_until(lambda: engine.idle)
+        assert generate(engine, [job(prompt)])[0].cached_tokens >= 64
+    old.assert_greedy(prompt, Answer(answer.tokens[:5], answer.logprobs[:5]))
+    new.assert_greedy(prompt + answer.tokens[:5], Answer(answer.tokens[5:], answer.logprobs[5:]))
+    assert len(answer.tokens) == 12
+
+
+def test_a_cpu_gives_its_memory_back(tmp_path):
+    folder = tiny_checkpoint(tmp_path, tokenizer=None, vocab_size=65536)
+    with open_engine(folder, max_total_tokens=65536, max_running_requests=4) as engine:
+        before = scores(engine)
+        cache = sum(run.fill_(1).nbytes for run in engine.cache.runs)
+        weights = (folder / "model.safetensors").stat().st_size // 2  # packed in 16 bits at best
+        engine.flush_cache()
+        run(engine, Become(()))  # which returns what is free already
+        for asleep, size in ((("kv_cache",), cache), (MEMORIES, weights)):
+            awake = psutil.Process().memory_info().rss
+            run(engine, Become(asleep))
+            assert awake - psutil.Process().memory_info().rss > 0.8 * size
+        run(engine, Become(()))
+        assert torch.equal(scores(engine), before)

@@ -1,0 +1,68 @@
+"""Gives a device's memory back for a while. Addresses stay, so captured graphs remain valid."""
+
+import ctypes
+import mmap
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+import torch
+from torch import Tensor
+
+from trunkline.shared.child import StartupError
+
+
+class GpuRegions:
+    """torch-memory-saver maps and unmaps the memory behind what is allocated in a region."""
+
+    def __init__(self, device: torch.device) -> None:
+        try:
+            from torch_memory_saver import torch_memory_saver
+        except ImportError as error:
+            raise StartupError(
+                "--enable-sleep-mode needs the `sleep` extra: pip install 'trunkline[sleep]'."
+            ) from error
+        torch_memory_saver.hook_mode = "torch"  # its other mode needs LD_PRELOAD
+        self._saver = torch_memory_saver
+        self._device = device
+        self._sizes: dict[str, int] = {}
+
+    def region(self, tag: str, *, kept: bool) -> AbstractContextManager[None]:
+        """What is `kept` sleeps in host memory. The rest wakes with any contents."""
+        torch.cuda.set_device(self._device)
+        region: AbstractContextManager[None] = self._saver.region(tag, enable_cpu_backup=kept)
+        return region
+
+    def release(self, tag: str) -> None:
+        torch.cuda.synchronize(self._device)
+        free = self._free_bytes()
+        self._saver.pause(tag)
+        self._sizes[tag] = self._free_bytes() - free
+        torch.cuda.empty_cache()
+
+    def lacking_bytes(self, tags: Iterable[str]) -> int:
+        """To restore these. The library would end the process."""
+        return max(sum(self._sizes[tag] for tag in tags) - self._free_bytes(), 0)
+
+    def restore(self, tag: str) -> None:
+        self._saver.resume(tag)
+
+    def _free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self._device)[0]
+
+
+def region(regions: GpuRegions | None, tag: str, *, kept: bool) -> AbstractContextManager[None]:
+    return regions.region(tag, kept=kept) if regions else nullcontext()
+
+
+def discard(tensor: Tensor) -> None:
+    """Give the pages within a host tensor's storage to the system. They come back as zeros."""
+    storage, libc = tensor.untyped_storage(), ctypes.CDLL(None)
+    start = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    end = (storage.data_ptr() + storage.nbytes()) // mmap.PAGESIZE * mmap.PAGESIZE
+    if end > start:
+        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+
+def trim_heap() -> None:
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,1 @@
+"""What a trainer needs of a worker: new weights, a pause, and its memory."""
