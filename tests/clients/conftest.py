@@ -1,4 +1,4 @@
-"""`make test-clients`: the examples run in an environment of their own, against one server."""
+"""`make test-clients`: the examples run in an environment of their own, against real servers."""
 
 import os
 import subprocess
@@ -41,11 +41,11 @@ def example(server, tmp_path):
         "HF_DATASETS_CACHE": str(tmp_path / "datasets"),
     }
 
-    def run(name, *arguments):
+    def run(name, *arguments, **variables):
         program = "sh" if name.endswith(".sh") else "python"
         command = [program, ROOT / "examples" / name, *arguments]
         done = subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True
+            command, cwd=tmp_path, env=environment | variables, capture_output=True, text=True
         )
         assert not strays.exists(), f"it tried to reach {strays.read_text()}"
         assert done.returncode == 0, done.stdout + done.stderr

@@ -1,10 +1,11 @@
-"""Loaded into each example's Python: it may reach the test's server alone, and tries are noted."""
+"""Loaded into each example's Python: it may reach the test's servers alone, and tries are noted."""
 
 import os
 import sys
 from urllib.parse import urlsplit
 
-SERVER = urlsplit(os.environ["OPENAI_BASE_URL"])
+URLS = os.environ["OPENAI_BASE_URL"], os.environ.get("CO_API_URL")
+SERVERS = [(url.hostname, url.port) for url in map(urlsplit, filter(None, URLS))]
 
 
 def fence(event, arguments):
@@ -14,7 +15,7 @@ def fence(event, arguments):
         address = arguments[:2]
     else:
         return
-    if address != (SERVER.hostname, SERVER.port):
+    if address not in SERVERS:
         with open(os.environ["FENCE_LOG"], "a") as log:
             print(address, file=log)
         raise PermissionError(f"{address} is not the test's server")
