@@ -20,6 +20,8 @@ def sample(tokens):
 
 def seen(job, position, token):
     """What the model takes a token for: within an image, that depends on the image."""
+    if not job.images:
+        return token
     inside = (image for image in job.images if image.start <= position < image.end)
     return token + sum(int.from_bytes(image.digest) for image in inside)
 
@@ -39,7 +41,11 @@ class Device:
 
     def __init__(self, limits):
         self.limits = limits
-        self.slots = [None] * (limits.pages * PAGE_SIZE)
+        # A slot's kind is its group, or ~n for piece n of a state. Its text is an index in `texts`.
+        self.pages = np.zeros((2, limits.pages, PAGE_SIZE), np.int64)
+        self.kinds, self.held = self.pages.reshape(2, -1)
+        self.texts, self.indices = [None], {}
+        self.prefixes = [None]  # of each text: the indices of its first 1, 2, ... tokens
         self.table = np.zeros(limits.table_shape, np.int32)
         self.last = [0] * limits.rows * (1 + limits.draft_depth)
         self.rng = random.Random(0)
@@ -48,60 +54,64 @@ class Device:
     def slot(self, group, row, position):
         return self.table[group, row, position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
 
+    def index(self, text, shorter=None):
+        """`shorter` is the index of the text without its last token."""
+        if (index := self.indices.setdefault(text, len(self.texts))) == len(self.texts):
+            self.texts.append(text)
+            self.prefixes.append([*self.prefixes[shorter], index] if shorter else [])
+        return index
+
     def change(self, changes):
         self.table.put(*changes.edits)
         assert not set(changes.copies[0]) & set(changes.copies[1])
-        for source, to in (changes.copies.T * PAGE_SIZE).tolist():
-            self.slots[to : to + PAGE_SIZE] = self.slots[source : source + PAGE_SIZE]
+        self.pages[:, changes.copies[1]] = self.pages[:, changes.copies[0]]
 
     def advance_state(self, row, whole, start):
         """As the kernels: the log can be cut short, but what is folded cannot be taken back."""
         pages = self.table[-1, row, : self.limits.state_pages] * PAGE_SIZE
         for piece, slot in enumerate(pages.tolist()):
             if start:
-                kind, read = self.slots[slot]
-                assert kind == ("state", piece) and read[: start + 1] == whole[: start + 1]
-                assert (len(read) - 2) // PAGE_SIZE == (start - 1) // PAGE_SIZE
-            self.slots[slot : slot + PAGE_SIZE] = [(("state", piece), whole)] * PAGE_SIZE
+                read = self.prefixes[self.held[slot]]
+                assert self.kinds[slot] == ~piece
+                assert read[start - 1] == self.prefixes[whole][start - 1]
+                assert (len(read) - 1) // PAGE_SIZE == (start - 1) // PAGE_SIZE
+            self.kinds[slot : slot + PAGE_SIZE] = ~piece
+            self.held[slot : slot + PAGE_SIZE] = whole
 
     def run(self, plan, requests):
-        salts = {row: request.job.cache_salt for row, request in requests.items()}
         assert 0 < len(plan.tokens) <= self.limits.step_tokens
         self.computed += len(plan.tokens)
-        rows, groups = plan.rows.repeat(plan.counts), range(len(self.limits.groups))
-        slots = self.slot(slice(len(groups)), rows, plan.positions)  # [groups, tokens]
-        assert len(np.unique(slots)) == slots.size and slots.min() >= PAGE_SIZE
+        groups = len(self.limits.groups)
+        slots = self.slot(slice(groups), plan.rows.repeat(plan.counts), plan.positions)
+        assert len(set(slots.ravel().tolist())) == slots.size and slots.min() >= PAGE_SIZE
+        spans = [*zip(plan.rows.tolist(), plan.starts.tolist(), plan.counts.tolist(), strict=True)]
+        self.kinds[slots] = np.arange(groups)[:, None]
 
-        for row, token, position, written in zip(
-            rows.tolist(),
-            plan.tokens.tolist(),
-            plan.positions.tolist(),
-            slots.T.tolist(),
-            strict=True,
-        ):
-            before = self.slots[self.slot(0, row, position - 1)][1] if position else (salts[row],)
-            if ~token >= self.limits.rows:  # a draft, which is mostly right
-                self.last[~token] = sample(before[1:]) if self.rng.random() < 0.7 else VOCAB
-            for group in groups:
-                self.slots[written[group]] = (
-                    group,
-                    (
-                        *before,
-                        self.last[~token]
-                        if token < 0
-                        else seen(requests[row].job, position, token),
-                    ),
-                )
-        for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
-            _, whole = self.slots[self.slot(0, row, start + count - 1)]
-            assert whole[0] == salts[row]
-            assert count and not any(a < start + count < b for a, b in requests[row].blocks)
+        given, done = plan.tokens.tolist(), 0
+        for row, start, count in spans:
+            job, written = requests[row].job, []
+            salt = self.index((job.cache_salt,))
+            index = self.held[self.slot(0, row, start - 1)] if start else salt
+            for position, token in enumerate(given[done : done + count], start):
+                before = self.texts[index]
+                if ~token >= self.limits.rows:  # a draft, which is mostly right
+                    self.last[~token] = sample(before[1:]) if self.rng.random() < 0.7 else VOCAB
+                token = self.last[~token] if token < 0 else seen(job, position, token)
+                written.append(index := self.index((*before, token), index))
+            self.held[slots[:, done : done + count]] = written
+            done += count
+        for row, start, count in spans:
+            end = start + count
+            whole = self.held[self.slot(0, row, end - 1)]
+            assert self.texts[whole][0] == requests[row].job.cache_salt
+            assert count and not any(a < end < b for a, b in requests[row].blocks)
             self.advance_state(row, whole, start)
             for group, window in enumerate(self.limits.windows):
-                past = np.arange(max(start - (window or start + 1) + 1, 0), start + count)
-                read = zip(past.tolist(), self.slot(group, row, past).tolist(), strict=True)
-                assert all(self.slots[slot] == (group, whole[: at + 2]) for at, slot in read)
-        texts = [self.slots[slot][1] for slot in slots[0, plan.sample_tokens]]
+                oldest = max(start - window + 1, 0) if window else 0
+                pages = self.pages[:, self.table[group, row]]
+                kinds, held = pages.reshape(2, -1)[:, oldest:end].tolist()
+                assert set(kinds) == {group} and held == self.prefixes[whole][oldest:]
+        texts = [self.texts[index] for index in self.held[slots[0, plan.sample_tokens]]]
         tokens, stands = [sample(text[1:]) for text in texts], []
         for index, row in enumerate(plan.sample_rows):
             if index and plan.sample_rows[index - 1] == row:
