@@ -20,7 +20,7 @@ from trunkline.workers.scheduler.scheduler import Scheduler
 
 CPU = torch.device("cpu")
 SHARED, PROMPT, LENGTH = 37, 45, 90
-BRIEF = 52  # for real ranks, whose steps take milliseconds; an answer still begins a new page
+BRIEF = 52  # for tests of weights and of ranks; an answer still begins a new page
 
 
 def load(folder, group=None, **settings):
@@ -103,9 +103,9 @@ def scheduled_logits(model, tokens):
     return keys, positions, torch.cat(logits)
 
 
-def assert_matches_reference(folder, model=None, atol=1e-4):
+def assert_matches_reference(folder, model=None, atol=1e-4, length=LENGTH):
     model = model or load(folder)
-    tokens = sequences(model.vocab_size)
+    tokens = sequences(model.vocab_size, length)
     keys, positions, logits = scheduled_logits(model, tokens)
     expected = reference_logits(folder, tokens)[keys, positions]
     torch.testing.assert_close(logits.float(), expected, atol=atol, rtol=0)

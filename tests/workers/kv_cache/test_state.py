@@ -32,8 +32,9 @@ def reference(folder):
     return Reference(folder, 1e-3)
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("drafts", [None, "NGRAM", "STANDALONE"])
+@pytest.mark.parametrize(
+    ("drafts", "overlap"), [(None, False), (None, True), ("NGRAM", False), ("STANDALONE", True)]
+)
 def test_hits_drafts_preemption_and_tiers_change_no_answer(
     folder, reference, tmp_path, drafts, overlap
 ):

@@ -38,4 +38,4 @@ def test_gpt_oss_holds_nearly_twice_as_many_long_requests(tmp_path):
 
 def test_long_requests_give_transformers_text_after_a_preemption_and_a_hit(tmp_path):
     heads = dict(num_attention_heads=1, num_key_value_heads=1)
-    two_long_requests_fit_where_one_would(tmp_path, "cpu", 1e-3, **heads)
+    two_long_requests_fit_where_one_would(tmp_path, "cpu", 1e-3, length=2400, **heads)

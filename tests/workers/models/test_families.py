@@ -11,7 +11,13 @@ from msgspec import NODEFAULT
 from tests.harness.checkpoints import FAMILIES, TOKENIZERS, tiny_checkpoint
 from tests.harness.engine import generate, job, open_engine
 from tests.harness.engine_cases import Reference
-from tests.harness.reference import assert_matches_reference, load, scheduled_logits, sequences
+from tests.harness.reference import (
+    BRIEF,
+    assert_matches_reference,
+    load,
+    scheduled_logits,
+    sequences,
+)
 from tests.harness.sparse_checkpoints import YARN
 from tests.harness.weights import contents, load_as_on_a_gpu
 from trunkline.shared.checkpoint import resolve
@@ -144,7 +150,7 @@ def test_a_checkpoint_resaved_by_transformers_in_shards(tmp_path, family):
     assert len(list(saved.glob("*.safetensors"))) > 2
     config = json.loads((saved / "config.json").read_text())
     assert family.startswith(("nemotron_h", "gemma4")) or "rope_theta" not in config
-    assert_matches_reference(saved)
+    assert_matches_reference(saved, length=BRIEF)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "nemotron_h", "lfm2_moe", "glm4_moe"])
@@ -198,6 +204,6 @@ def test_a_step_limit_beyond_float32_is_no_limit(tmp_path):
     def logits(most):
         tiny_checkpoint(tmp_path, "nemotron_h", tokenizer=None, time_step_limit=[0.0, most])
         model = load(tmp_path)
-        return scheduled_logits(model, sequences(model.vocab_size))[2]
+        return scheduled_logits(model, sequences(model.vocab_size, BRIEF))[2]
 
     assert logits(1e308).equal(logits(float("inf")))

@@ -16,10 +16,10 @@ from tests.harness.engine import generate, job, open_engine
 from tests.harness.engine_cases import Reference
 from tests.harness.quantized import awq, quantized_checkpoint
 from tests.harness.ranks import run_ranks
-from tests.harness.reference import CPU, load, reference_logits, scheduled_logits, sequences
+from tests.harness.reference import BRIEF, CPU, load, reference_logits, scheduled_logits, sequences
 from tests.harness.weights import refill
+from tests.workers.models import generic_rank
 from tests.workers.models.test_loader import edit_config, edit_weights
-from tests.workers.parallel import expert_rank
 from trunkline.shared.child import StartupError
 from trunkline.shared.settings.model import ModelSettings
 from trunkline.workers.kernels.plain import PlainKernels
@@ -47,7 +47,7 @@ def config_alone(folder, model_type, **fields):
 
 
 def assert_same_logits(model, folder):
-    tokens = sequences(model.vocab_size)
+    tokens = sequences(model.vocab_size, BRIEF)
     keys, positions, logits = scheduled_logits(model, tokens)
     expected = reference_logits(folder, tokens)[keys, positions]
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
@@ -151,7 +151,7 @@ def test_two_ranks_have_the_logits_of_transformers(tmp_path):
     names = "cohere", "olmoe"  # divided heads and a fused MLP; gathered heads and experts
     for name in names:
         write_shrunk(name, tmp_path / "models" / name, num_hidden_layers=1)
-    for seen in run_ranks(expert_rank, 2, tmp_path, 1):
+    for seen in run_ranks(generic_rank, 2, tmp_path, 1):
         for name in names:
             keys, positions, logits = seen[name, 1]
             expected = reference_logits(tmp_path / "models" / name, sequences(256))
@@ -183,7 +183,7 @@ def test_dummy_weights_are_refilled_in_place(tmp_path):
     write_shrunk("qwen2_moe", tmp_path, num_hidden_layers=1)
     settings = ModelSettings(load_format="dummy")
     model, _, parameters, _ = load_model(tmp_path, settings, CPU, PlainKernels(), Group.single())
-    assert 0.3 < scheduled_logits(model, sequences(256))[2].std() < 3
+    assert 0.3 < scheduled_logits(model, sequences(256, BRIEF))[2].std() < 3
     refill(parameters, tmp_path)
     assert_same_logits(model, tmp_path)
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.ranks import run_ranks
-from tests.workers.parallel import expert_rank
+from tests.workers.parallel import logits_rank
 from tests.workers.parallel.test_experts import assert_all_match
 
 PAIR = {
@@ -24,7 +24,7 @@ THREE = {
 def run_models(folder, size, models, *ep_sizes):
     for name, config in models.items():
         tiny_checkpoint(folder / "models" / name, name, tokenizer=None, **config)
-    return folder, run_ranks(expert_rank, size, folder, *ep_sizes)
+    return folder, run_ranks(logits_rank, size, folder, *ep_sizes)
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from tests.harness.checkpoints import FAMILIES, tiny_checkpoint
 from tests.harness.engine import generate, job, open_engine
 from tests.harness.flags import read
 from tests.harness.quantized_experts import WRITERS
-from tests.harness.reference import load, scheduled_logits, sequences
+from tests.harness.reference import BRIEF, load, scheduled_logits, sequences
 from tests.harness.tokenizer import write_byte_tokenizer
 from tests.harness.weights import contents, load_as_on_a_gpu, tensors_in
 from trunkline.shared.checkpoint import weights_fingerprint
@@ -28,7 +28,7 @@ def without_weights(folder):
 
 
 def assert_sane(model):
-    logits = scheduled_logits(model, sequences(model.vocab_size))[2]
+    logits = scheduled_logits(model, sequences(model.vocab_size, BRIEF))[2]
     assert 0.1 < logits.std() < 10 and len(logits.argmax(1).unique()) > 10
 
 

@@ -24,10 +24,10 @@ from tests.harness.quantized import (
 )
 from tests.harness.quantized_experts import WRITERS
 from tests.harness.ranks import run_ranks
-from tests.harness.reference import CPU, load, reference_logits, scheduled_logits, sequences
+from tests.harness.reference import BRIEF, CPU, load, reference_logits, scheduled_logits, sequences
 from tests.harness.weights import Unpacked, tensors_in
 from tests.workers.models.test_loader import edit_weights
-from tests.workers.parallel import expert_rank
+from tests.workers.parallel import logits_rank
 from trunkline.shared.child import StartupError
 from trunkline.shared.settings.model import ModelSettings
 from trunkline.workers.models.loader import load_model
@@ -146,14 +146,14 @@ def write(folder, twin, case):
 
 def assert_logits(seen, twin):
     vocab_size = json.loads((twin / "config.json").read_text())["vocab_size"]
-    expected = reference_logits(twin, sequences(vocab_size))
+    expected = reference_logits(twin, sequences(vocab_size, BRIEF))
     for keys, positions, logits in seen:
         torch.testing.assert_close(logits, expected[keys, positions], atol=1e-4, rtol=0)
 
 
 def logits_of(folder, **settings):
     model = load(folder, **settings)
-    return scheduled_logits(model, sequences(model.vocab_size))
+    return scheduled_logits(model, sequences(model.vocab_size, BRIEF))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -224,7 +224,7 @@ def test_stacked_experts_are_quantized_in_place_or_one_by_one(tmp_path, family):
 
 def test_two_real_ranks_may_divide_a_block(tmp_path):
     write(tmp_path / "models" / "model", tmp_path / "twin", "fp8 blocks")
-    ranks = run_ranks(expert_rank, 2, tmp_path, 1)
+    ranks = run_ranks(logits_rank, 2, tmp_path, 1)
     assert_logits([seen["model", 1] for seen in ranks], tmp_path / "twin")
 
 

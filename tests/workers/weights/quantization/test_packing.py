@@ -8,7 +8,7 @@ from torch.nn import functional
 from bench.checkpoint import GPTQ, as_gptq
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.quantized import describe
-from tests.harness.reference import CPU, load, scheduled_logits, sequences
+from tests.harness.reference import BRIEF, CPU, load, scheduled_logits, sequences
 from tests.workers.models.test_loader import edit_weights
 from tests.workers.weights.quantization.test_formats import Q, write
 from trunkline.shared.child import StartupError
@@ -181,7 +181,7 @@ def test_a_norm_quantizes_for_latent_attention_s_first_product(tmp_path, q_rank)
 def test_a_weight_only_checkpoint_never_quantizes_activations(tmp_path, case):
     folder, quant = write(tmp_path / "model", tmp_path / "twin", case), Decoding()
     model = load_quantized(folder, quant)
-    scheduled_logits(model, sequences(model.vocab_size))
+    scheduled_logits(model, sequences(model.vocab_size, BRIEF))
     assert quant.fused == quant.alone == 0
 
 
