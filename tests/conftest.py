@@ -18,6 +18,10 @@ SHARED = {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sweep", type=int, default=1, help="N times the seeds, and whole models")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Collecting imports torch, transformers and the SDKs, whose objects are never garbage."""
@@ -49,6 +53,13 @@ def _read_certificates_once():
     """Or every `httpx.get` takes 50 ms to read the system's, even for plain HTTP."""
     if transport := sys.modules.get("httpx._transports.default"):
         transport.create_ssl_context = functools.cache(transport.create_ssl_context)
+
+
+@pytest.fixture(scope="session")
+def seeds(pytestconfig):
+    """`seeds(count, case)` gives each case of a test its own, and more of them under `--sweep`."""
+    times = pytestconfig.getoption("sweep")
+    return lambda count, case=0: range(case * count, (case + times) * count)
 
 
 @pytest.fixture(scope="session")

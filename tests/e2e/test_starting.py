@@ -89,16 +89,19 @@ def test_an_install_serves_beside_a_users_own_packages(tiny_model, environment, 
     for name in ("gateway", "workers"):  # the other two are namespace packages
         (folder / name / "__init__.py").touch()
     options = {"cwd": folder, "env": {"PYTHONPATH": str(folder)}}
+    command = environment / "bin/trunkline"
 
-    with Server(tiny_model, program=[environment / "bin/trunkline"], **options) as server:
-        last_line = server.log().splitlines()[-1]
-        assert server.url in last_line
-        curl = last_line.partition("Try: ")[2]
-        answer = subprocess.run(curl, shell=True, capture_output=True, check=True).stdout
-        assert json.loads(answer)["usage"]["completion_tokens"] > 0
-    program = [python, "-c", USERS_PROGRAM, tiny_model]
-    printed = subprocess.check_output(program, cwd=folder, env=os.environ | options["env"])
-    assert printed.split() == [b"theirs"] * 4 + [b"7"]
+    def output(*words):
+        return subprocess.check_output(words, cwd=folder, env=os.environ | options["env"])
+
+    assert output(python, "-c", USERS_PROGRAM, tiny_model).split() == [b"theirs"] * 4 + [b"7"]
+    assert b"TRUNKLINE_WORKER_SECRET_KEY" in output(command, "keys")
+    if source is wheel:  # from here on the command does as the program did, however installed
+        with Server(tiny_model, program=[command], **options) as server:
+            last_line = server.log().splitlines()[-1]
+            assert server.url in last_line
+            answer = output("sh", "-c", last_line.partition("Try: ")[2])
+            assert json.loads(answer)["usage"]["completion_tokens"] > 0
 
 
 def test_children_start_from_a_checkout_that_is_not_installed(tiny_model, environment):

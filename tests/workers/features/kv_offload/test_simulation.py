@@ -7,6 +7,7 @@ page of a recurrent state.
 
 import random
 import threading
+import time
 import zlib
 from collections import deque
 from dataclasses import replace
@@ -145,10 +146,12 @@ class Worker:
                 copy.wait()
         if step:
             self.run(step.plan, step.changes, step.snapshots)
+        return step
 
     def finish(self):
         while self.requests or any(feature.busy for feature in self.features):
-            self.step()
+            if not self.step():
+                time.sleep(1e-3)  # as a worker's loop does, or the files' threads wait for the GIL
 
     def run(self, plan, changes, snapshots):
         state, tables, cache = self.scheduler.rows, self.scheduler.tables.table, self.cache
@@ -217,19 +220,18 @@ def small_scale(monkeypatch):
 
 
 WINDOWS = (None,), (None, 20), (40,), (None, None, 33)
-CACHES = pytest.mark.parametrize(
-    "cache", [*((each, 0) for each in WINDOWS), ((None,), 1), ((None,), 4)], ids=str
-)
+CACHES = [*((each, 0) for each in WINDOWS), ((None,), 1), ((None,), 4)]
 
 
-@CACHES
-def test_no_step_sees_a_wrong_page_and_none_is_lost(cache):
-    assert sum(simulate(seed, None, *cache).host_hit_pages for seed in range(12)) > 100
+@pytest.mark.parametrize("cache", CACHES, ids=str)
+def test_no_step_sees_a_wrong_page_and_none_is_lost(cache, seeds):
+    loads = [simulate(seed, None, *cache) for seed in seeds(4, CACHES.index(cache))]
+    assert sum(load.host_hit_pages for load in loads) > 10 * len(loads)
 
 
-@CACHES
-def test_the_same_with_a_folder(tmp_path, cache):
-    loads = [simulate(seed, tmp_path / str(seed), *cache) for seed in range(3, 8)]
+@pytest.mark.parametrize("cache", CACHES, ids=str)
+def test_the_same_with_a_folder(tmp_path, cache, seeds):
+    loads = [simulate(seed, tmp_path / str(seed), *cache) for seed in seeds(2, CACHES.index(cache))]
     assert sum(load.storage_hit_pages for load in loads) > 0
     assert not any(load.storage_read_errors for load in loads)
 
