@@ -102,6 +102,10 @@ def test_every_api_makes_the_same_job_and_counts_it(seeing, http, sent):
         assert sent("/v1/messages", messages=[{"role": "user", "content": [linked, TEXT]}]) == job
 
 
+def test_the_model_says_that_it_sees(http):
+    assert http.get("/get_model_info").json()["has_image_understanding"] is True
+
+
 def test_a_tool_may_return_an_image_in_every_api(sent):
     asked, function = {"role": "user", "content": "Look"}, {"name": "look", "arguments": "{}"}
     call = {"role": "assistant", "tool_calls": [{"id": "a", "function": function}]}

@@ -60,15 +60,15 @@ def _describe_model(core: Core, launch: GatewayLaunch) -> dict[str, object]:
         "model_type": config.get("model_type"),
         "architectures": config.get("architectures"),
         "is_generation": core.pooling is None,
-        "has_image_understanding": False,
         "has_audio_understanding": False,
         "preferred_sampling_params": None,
     }
 
 
 async def _model_info(core: Core, description: dict[str, object], exchange: Exchange) -> None:
-    await core.limits()  # which waits for the first worker
-    await exchange.reply(description | {"weight_version": core.pool.version})
+    limits = await core.limits()  # which waits for the first worker
+    sees = {"has_image_understanding": core.takes_images and limits.images}
+    await exchange.reply(description | sees | {"weight_version": core.pool.version})
 
 
 async def _server_info(core: Core, settings: Settings, exchange: Exchange) -> None:
