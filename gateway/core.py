@@ -389,9 +389,11 @@ class Core:
             if isinstance(excess, TooManyImageTokens):
                 problem = "The images alone take more than that; send fewer or smaller ones."
             raise context_exceeded(info.context_length, problem, prompt_field(source)) from None
-        if kept:
+        if kept == -1:  # an answer that could never fit is refused, or shortened, later
             room = info.context_length - (request.options.max_tokens or 1)
-            prompt = prompt.last(kept if kept > 0 else max(room, 1))
+            kept = room if room > 0 else info.context_length - 1
+        if kept:
+            prompt = prompt.last(kept)
         if self._tokenizer_size > info.vocab_size:  # added tokens that the model never had
             check_ids(prompt_field(source), prompt.ids(), info.vocab_size)
         return prompt

@@ -35,7 +35,16 @@ class Usage(Struct):
     completion_tokens_details: dict[str, int]
 
 
-class ChatChoice(Struct):
+class _TrainersFields(Struct, kw_only=True):
+    """Of a choice, and only if they were asked for."""
+
+    token_ids: list[int] = []
+    prompt_token_ids: list[int] = []
+    meta_info: Json = {}
+    routed_experts: str = ""
+
+
+class ChatChoice(_TrainersFields):
     index: int
     message: ChatMessage
     logprobs: Json | None
@@ -55,7 +64,7 @@ class ChatCompletion(Struct):
     metadata: dict[str, str] = {}
 
 
-class CompletionChoice(Struct):
+class CompletionChoice(_TrainersFields):
     index: int
     text: str
     logprobs: Json | None

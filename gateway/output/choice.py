@@ -219,7 +219,7 @@ class Choice:
         events = self._sink.events
         if events and type(last := events[-1]) is Text and last.choice == self.index:
             last.text += text
-        elif text:
+        elif text or self._decoder.empty:  # without text, its ids must still be streamed
             events.append(Text(self.index, text))
 
     def _describe(self, id_: int, logprob: Logprob) -> TokenLogprob:

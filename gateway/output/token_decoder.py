@@ -16,6 +16,7 @@ class TokenDecoder:
         self.special = frozenset(id_ for id_, token in added.items() if token.special)
         # Such a decoder joins its tokens' bytes and does nothing else, so a table equals it.
         self.byte_level = isinstance(tokenizer.decoder, decoders.ByteLevel)
+        self.empty = not tokenizer.get_vocab_size()  # as with --skip-tokenizer-init
         self._alphabet = _byte_level_alphabet()
         self._data: dict[int, bytes] = {}  # filled on demand, which keeps the start quick
 

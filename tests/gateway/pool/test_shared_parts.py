@@ -18,10 +18,11 @@ from trunkline.workers.link import Link
 PROMPT = array("i", range(2000)).tobytes()
 GRAMMAR = Constraint("x" * 1_000_000)
 BIAS = dict.fromkeys(range(1024), 1.5)
+LISTS = dict(allowed_ids=PROMPT[4:], scored_ids=PROMPT[:4096], bad_words=((1, 2, 3),) * 1024)
 
 
 def job(seed, tokens=20):
-    return Job(PROMPT, 2000, Sampling(tokens, seed, logit_bias=BIAS), GRAMMAR)
+    return Job(PROMPT, 2000, Sampling(tokens, seed, logit_bias=BIAS, **LISTS), GRAMMAR)
 
 
 class Silent:

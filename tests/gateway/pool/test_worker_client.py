@@ -38,9 +38,9 @@ class Script:
                 return batch
         return None
 
-    async def welcome(self, info=INFO, shares=True):
+    async def welcome(self, info=INFO, shares=True, rollouts=True):
         [hello] = await self.batch_of(Hello)
-        self.say(0, Welcome("id", info, Load(), shares, rollouts=True))
+        self.say(0, Welcome("id", info, Load(), shares, rollouts))
         return hello
 
     def say(self, sequence, message):
@@ -153,11 +153,12 @@ async def test_a_worker_of_an_unknown_role_is_refused_by_name(mesh):
         assert "juggler" in pool.workers()[0].reason
 
 
+@pytest.mark.parametrize("lacking", ["shares", "rollouts"])
 @with_mesh
-async def test_a_worker_that_would_ignore_shared_parts_is_refused_by_name(mesh):
+async def test_a_worker_that_would_ignore_part_of_a_job_is_refused_by_name(mesh, lacking):
     script = Script(mesh.folder)
     with script.socket:
         pool = await mesh.pool(script, wait=False)
-        await script.welcome(shares=False)
+        await script.welcome(**{lacking: False})
         await until(lambda: states(pool) == ["refused"])
         assert "upgrade the workers first" in pool.workers()[0].reason
