@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import os
-import resource
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ from tqdm import tqdm
 
 from trunkline.batch.results import Results
 from trunkline.batch.sender import Sender
+from trunkline.bench.client import within_file_limit
 from trunkline.bench.endpoint import Endpoint, Unusable
 from trunkline.bench.numbers import count
 from trunkline.flags.given import UsageError
@@ -26,7 +26,6 @@ from trunkline.shared.batch_lines import BadFile, LineReader, Outcome
 
 _PER_WORKER = 1024  # twice what a GPU runs at once, so that its queue never empties
 _SHARED = 256  # for a server that others may be using
-_SPARE_FILES = 64
 
 
 def run(parser: argparse.ArgumentParser, words: list[str]) -> int:
@@ -54,7 +53,7 @@ def run(parser: argparse.ArgumentParser, words: list[str]) -> int:
         raise UsageError("name a model to start, or a running server with --url")
     roles = settings.disaggregation
     workers = roles.decode_workers or settings.server.dp_size
-    concurrency = _within_file_limit(
+    concurrency = within_file_limit(
         own.concurrency or (_SHARED if own.url else _PER_WORKER * workers)
     )
 
@@ -125,12 +124,6 @@ def _answer(
             asyncio.run(send())
         except asyncio.CancelledError:
             raise KeyboardInterrupt from None
-
-
-def _within_file_limit(connections: int) -> int:
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    return max(1, min(connections, hard - _SPARE_FILES))
 
 
 def _say(line: str) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import resource
 import ssl
 import time
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ import orjson
 
 Json: TypeAlias = dict[str, Any]
 CHAT = "/v1/chat/completions"
+_SPARE_FILES = 64
 _TEXT = re.compile(rb'content": ?"(?!")')
 _REASONING = re.compile(rb'reasoning(?:_content)?": ?"(?!")')
 _HIDDEN_REASONING = re.compile(rb'reasoning_tokens": ?[1-9]')
@@ -207,3 +209,10 @@ def fetch(address: Address, path: str, body: Json | None = None, *, limit: float
             client.close()
 
     return asyncio.run(once())
+
+
+def within_file_limit(connections: int) -> int:
+    """Raises this process's limit on open files, and says how many of them it then allows."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return max(1, min(connections, hard - _SPARE_FILES))

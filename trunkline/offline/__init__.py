@@ -1,0 +1,1 @@
+"""`trunkline.LLM`: vLLM's offline interface, on a `Server` and its routes."""
