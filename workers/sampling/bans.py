@@ -34,11 +34,13 @@ class Bans:
 
     def admit(self, request: Request) -> None:
         row, sampling = request.row, request.job.sampling
-        self._always.pop(row, None)
-        self._words.pop(row, None)
-        self._banning[row], self.reads_answer[row] = sampling.bans, False
+        if row in self._always:
+            del self._always[row]
+            self._words.pop(row, None)
+            self._banning[row] = self.reads_answer[row] = False
         if not sampling.bans:
             return
+        self._banning[row] = True
         endings: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for word in sampling.bad_words:
             endings[word[:-1]].append(word[-1])
@@ -52,6 +54,8 @@ class Bans:
 
     def apply(self, logits: Tensor, step: Step, state: Rows, drafts: Ints | None) -> Tensor:
         """`logits` itself if no row bans a token, else a copy. `drafts` are by sample."""
+        if not self._always:
+            return logits
         rows = step.plan.sample_rows
         samples = np.flatnonzero(self._banning[rows])
         if not len(samples):

@@ -1,13 +1,16 @@
 """What a request's KV depends on beside its token ids, and how that enters its pages' hashes."""
 
+import struct
 from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from trunkline.shared.pages import PAGE_BYTES, PAGE_SIZE, PrefixHash, prefix_hash
 from trunkline.workers.scheduler.plan import Ints
 
 _MARK = b"\xff" * 4  # packed, no token is -1, so no text can pose as a mark
+_PAGE = struct.Struct(f"{PAGE_BYTES}s")
 
 
 class Salt(NamedTuple):
@@ -38,13 +41,12 @@ class Salt(NamedTuple):
         if self.marks:
             ends = range((first + 1) * PAGE_SIZE, len(tokens) + 1, PAGE_SIZE)
             return (bytes(self.pack(tokens, end - PAGE_SIZE, end)) for end in ends)
-        packed = tokens[first * PAGE_SIZE :].tobytes()
-        ends = range(PAGE_BYTES, len(packed) + 1, PAGE_BYTES)
-        return (packed[end - PAGE_BYTES : end] for end in ends)
+        whole = tokens[first * PAGE_SIZE : len(tokens) & -PAGE_SIZE]
+        return chain.from_iterable(_PAGE.iter_unpack(whole.data))  # no Python for each page
 
     def unmarked(self, tokens: Ints, start: int) -> Ints:
         """Those from `start` to the next mark."""
-        later = self.marks[self._before(start) :]
+        later = self.marks and self.marks[self._before(start) :]
         return tokens[start : later[0][0] if later else None]
 
     def up_to(self, end: int) -> "Salt":

@@ -13,11 +13,7 @@ ANSWER_CHARGE = 256  # an answer's length is unknown at admission; count this ma
 class _Tenant:
     served: int  # tokens admitted, on a scale shared by all tenants
     tokens: int = 0
-    requests: list[Request] = field(default_factory=list)
-
-    @property
-    def ready(self) -> bool:
-        return bool(self.requests) and self.requests[0].ready
+    requests: list[Request] = field(default_factory=list)  # those that are ready come first
 
 
 def _is_new(request: Request) -> bool:
@@ -85,12 +81,16 @@ class WaitingQueue:
 
     def heads(self) -> list[Request]:
         """Each tenant's next request, in the order of their turns."""
-        waiting = (tenant for tenant in self._tenants.values() if tenant.ready)
+        waiting = (t for t in self._tenants.values() if t.requests and t.requests[0].ready)
         return [tenant.requests[0] for tenant in sorted(waiting, key=_turn)]
 
     def first(self, but: Container[str]) -> Request | None:
         """The request whose turn it is, passing over some tenants."""
-        waiting = [t for name, t in self._tenants.items() if t.ready and name not in but]
+        waiting = [
+            tenant
+            for name, tenant in self._tenants.items()
+            if tenant.requests and tenant.requests[0].ready and name not in but
+        ]
         if len(waiting) > 1:
             return min(waiting, key=_turn).requests[0]
         return waiting[0].requests[0] if waiting else None
