@@ -4,7 +4,8 @@ A tower is small and bound by arithmetic, so every rank holds all of it, in plai
 is stored. Adapters leave it alone.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -85,7 +86,15 @@ class TowerFactory:
         self.weights = weights
         self.kernels = weights.kernels
         self._normalization = normalization
-        self._widest = 0  # a product's inputs and outputs together
+        self._widest = 0  # a product's inputs and outputs together, for each patch
+        self._row_patches = 1
+
+    @contextmanager
+    def merged(self, patches: int) -> Iterator[None]:
+        """For the products that have one row for so many patches."""
+        self._row_patches = patches
+        yield
+        self._row_patches = 1
 
     def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = True) -> Linear:
         return self.fused([Part(name, (outputs, inputs), range(outputs))], bias=bias)
@@ -96,7 +105,7 @@ class TowerFactory:
         shape = sum(len(layer.rows) for layer in layers), inputs or layers[0].shape[1]
         matrix = torch.empty(shape, dtype=weights.dtype, device=weights.device)
         weights.add(_Widened(matrices_of(layers), matrix))
-        self._widest = max(self._widest, sum(matrix.shape))
+        self._widest = max(self._widest, sum(matrix.shape) // self._row_patches)
         offset = weights.tensor(biases_of(layers)) if bias else None
         return Linear(self.kernels, Matrix(matrix), offset)
 
@@ -155,7 +164,8 @@ class TowerFactory:
         scale, shift = self.constant(self._normalization.affine()[:, :, None])
         dtype, pixels = self.weights.dtype, 3 * patching.size**2
         # The pixels in several types; an MLP's terms beside the stream; the outputs, and a copy.
-        patch_bytes = 16 * pixels + (3 * self._widest + 2 * width) * dtype.itemsize
+        values = 3 * self._widest + 2 * width // patching.merge**2
+        patch_bytes = 16 * pixels + values * dtype.itemsize
         return PatchTower(
             network, patching, scale, shift, dtype, image_token, width, patch_bytes, mrope, two_way
         )

@@ -36,7 +36,8 @@ class Idefics3Vision(Vision, kw_only=True):
 
     def build(self, make: TowerFactory, text: Family) -> Tower:
         config, width = self.vision_config, text.hidden_size
-        name = "connector.modality_projection.proj"
-        connector = make.linear(name, width, config.hidden_size * self.scale_factor**2, bias=False)
+        name, patches = "connector.modality_projection.proj", self.scale_factor**2
+        with make.merged(patches):
+            connector = make.linear(name, width, config.hidden_size * patches, bias=False)
         network = _Network(config.encoder(make, "vision_model"), connector)
         return make.tower(network, config.patching(self.scale_factor), self.image_token_id, width)

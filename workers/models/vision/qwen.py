@@ -73,7 +73,8 @@ class QwenEncoder(Rotary, kw_only=True):
         self, make: TowerFactory, norm: LayerNorm | Norm, names: list[str], width: int
     ) -> Merger:
         size = self.merged_size
-        return Merger(norm, make.mlp(names, (size, size, width), "gelu"), size)
+        with make.merged(self.spatial_merge_size**2):
+            return Merger(norm, make.mlp(names, (size, size, width), "gelu"), size)
 
 
 def mrope_sections(text: Family, default: Sections) -> Sections:
