@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import json
 import subprocess
 import sys
 import tempfile
@@ -77,6 +78,20 @@ def tokenizer_file(folder: Path) -> Path | None:
 
 def tokenizer_fingerprint(folder: str) -> str:
     return hashlib.sha256(Path(folder, "tokenizer.json").read_bytes()).hexdigest()[:32]
+
+
+def image_processor_config(folder: Path) -> dict[str, Any]:
+    """Empty if the checkpoint has none. Raises ValueError."""
+
+    def read(name: str) -> dict[str, Any]:
+        path = folder / name
+        try:
+            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        except (OSError, ValueError, TypeError) as error:
+            raise ValueError(f"{name} cannot be read as a JSON object: {error}.") from error
+
+    nested = read("processor_config.json").get("image_processor")  # since transformers 5
+    return nested if nested and isinstance(nested, dict) else read("preprocessor_config.json")
 
 
 def weights_fingerprint(folder: str, *, dummy: bool = False) -> str:

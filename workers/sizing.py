@@ -33,7 +33,6 @@ log = logging.getLogger(__name__)
 GIB = 2**30
 CPU_ROWS, GPU_ROWS, GPU_ROWS_PER_GIB = 64, 512, 8
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 256, 2048
-TWO_WAY_TOKENS = 1120  # of the largest image whose tokens share a step, which is Gemma 4's
 # A step of this size is still bound by reading the weights, so that drafts in it cost little.
 CPU_CHEAP_TOKENS, GPU_CHEAP_TOKENS = 16, 128
 CPU_CACHE_SHARE = 0.25  # of the available memory
@@ -84,8 +83,8 @@ def size_worker(
     engine, gpu = settings.engine, memory.gpu
     rows = engine.max_running_requests or group.minimum(_default_rows(memory))
     usual = max(GPU_STEP_TOKENS if gpu else CPU_STEP_TOKENS, rows)
-    if tower and tower.two_way != "none":
-        usual = max(usual, rows + TWO_WAY_TOKENS)
+    if tower and tower.two_way != "none":  # an image's tokens share a step
+        usual = max(usual, rows + (tower.tile_outputs or 0))
     step_tokens = engine.chunked_prefill_size or usual
     if not 0 < step_tokens <= MOST_STEP_TOKENS:
         step_tokens = MOST_STEP_TOKENS
@@ -113,7 +112,8 @@ def size_worker(
     if gpu:
         step_bytes = _step_bytes(networks, model.vocab_size, max(rows, cheap_tokens), step_tokens)
         if tower:
-            step_bytes += ImageLimits.of(tower, model.dtype, step_tokens, memory.share).device_bytes
+            images = ImageLimits.of(tower, model.dtype, step_tokens, memory.share, gpu=True)
+            step_bytes += images.device_bytes
         room = _gpu_room(memory, engine, step_bytes)
     elif engine.kv_cache_memory_bytes:
         room = min(engine.kv_cache_memory_bytes, memory.free // memory.sharers)

@@ -2,14 +2,18 @@
 
 import hashlib
 from itertools import groupby
+from pathlib import Path
 
 import msgspec
 import torch
 
-from trunkline.shared.checkpoint import weights_fingerprint
+from trunkline.shared.checkpoint import image_processor_config, weights_fingerprint
 from trunkline.shared.draft_folder import draft_folder
 from trunkline.shared.launch import WorkerLaunch
 from trunkline.workers.kv_cache.cache import KVCache
+
+# What a tower reads of its processor's config. The rest shapes the pixels, which the salt covers.
+_NORMALIZATION = "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"
 
 
 class CacheIdentity(msgspec.Struct, frozen=True):
@@ -53,7 +57,7 @@ def identify(
 ) -> CacheIdentity:
     settings = launch.settings
     dummy, method = settings.model.dummy, settings.model.quantization
-    model = [weights_fingerprint(launch.model_folder, dummy=dummy)]
+    model = [weights_fingerprint(launch.model_folder, dummy=dummy) + _describe_pixels(launch)]
     if method and (method == "fp8" or dummy):  # other values only name a real checkpoint's own
         model.append(method)
     if settings.engine.cache_type != "auto":
@@ -71,6 +75,16 @@ def identify(
         dtype=str(dtype).removeprefix("torch."),
         draft=draft,
     )
+
+
+def _describe_pixels(launch: WorkerLaunch) -> str:
+    """Also with the tower off, so that such a worker shares its text with one that sees."""
+    try:
+        config = image_processor_config(Path(launch.model_folder))
+    except ValueError:  # then it has no tower
+        return ""
+    given = [(name, config[name]) for name in _NORMALIZATION if config.get(name) is not None]
+    return f"+pixels-{hashlib.sha256(repr(given).encode()).hexdigest()[:16]}" if given else ""
 
 
 def _describe_layers(cache: KVCache) -> str:

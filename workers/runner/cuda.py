@@ -36,7 +36,7 @@ class CudaRunner:
         self._switch = switch
         self._feed = feed
         # Tokens, rows and cache positions, and then RoPE's positions if those can differ.
-        self._arrays = 3 if feed.shifts is None else 4
+        self._arrays = 4 if feed.mrope else 3
         self._step_tokens = limits.step_tokens
         self._graphs: Graphs | None = None
         self.last_tokens = last_tokens
@@ -59,14 +59,14 @@ class CudaRunner:
         )
 
     def forward(self, plan: Plan) -> None:
-        self._attention.prepare(self._feed.for_attention(plan))
-        graphable = self._attention.graphable and self._feed.images is None
-        count, graphs = len(plan.tokens), self._graphs if graphable else None
+        feed, count = self._feed, len(plan.tokens)
+        self._attention.prepare(feed.for_attention(plan) if feed.images else plan)
+        graphs = self._graphs if self._attention.graphable and not feed.images else None
         padded = graphs and graphs.size_for(count)
         inputs = np.full((self._arrays, _pitch(padded or count)), PADDING, np.int32)
         inputs[:3, :count] = plan.tokens, plan.rows.repeat(plan.counts), plan.positions
-        if self._feed.shifts is not None:
-            inputs[3, :count] = self._feed.positions(plan)
+        if feed.mrope:
+            inputs[3, :count] = feed.positions(plan)
         upload_into(self._inputs[: inputs.size], inputs.ravel())
         if graphs and padded:
             graphs.replay(padded)

@@ -22,10 +22,16 @@ class ImageFeed:
     """Filled on each rank before a step. A step with `images` runs outside the graphs."""
 
     def __init__(self, rows: int = 0, *, mrope: bool = False, two_way: bool = False) -> None:
-        # By row, the RoPE position of text less its cache position: an image takes up fewer.
-        self.shifts = np.zeros(rows, np.int32) if mrope else None
+        self.mrope = mrope
+        self._rows = rows
+        # By row, the RoPE position of text less its cache position: under MRoPE an image takes up
+        # fewer. None while all are 0.
+        self.shifts: Ints | None = None
         self.images: StepImages | None = None
         self._two_way = two_way
+
+    def all_shifts(self) -> Ints:
+        return np.zeros(self._rows, np.int32) if self.shifts is None else self.shifts
 
     def positions(self, plan: Plan) -> Ints:
         if self.shifts is None:

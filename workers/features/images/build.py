@@ -19,8 +19,9 @@ def build_feed(tower: Tower | None, rows: int) -> ImageFeed:
 def build_images(
     rank: Rank, model: LanguageModel, tower: Tower, feed: ImageFeed, memory: int
 ) -> Images:
-    limits = ImageLimits.of(tower, model.dtype, rank.limits.step_tokens, memory)
+    gpu = traits_of(rank.cache.device).asynchronous
+    limits = ImageLimits.of(tower, model.dtype, rank.limits.step_tokens, memory, gpu=gpu)
     encoder = Encoder(tower, model, feed, limits.batch_patches, rank.cache.device)
-    if traits_of(rank.cache.device).asynchronous:
+    if gpu:
         encoder.warm_up()
     return Images(tower, encoder, feed, limits, rank.rpc)

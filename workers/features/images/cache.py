@@ -25,6 +25,11 @@ class EncoderCache:
         self._pinners: Counter[bytes] = Counter()
         self._pinned = 0
 
+    @property
+    def unpinned(self) -> int:
+        """The outputs that there is room for beside the pinned ones."""
+        return self._capacity - self._pinned
+
     def use(self, key: TileKey, outputs: int) -> bool:
         """Whether it was here. Now it is."""
         if cached := key in self._tiles:

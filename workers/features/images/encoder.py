@@ -16,6 +16,8 @@ from trunkline.workers.models.vision.interface import Shape, Tower
 from trunkline.workers.runner.images import ImageFeed, StepImages
 from trunkline.workers.scheduler.plan import Ints
 
+WARM_OUTPUTS = 1, 4, 16, 64
+
 
 class Tile(Struct, array_like=True):
     key: TileKey
@@ -59,9 +61,11 @@ class Encoder:
         self._axes = torch.tensor(axes * 2, device=device)  # for the cosines, then the sines
 
     def warm_up(self) -> None:
-        """So that no request waits for a compiler."""
-        shape = *self._tower.smallest, 3
-        self._tower.encode([torch.zeros(shape, dtype=torch.uint8, device=self._device)])
+        """So that no request waits for a compiler. Products of few rows have their own kernels."""
+        shape = self._tower.smallest
+        image = torch.zeros(*shape, 3, dtype=torch.uint8, device=self._device)
+        for count in {max(each // self._tower.outputs(shape), 1) for each in WARM_OUTPUTS}:
+            self._tower.encode([image] * count)
 
     def run(self, order: Order) -> None:
         inputs = ImageInputs(self._gather(order), upload(order.index, self._device))
@@ -75,7 +79,7 @@ class Encoder:
         self._feed.images = StepImages(inputs, rope, lookahead)
 
     def shift(self, shifts: Ints) -> None:
-        self._feed.shifts = shifts
+        self._feed.shifts = shifts if shifts.any() else None
 
     def forget(self, keys: list[TileKey]) -> None:
         for key in keys:

@@ -43,7 +43,9 @@ class Images(Feature):
         self._refused: list[Released] = []
         # Those that have yet to claim memory, each with where its pages may still come from.
         self._unclaimed: dict[Request, Elsewhere | None] = {}
-        self._prefilling: dict[Request, None] = {}  # those with a row, and images ahead
+        self._prefilling: dict[Request, None] = {}  # with images ahead, and a row or their turn
+        self._crowded: set[Request] = set()  # they wait for room in the cache of outputs
+        self._retry = False  # a request has come or let go of pixels, since those two were tried
         self._encoded = self._found = 0
 
     def start(self, scheduler: Scheduler) -> None:
@@ -64,15 +66,13 @@ class Images(Feature):
         request.ready = False
         offloaded = lower.has if lower else None
         self._unclaimed[request] = (lambda _: True) if job.pages_from else offloaded
+        self._retry = True
         return False
 
     def poll(self) -> Sequence[Released]:
-        for queue in self._scheduler.waiting.unready() if self._unclaimed else ():
-            for request in filter(self._unclaimed.__contains__, queue):
-                if not self._claim(request, self._unclaimed[request]):
-                    break
-                del self._unclaimed[request]
-                self._review(request)
+        if self._retry:
+            self._retry = False
+            self._try_waiting()
         refused, self._refused = self._refused, []
         return refused
 
@@ -91,15 +91,17 @@ class Images(Feature):
             return False
         if not self._claim(request, None):
             self._unclaimed[request] = None
+        elif self._would_crowd(request):
+            self._crowded.add(request)
         self._review(request)
+        if request.ready:
+            self._prefilling[request] = None
         return not request.ready
 
     def prepare(self, step: Step) -> None:
-        if not (step.admitted or self._prefilling):
+        if not (self._prefilling or (self._feed.shifts is not None and step.admitted)):
             return
-        self._prefilling |= {each: None for each in step.admitted if each in self._placed}
-        plan, computed = step.plan, self._scheduler.rows.computed
-        running = [request for request in self._prefilling if request.row != NO_ROW]
+        plan, computed, running = step.plan, self._scheduler.rows.computed, self._running()
         first = len(plan.rows) - len(step.admitted)
         self._move_text(step.admitted, plan.starts[first:])
         if running:
@@ -116,6 +118,7 @@ class Images(Feature):
         if self._placed.pop(request, None):
             self._unclaimed.pop(request, None)
             self._prefilling.pop(request, None)
+            self._crowded.discard(request)
             self._release(request, but={})
 
     def flush(self) -> None:
@@ -123,6 +126,28 @@ class Images(Feature):
 
     def report(self, load: Load) -> None:
         load.encoded_images, load.encoder_cache_hits = self._encoded, self._found
+
+    def _try_waiting(self) -> None:
+        while self._crowded:
+            self._review(self._crowded.pop())
+        for queue in self._scheduler.waiting.unready():
+            for request in filter(self._unclaimed.__contains__, queue):
+                if not self._claim(request, self._unclaimed[request]):
+                    break
+                del self._unclaimed[request]
+                self._review(request)
+
+    def _running(self) -> list[Request]:
+        return [request for request in self._prefilling if request.row != NO_ROW]
+
+    def _would_crowd(self, request: Request) -> bool:
+        """Whether its tile and those that others are within would evict one another each step."""
+        own = self.pixels.largest(request)
+        others = filter(None, map(self.pixels.largest, self._running()))
+        sizes = {placed.key: placed.tile_outputs for placed in others}
+        if own is None or not sizes or own.key in sizes:
+            return False
+        return own.tile_outputs + sum(sizes.values()) > self.cache.unpinned
 
     def _ahead(self, request: Request, position: int) -> dict[bytes, Placed]:
         return {each.key: each for each in self._placed[request] if each.image.end > position}
@@ -141,23 +166,24 @@ class Images(Feature):
         return room
 
     def _release(self, request: Request, but: dict[bytes, Placed]) -> None:
-        self.pixels.release(request, but)
+        self._retry |= self.pixels.release(request, but)
         self.cache.release(request, but)
 
     def _review(self, request: Request) -> None:
-        ready = request not in self._unclaimed and self.pixels.complete(request)
+        waits = request in self._unclaimed or request in self._crowded
+        ready = not waits and self.pixels.complete(request)
         if ready != request.ready:
             self._scheduler.waiting.set_ready(request, ready)
 
     def _move_text(self, requests: list[Request], positions: Ints) -> None:
         """Under MRoPE, give their rows the shifts of the text at these positions."""
-        if self._feed.shifts is None:
+        if not self._feed.mrope:
             return
-        shifts = self._feed.shifts.copy()
+        shifts = (old := self._feed.all_shifts()).copy()
         for request, position in zip(requests, positions.tolist(), strict=True):
             behind = [each for each in self._placed.get(request, ()) if each.image.end <= position]
             shifts[request.row] = behind[-1].shifts[1] if behind else 0
-        if not np.array_equal(shifts, self._feed.shifts):
+        if (shifts != old).any():
             self._shift(shifts)
 
     def _encode(self, requests: list[Request], plan: Plan) -> None:

@@ -10,6 +10,8 @@ PIXEL_BYTES = 512 * 2**20
 BATCH_PATCHES = 16_384  # enough to fill a GPU
 MOST_PATCHES = 65_536  # of a tile: Qwen's processors allow 4,096 x 4,096 pixels
 CACHED_OUTPUTS = 32_768  # twice those of such an image
+# A tile is one pass, whose time grows with its square and must stay within --step-timeout.
+CPU_PATCHES = 8192
 TOWER_SHARE, CACHE_SHARE = 0.1, 0.025  # of the device's memory, at most
 
 
@@ -22,9 +24,11 @@ class ImageLimits:
     device_bytes: int  # for the last three, and for a step's outputs
 
     @classmethod
-    def of(cls, tower: Tower, dtype: torch.dtype, step_tokens: int, memory: int) -> "ImageLimits":
+    def of(
+        cls, tower: Tower, dtype: torch.dtype, step_tokens: int, memory: int, *, gpu: bool
+    ) -> "ImageLimits":
         affordable = int(memory * TOWER_SHARE) // tower.patch_bytes
-        tile = tower.tile_patches or min(MOST_PATCHES, affordable)
+        tile = tower.tile_patches or min(MOST_PATCHES if gpu else CPU_PATCHES, affordable)
         batch = min(BATCH_PATCHES, affordable)
         output_bytes = tower.width * dtype.itemsize
         cached = min(CACHED_OUTPUTS, int(memory * CACHE_SHARE) // output_bytes)

@@ -70,9 +70,9 @@ def _check_size(image: Image, tower: Tower, most_patches: int, step_tokens: int)
     _, height, width = image.shape
     if (patches := tower.patches((1, height, width))) > most_patches:
         raise ValueError(
-            f"the vision tower has memory for {height * width * most_patches // patches:,} "
-            f"pixels, not {width} x {height}; send it smaller, or start the server with a lower "
-            "limit in --mm-processor-kwargs"
+            f"the vision tower takes up to {height * width * most_patches // patches:,} "
+            f"pixels here, not {width} x {height}; send it smaller, or start the server with a "
+            "lower limit in --mm-processor-kwargs"
         )
     if tower.two_way != "none" and (length := image.end - image.start) > step_tokens:
         raise ValueError(

@@ -29,6 +29,7 @@ from trunkline.workers.models.vision.tower import Patches, Patching
 from trunkline.workers.weights.checkpoint import Part
 
 _LIMITS = ("input_min", "input_max", "output_min", "output_max")
+_MOST_OUTPUTS = 1120  # the largest `max_soft_tokens` that its processor takes
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,6 +191,7 @@ class Gemma4Vision(Vision, kw_only=True):
             config.rms_norm_eps,
             make.linear("embed_vision.embedding_projection", width, hidden, bias=False),
         )
-        patching = Patching(config.patch_size, config.pooling_kernel_size, most=most)
+        merge = config.pooling_kernel_size
+        patching = Patching(config.patch_size, merge, most=most, most_outputs=_MOST_OUTPUTS)
         two_way: TwoWay = "windowed" if text.use_bidirectional_attention == "vision" else "none"
         return make.tower(network, patching, self.image_token_id, width, two_way=two_way)

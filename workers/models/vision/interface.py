@@ -53,7 +53,10 @@ class Tower(Protocol):
 
     @property
     def tile_patches(self) -> int | None:
-        """Of every tile, if all have one size."""
+        """Of the largest tile, if the family has a bound."""
+
+    @property
+    def tile_outputs(self) -> int | None: ...
 
     @property
     def smallest(self) -> Shape:

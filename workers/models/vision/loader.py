@@ -1,15 +1,14 @@
 """From a checkpoint's configs to its tower, or to the reason why it serves only text."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
 
+from trunkline.shared.checkpoint import image_processor_config
 from trunkline.shared.child import StartupError
 from trunkline.workers.kernels.plain import PlainKernels
 from trunkline.workers.models.family import Family
@@ -69,25 +68,17 @@ class DeclaredTower:
             raise ValueError(f"The vision tower of {self.architecture} is not supported.")
         if self.text is None:
             raise ValueError("--model-impl transformers runs no vision tower.")
-        nested = self._read("processor_config.json").get("image_processor")  # since transformers 5
-        processor = nested or self._read("preprocessor_config.json")
+        processor = image_processor_config(self.folder)
         if not processor and kind.needs_processor_config:
             raise ValueError("The checkpoint has no preprocessor_config.json.")
         try:
-            fields = _given(msgspec.convert(processor, dict[str, Any]))
-            make = TowerFactory(weights, msgspec.convert(fields, kind.normalization, strict=False))
+            normalization = msgspec.convert(_given(processor), kind.normalization, strict=False)
+            make = TowerFactory(weights, normalization)
             older = {"image_token_id": self.config.get("image_token_index")}
             config = _given(older) | _given(self.config)
             return msgspec.convert(config, kind, strict=False).build(make, self.text)
         except ValueError as error:
             raise ValueError(f"Its vision tower is unusual: {error}.") from error
-
-    def _read(self, name: str) -> dict[str, Any]:
-        path = self.folder / name
-        try:
-            return dict(json.loads(path.read_bytes())) if path.exists() else {}
-        except (OSError, ValueError, TypeError) as error:
-            raise ValueError(f"{name} cannot be read as a JSON object: {error}.") from error
 
 
 def _given(fields: Mapping[str, object]) -> dict[str, object]:

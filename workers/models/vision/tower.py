@@ -19,6 +19,7 @@ class Patching:
     merge: int  # the side of a block of patches, which becomes one output
     tile: int | None = None  # the side in patches of every tile; None: one tile of any shape
     most: int | None = None  # patches along a side
+    most_outputs: int | None = None  # of a tile of any shape
 
     def check(self, shape: Shape) -> None:
         (tiles, height, width), side = shape, self.size * self.merge
@@ -78,7 +79,12 @@ class PatchTower:
 
     @property
     def tile_patches(self) -> int | None:
-        return self.patching.tile and self.patching.tile**2
+        return self.tile_outputs and self.tile_outputs * self.patching.merge**2
+
+    @property
+    def tile_outputs(self) -> int | None:
+        own = self.patching
+        return (own.tile // own.merge) ** 2 if own.tile else own.most_outputs
 
     @property
     def smallest(self) -> Shape:

@@ -1,12 +1,19 @@
 """Which pixels a worker asks for, what it keeps, and what it refuses."""
 
+import json
+import shutil
+
 import pytest
 from msgspec.structs import replace
 
 from tests.harness.engine import Answer, apply_output, generate, job, open_engine
 from tests.harness.image_cases import images_of
 from trunkline.protocol.wire import Finish, Pixels, Refusal
-from trunkline.workers.features.images import limits
+from trunkline.shared.launch import WorkerLaunch
+from trunkline.shared.settings import Settings
+from trunkline.workers.features.images import limits, pixels
+from trunkline.workers.features.images.encoder import Encoder
+from trunkline.workers.kv_cache.identity import identify
 from trunkline.workers.models.vision.tower import PatchTower
 
 
@@ -98,6 +105,91 @@ def test_a_key_that_fills_its_share_of_memory_leaves_room_for_another(own, monke
         own.ask(engine, [*prompts, oversized], 2)
 
 
+@pytest.fixture
+def scarce(own, monkeypatch):
+    """An engine with room for the pixels of four pictures, and a way to see who is asked."""
+    monkeypatch.setattr(limits, "PIXEL_BYTES", 4 * own.compose("a").arrays[0].nbytes)
+    monkeypatch.setattr(pixels, "MOST_IMAGES", 8)
+    with open_engine(own.folder, max_total_tokens=4096) as engine:
+        answers = []
+
+        def asked(tenant, *names):
+            prompt = own.compose(*(part for name in names for part in (name, 1)))
+            engine.submit("gateway", len(answers), replace(prompt.job(), tenant=tenant))
+            answers.append(Answer())
+            turn(engine, answers)
+            return len(answers[-1].wanted)
+
+        yield engine, asked
+
+
+def test_one_request_larger_than_the_memory_keeps_no_other_key_out(scarce):
+    _, asked = scarce
+    assert [asked("a", *"abcde"), asked("b", *"fghij"), asked("c", "k")] == [5, 5, 0]
+
+
+def test_a_key_does_not_pay_for_a_picture_that_only_another_still_needs(scarce):
+    engine, asked = scarce
+    assert [asked("a", "a", "b"), asked("b", "a", "b")] == [2, 0]
+    engine.abort("gateway", 0)
+    assert asked("a", "c") == 1
+
+
+def test_tiny_pictures_are_not_asked_for_without_bound(scarce):
+    _, asked = scarce
+    assert [asked("a", name * 2) for name in "abcdef"] == [1, 1, 1, 1, 0, 0]
+
+
+def test_requests_that_wait_for_memory_cost_a_step_nothing(scarce, monkeypatch):
+    engine, asked = scarce
+    assert [asked("a", *"abcd"), asked("b", *"efgh"), asked("c", "i")] == [4, 4, 0]
+    with monkeypatch.context() as patch:
+        patch.delattr(type(engine.scheduler), "lookup")
+        assert not any(engine.step() for _ in range(3))
+    engine.abort("gateway", 0)
+    assert list(engine.step()["gateway"].wanted) == [2]
+
+
+def test_keys_whose_pictures_overflow_the_cache_encode_each_once(own, passes, monkeypatch):
+    monkeypatch.setattr(limits, "CACHED_OUTPUTS", 70)  # of two pictures
+    prompts = [own.compose(1, name, 1) for name in "abcd"] + [own.compose(2)]
+    jobs = [replace(each.job(), tenant=str(at)) for at, each in enumerate(prompts)]
+    with open_engine(own.folder, chunked_prefill_size=8, max_total_tokens=512) as engine:
+        for prompt, answer in zip(prompts, generate(engine, jobs, own.pixels), strict=True):
+            own.check(prompt, answer)
+    assert sum(passes) == 4
+
+
+def test_a_row_forgets_its_pictures_positions_and_then_text_costs_no_more(engine, own):
+    own.ask(engine, [own.compose(1, "a", 2)], 2)
+    own.ask(engine, [own.compose(n) for n in range(1, 9)], 2)
+    assert images_of(engine)._feed.shifts is None
+
+
+def test_warming_up_reaches_every_kernel_for_few_rows(engine, own, passes):
+    model = engine._runner._model
+    Encoder(images_of(engine)._tower, model, None, 0, engine.cache.device).warm_up()
+    assert sorted(passes) == [1, 4, 16, 64]
+
+
+def test_an_image_that_shares_a_step_enlarges_it_by_no_more_than_itself(seeing):
+    with open_engine(seeing("gemma3").folder, max_running_requests=250, max_total_tokens=256) as e:
+        assert e.scheduler.limits.step_tokens == 250 + 36
+
+
+def test_caches_differ_if_the_pixels_are_normalized_otherwise(engine, own, tmp_path):
+    folder = shutil.copytree(own.folder, tmp_path / "model")
+    config = json.loads((path := folder / "preprocessor_config.json").read_text())
+
+    def identity(**changes):
+        path.write_text(json.dumps(config | changes))
+        return identify(WorkerLaunch(Settings(), str(folder), 0, ""), engine.cache, None)
+
+    assert identity() == identity(max_pixels=640)
+    assert identity().difference(identity(image_mean=0.1))
+    assert identity().digest() != identity(do_rescale=False).digest()
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -137,5 +229,5 @@ def test_what_a_worker_cannot_take_is_refused_with_the_way_out(seeing, own, monk
 
     assert "takes only text" in refusal(own, language_model_only=True)
     assert "36 tokens see one another" in refusal(seeing("gemma3"), chunked_prefill_size=35)
-    monkeypatch.setattr(limits, "MOST_PATCHES", 100)
-    assert "1,600 pixels, not 56 x 40" in refusal(own)
+    monkeypatch.setattr(limits, "CPU_PATCHES", 100)
+    assert "1,600 pixels here, not 56 x 40" in refusal(own)
