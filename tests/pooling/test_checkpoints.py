@@ -149,7 +149,7 @@ def test_a_gateway_takes_only_workers_of_its_own_task():
     def objection(ours, theirs):
         pool = Pool(PoolSettings(), (), 0, "", GatewayMetrics(), pooling=ours)
         info = WorkerInfo("", "", 10, 8, 16, 0, 1, lark=True, pooling=theirs)
-        return pool.objection(Welcome("id", info, Load(), shares=True))
+        return pool.objection(Welcome("id", info, Load(), shares=True, rollouts=True))
 
     assert objection("embed by mean", "embed by mean") is None
     assert "its task is 'generate'" in objection("embed by mean", "")

@@ -19,6 +19,8 @@ const charts = {
   inter_token: new Chart(byId("inter-token"), format.seconds),
 };
 
+let countedTokens = "output_tokens"; // a pooling model has none
+
 const age = () => (Date.now() - heardAt) / 1000;
 const rate = (sources, name) => rates.perSecond(sources, name, RATE_SECONDS);
 const note = (text) => (text ? element("small", "", text) : "");
@@ -30,7 +32,7 @@ const WORKER_COLUMNS = [
   ["Role", "", (w) => w.role ?? "–"],
   ["Running", "number", (w) => format.number(w.load.running)],
   ["Queued", "number", (w) => format.number(w.load.waiting)],
-  ["Tokens/s", "number", (w) => format.rate(rate([w.url], "output_tokens"))],
+  ["Tokens/s", "number", (w) => format.rate(rate([w.url], countedTokens))],
   ["KV cache", "wide", cacheCell],
 ];
 
@@ -71,6 +73,7 @@ function render(state) {
     ...hosts.map((one) => [`${one.id} first_token`, one.first_token]),
     ...hosts.map((one) => [`${one.id} inter_token`, one.inter_token]),
   ]);
+  countedTokens = state.pooling ? "computed_tokens" : "output_tokens";
   renderCharts(time, state);
   renderTotals(state);
   fillTable(byId("workers"), WORKER_COLUMNS, workers);
@@ -93,10 +96,12 @@ function render(state) {
   else setHealth("Degraded", "", state.warning);
 }
 
-function renderCharts(time, { hosts, workers, buckets }) {
+function renderCharts(time, { hosts, workers, buckets, pooling }) {
   const [urls, ids] = [workers.map((one) => one.url), hosts.map((one) => one.id)];
   const computed = `${format.rate(rate(urls, "computed_tokens"))} including prompts`;
-  charts.throughput.add(time, rate(urls, "output_tokens"), computed);
+  charts.throughput.add(time, rate(urls, countedTokens), pooling ? "" : computed);
+  const title = pooling ? "Tokens a second" : "Output tokens a second";
+  show(byId("throughput").querySelector("figcaption"), title);
   const finished = rate(ids, "stop") + rate(ids, "length");
   const refused = sum(["overloaded", "unavailable", "rejected"].map((name) => rate(ids, name)));
   const others = `${format.rate(rate(ids, "abort"))} aborted, ${format.rate(refused)} refused`;

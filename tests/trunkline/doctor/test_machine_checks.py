@@ -67,6 +67,6 @@ def test_a_report_on_this_machine(tiny_model, tmp_path, capsys):
     assert "Failures: 0. Warnings: 0." in report
     assert command.run(reading(f"{tiny_model} --device cpu --port 0 --tool-call-parser x")) == 1
     assert "--tool-call-parser x is unknown" in capsys.readouterr().out
-    (tmp_path / "config.json").write_text('{"architectures": ["BertModel"]}')
+    (tmp_path / "config.json").write_text('{"architectures": ["ViTModel"]}')
     assert command.run(reading(f"{tmp_path} --device cpu --port 0")) == 1
-    assert "its architecture is BertModel" in capsys.readouterr().out
+    assert "its architecture is ViTModel" in capsys.readouterr().out
