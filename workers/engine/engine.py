@@ -222,9 +222,10 @@ class Engine:
             return self._sampler.skip()
         logits = self._runner.logits(plan.sample_tokens)
         constrained = self._masks.constrained[plan.sample_rows]
-        if (constrained | self._sampler.bans.reads_answer[plan.sample_rows]).any():
+        masked = np.count_nonzero(constrained)
+        if masked or self._sampler.bans.reads_answer(plan.sample_rows):
             self._process_output()  # both follow from its tokens; the forward pass runs meanwhile
-        if constrained.any():
+        if masked:
             wanted = constrained & self.scheduler.still_running(step)
             masks = self._masks.fill(step, wanted, drafts)
         state = self.scheduler.rows

@@ -30,14 +30,17 @@ class Bans:
         self._always: dict[int, Tensor] = {}  # by row: bool [vocab]
         self._words: dict[int, _Words] = {}
         self._banning = np.zeros(rows, np.bool_)
-        self.reads_answer = np.zeros(rows, np.bool_)  # so its newest token must be on the host
+
+    def reads_answer(self, rows: Ints) -> bool:
+        """Whether the newest tokens of these rows must be on the host."""
+        return bool(self._words) and not self._words.keys().isdisjoint(rows.tolist())
 
     def admit(self, request: Request) -> None:
         row, sampling = request.row, request.job.sampling
         if row in self._always:
             del self._always[row]
             self._words.pop(row, None)
-            self._banning[row] = self.reads_answer[row] = False
+            self._banning[row] = False
         if not sampling.bans:
             return
         self._banning[row] = True
@@ -50,7 +53,6 @@ class Bans:
         self._always[row] = upload(banned, self._device)
         if endings:
             self._words[row] = _Words(endings, max(map(len, endings)), request.job.prompt_length)
-            self.reads_answer[row] = True
 
     def apply(self, logits: Tensor, step: Step, state: Rows, drafts: Ints | None) -> Tensor:
         """`logits` itself if no row bans a token, else a copy. `drafts` are by sample."""
@@ -64,7 +66,7 @@ class Bans:
         cells = [
             place * self._vocab_size + token
             for place, sample in enumerate(samples.tolist())
-            if self.reads_answer[rows[sample]]
+            if rows.item(sample) in self._words
             for token in self._completing(sample, step, state, drafts)
         ]
         if cells:

@@ -37,7 +37,7 @@ class Request:
         """Lengths keep one part from posing as another. No digest is 255 bytes long."""
         job = self.job
         adapter = job.adapter.digest if job.adapter else b""
-        marks = tuple([(image.start, image.digest) for image in job.images])
+        marks = tuple([(image.start, image.digest) for image in job.images]) if job.images else ()
         weights = bytes([255, len(self.weights)]) + self.weights if self.weights else b""
         return Salt(weights + bytes([len(adapter)]) + adapter + job.cache_salt, marks)
 
@@ -50,6 +50,8 @@ class Request:
 
     def span(self, start: int, wanted: int, most: int) -> int:
         """The length of a span that cuts no block: up to `wanted`, or else up to `most`, or 0."""
+        if not self.blocks:
+            return wanted
         first, end = self.block_around(start + wanted)
         if first > start:
             return first - start

@@ -166,6 +166,29 @@ def test_a_row_forgets_its_pictures_positions_and_then_text_costs_no_more(engine
     assert images_of(engine)._feed.shifts is None
 
 
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_pause_lets_go_of_pixels_and_outputs_which_new_weights_would_outdate(own, steps):
+    prompt, answers = own.compose(2, "a", 2), [Answer()]
+    pixels = Pixels(0, digest := prompt.images[0].digest, own.pixels[digest])
+    with open_engine(own.folder, chunked_prefill_size=8, max_total_tokens=256) as engine:
+        engine.submit("gateway", 0, prompt.job())
+        for _ in range(steps):
+            turn(engine, answers)
+            engine.supply("gateway", pixels)
+        engine.gate.closed = True
+        engine.retract(abort=False)
+        engine.supply("gateway", pixels)
+        turn(engine, answers)
+        engine.flush_cache()
+        assert engine.quiet and images_of(engine).pixels.total == images_of(engine).cache.total == 0
+        engine.gate.closed = False
+        turn(engine, answers)
+        engine.supply("gateway", pixels)
+        turn(engine, answers, 14)
+    assert answers[0].wanted == [digest, digest]
+    own.check(prompt, answers[0])
+
+
 def test_warming_up_reaches_every_kernel_for_few_rows(engine, own, passes):
     model = engine._runner._model
     Encoder(images_of(engine)._tower, model, None, 0, engine.cache.device).warm_up()
