@@ -154,10 +154,11 @@ def _key(job: Job, route: Route) -> tuple[int, bool]:
         return crc32(route.prompt_cache_key.encode(errors="replace"), start), False
     if route.system_tokens >= LONG_SYSTEM_TOKENS:
         return _checksum(job, 0, route.system_tokens, start), True
-    if not route.first_turn_tokens:
-        return _checksum(job, 0, PLAIN_OPENING_TOKENS, start), True
-    end = min(route.first_turn_tokens, route.system_tokens + OPENING_TOKENS)
-    return _checksum(job, 0, end, start), False
+    end = min(route.first_turn_tokens, route.system_tokens + OPENING_TOKENS) or PLAIN_OPENING_TOKENS
+    for image in reversed(job.images):
+        if route.system_tokens <= image.start < end:  # so all questions about it go one way
+            return _checksum(job, 0, image.end, start), False
+    return _checksum(job, 0, end, start), not route.first_turn_tokens
 
 
 def _checksum(job: Job, start: int, end: int, value: int) -> int:

@@ -83,6 +83,11 @@ def test_what_decides_the_key():
         "a later turn's picture": [
             (job(long, pictures=[(9, 0), (200, n)]), Route(0, 120)) for n in range(64)
         ],
+        "questions about a small picture": [
+            (job(short, turn, pictures=[(96, 0)]), route)
+            for turn in turns
+            for route in (Route(50, 120), Route())
+        ],
         "a plain prompt's opening": [(job(long, turn), Route()) for turn in turns],
         "prompt_cache_key": [(job(turn), Route(0, 20, "key \ud800")) for turn in turns],
     }
@@ -90,6 +95,9 @@ def test_what_decides_the_key():
         "a short system message": [(job(short, turn), Route(100, 120)) for turn in turns],
         "a template's preamble": [(job(long, turn), Route(0, 320)) for turn in turns],
         "a picture": [(job(long, pictures=[(9, n)]), Route(0, 300)) for n in range(64)],
+        "a system message's picture": [
+            (job(short, turn, pictures=[(9, 0)]), Route(100, 120)) for turn in turns
+        ],
         "cache_salt": [(job(long, salt=bytes([n])), Route(300, 300)) for n in range(64)],
         "prompt_cache_key": [(job(long), Route(300, 300, str(n))) for n in range(64)],
     }
