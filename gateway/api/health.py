@@ -60,7 +60,7 @@ class _Health:
             raise ApiError("No worker is taking steps.", status=503, code="no_worker")
 
     async def _try_one_token(self) -> str | None:
-        options = Options(max_tokens=1, temperature=0)
+        options = Options(max_tokens=1, temperature=0, seed=0)  # it draws nothing from --seed
         request = Request(
             ([0],),
             Caller("health", probe=True),

@@ -8,9 +8,11 @@ import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
 from numbers import Integral
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
+
+import msgspec
+import numpy as np
 
 from trunkline.bench.client import CHAT, Json, within_file_limit
 from trunkline.bench.endpoint import Endpoint
@@ -26,7 +28,6 @@ from trunkline.offline.outputs import (
 from trunkline.offline.params import LoRARequest, SamplingParams
 from trunkline.server import Server
 
-T = TypeVar("T")
 # Text, token ids, or a dictionary with `prompt` or `prompt_token_ids`.
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
@@ -249,12 +250,18 @@ def _answer_length(prompt: int, params: SamplingParams, context: int) -> int:
 
 
 def _fields(params: SamplingParams, seed: int) -> Json:
-    return asdict(params) | {
+    fields: Json = msgspec.to_builtins(params, str_keys=True, enc_hook=_from_numpy)
+    return fields | {
         "seed": seed if params.seed is None else params.seed,
-        "logit_bias": {str(id_): bias for id_, bias in (params.logit_bias or {}).items()},
         "return_token_ids": True,
         "return_meta_info": params.logprobs is not None,
     }
+
+
+def _from_numpy(value: object) -> object:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise TypeError(f"`sampling_params` cannot hold a {type(value).__name__}.")
 
 
 async def _chat(call: Call, body: Json, params: SamplingParams) -> Json:

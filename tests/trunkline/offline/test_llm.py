@@ -91,7 +91,7 @@ def test_each_prompt_may_have_its_own_params(llm):
     [free] = llm.generate("Hi", GREEDY)
     third, choice = free.outputs[0].token_ids[2], StructuredOutputsParams(choice=["yes", "no"])
     params = [
-        SamplingParams(temperature=0, stop_token_ids=[third]),
+        SamplingParams(temperature=0, stop_token_ids=[np.int64(third)]),
         SamplingParams(3, structured_outputs=choice),
         SamplingParams(max_tokens=None, ignore_eos=True, logit_bias={7: 100}),
         SamplingParams(max_tokens=2, truncate_prompt_tokens=-1),
