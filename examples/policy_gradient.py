@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError
 from urllib.request import urlopen
 
 import torch
@@ -50,8 +51,11 @@ class Pool:
         self.url = url
 
     def call(self, path: str, **body: object) -> Any:
-        with urlopen(self.url + path, json.dumps(body).encode()) as reply:
-            return json.load(reply)
+        try:
+            with urlopen(self.url + path, json.dumps(body).encode()) as reply:
+                return json.load(reply)
+        except HTTPError as error:
+            raise RuntimeError(json.load(error)["error"]["message"]) from None
 
     def join(self) -> None:
         """Make a torch.distributed group of this process and every rank of every worker."""
@@ -81,9 +85,11 @@ class Pool:
                 shapes=[tensor.shape for tensor in tensors.values()],
                 weight_version=version,
             )
-            for tensor in tensors.values():
-                self.group.broadcast(tensor, 0).wait()
-            updated.result()
+            try:
+                for tensor in tensors.values():
+                    self.group.broadcast(tensor, 0).wait()
+            finally:
+                updated.result()  # which has the cause, if the workers left the group
 
 
 def train(url: str, folder: Path, steps: int) -> Iterator[tuple[float, float]]:

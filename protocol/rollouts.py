@@ -4,12 +4,13 @@ Workers hold the pool's state, so it needs no store. A gateway changes it while 
 worker's lock, and passes the newest that it has seen to any worker that is behind.
 """
 
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 Memory: TypeAlias = Literal["weights", "kv_cache"]
 PauseMode: TypeAlias = Literal["abort", "wait", "keep"]
+Size: TypeAlias = Annotated[int, Meta(ge=0, le=2**48)]
 MEMORIES: tuple[Memory, ...] = ("weights", "kv_cache")
 
 
@@ -52,13 +53,13 @@ class SharedTensor(Struct, frozen=True):
     """A contiguous tensor in another process's GPU memory, as torch describes its storage."""
 
     handle: bytes
-    size: int
-    offset: int  # of the storage, in the allocation
+    size: Size
+    offset: Size  # of the storage, in the allocation
     counter_handle: bytes
-    counter_offset: int
+    counter_offset: Size
     event_handle: bytes | None = None
     event_sync: bool = False
-    start: int = 0  # of the tensor in the storage, in elements
+    start: Size = 0  # of the tensor in the storage, in elements
 
 
 class TensorInfo(Struct, frozen=True, array_like=True):

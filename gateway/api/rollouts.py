@@ -103,7 +103,7 @@ class TrainerRoutes:
         await exchange.reply(msgspec.to_builtins(standing))
 
     async def _world_size(self, exchange: Exchange) -> None:
-        await exchange.reply({"world_size": self._rollouts.ranks})
+        await exchange.reply({"world_size": await self._rollouts.count_ranks()})
 
     async def _from_disk(self, exchange: Exchange) -> dict[str, str]:
         body = await _read(exchange, trainers.FromDisk)
@@ -200,7 +200,7 @@ async def _pickled(_: Exchange) -> None:
 
 
 async def _read(exchange: Exchange, shape: type[T]) -> T:
-    return convert(await exchange.json() if exchange.has_body else {}, shape)
+    return convert(await exchange.json(), shape)
 
 
 def _refuse_packed(info: dict[str, Any]) -> None:

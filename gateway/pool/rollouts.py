@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from trunkline.gateway.errors import ApiError
 from trunkline.gateway.pool.pool import Pool
-from trunkline.gateway.pool.worker_client import LOST, WorkerClient
+from trunkline.gateway.pool.worker_client import LOST, State, WorkerClient
 from trunkline.protocol.rollouts import (
     MEMORIES,
     Action,
@@ -28,6 +28,9 @@ from trunkline.protocol.rollouts import (
     Unlock,
     Write,
 )
+from trunkline.protocol.wire import HEARTBEAT_INTERVAL
+
+CONNECT_SECONDS = 3.0
 
 
 class Rollouts:
@@ -38,8 +41,11 @@ class Rollouts:
         self._turn = asyncio.Lock()
         self._locked: dict[WorkerClient, int] = {}  # with the count of its connections then
 
-    @property
-    def ranks(self) -> int:
+    async def count_ranks(self) -> int:
+        """A worker that has just started gets a moment to connect, or it would miss the group."""
+        for _ in range(int(CONNECT_SECONDS / HEARTBEAT_INTERVAL)):
+            if any(worker.state == State.CONNECTING for worker in self._pool.workers()):
+                await asyncio.sleep(HEARTBEAT_INTERVAL)
         return sum(map(_ranks, self._workers()))
 
     async def update(
@@ -101,6 +107,7 @@ class Rollouts:
 
     async def join(self, join: Join) -> None:
         """Workers take ranks from `first_rank` on, in the order of their URLs."""
+        await self.count_ranks()  # the trainer may have asked another gateway
         async with self._lock():
             firsts, end = {}, join.first_rank
             for worker in sorted(self._locked, key=lambda worker: worker.url):

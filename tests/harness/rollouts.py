@@ -35,6 +35,9 @@ class Sender:
             raise RuntimeError("Connection closed by peer")
         return self.left.pop(0).to(dtype).view(shape)
 
+    def close(self):
+        self.left.clear()
+
 
 def send(engine, tensors, arriving=None):
     """The error, if there is one."""

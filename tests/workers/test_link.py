@@ -8,6 +8,7 @@ import pytest
 import zmq
 
 from tests.harness.server import free_port
+from trunkline.protocol.rollouts import Lock, Order, PoolState, WorkerState
 from trunkline.protocol.wire import (
     WIRE_VERSION,
     Abort,
@@ -168,3 +169,13 @@ def test_a_taken_port_stops_the_start(bench):
 def test_the_network_needs_a_key_and_a_list_of_gateways(settings, words):
     with pytest.raises(StartupError, match=words):
         Link("tcp://192.0.2.1:1", PoolSettings(**settings), INFO)
+
+
+def test_a_trainer_and_a_gateway_of_an_earlier_release_exclude_each_other(bench):
+    bench.join("earlier")
+    later = bench.connect(Hello(WIRE_VERSION, "later", "words", follows=True))
+    bench.hear(later)
+    say(later, 1, Order(Lock()))
+    assert "upgrade it first" in bench.hear(later).error
+    bench.link.announce(WorkerState(PoolState(changes=1), "f", "f", 1))
+    assert "cannot follow" in bench.hear(bench.connect(Hello(WIRE_VERSION, "e", "words"))).message

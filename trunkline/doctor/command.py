@@ -42,7 +42,7 @@ def examine(reading: Reading) -> Iterator[Finding]:
     python = f"Python {platform.python_version()}, {machine.cores} cores"
     yield Finding("ok", "trunkline", f"{release()}, {python}")
     yield from (Finding("warning", "flags", warning) for warning in reading.warnings)
-    yield from packages.check_extras(settings)
+    yield from packages.check_extras(settings, gpu=bool(machine.gpus))
     yield check_port(settings)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     yield check_driver(driver, machine.gpus, settings.model.device, visible)

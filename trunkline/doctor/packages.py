@@ -33,13 +33,15 @@ def check_package(module: str, distribution: str, advice: str) -> Finding:
     return Finding("ok", module, version)
 
 
-def check_extras(settings: Settings) -> Iterator[Finding]:
+def check_extras(settings: Settings, *, gpu: bool = False) -> Iterator[Finding]:
     """The packages that only some flags need."""
+    sleeps = settings.engine.enable_sleep_mode and gpu
     for wanted, flag, module, extra in (
         (settings.server.ray_address, "--ray-address", "ray", "ray"),
         (settings.server.otlp_traces_endpoint, "--otlp-traces-endpoint", "opentelemetry", "otel"),
         (settings.store.store, "--store", "redis", "redis"),
         (settings.tools.tool_server, "--tool-server", "mcp", "mcp"),
+        (sleeps, "--enable-sleep-mode", "torch_memory_saver", "sleep"),
     ):
         if wanted and not importlib.util.find_spec(module):
             advice = f"pip install 'trunkline[{extra}]'"

@@ -23,7 +23,7 @@ IGNORED_SWITCHES = """
     --enable-torch-compile --enable-torch-symm-mem --enable-trace --enable-two-batch-overlap
     --fully-sharded-loras --pd-disaggregation --prefill-round-robin-balance
     --show-time-cost --skip-server-warmup --sleep-on-idle --trust-remote-code --use-tqdm-on-load
-    --use-v2-block-manager --weight-loader-disable-mmap
+    --enable-weights-cpu-backup --use-v2-block-manager --weight-loader-disable-mmap
 """.split()  # noqa: SIM905
 
 IGNORED_OPTIONS = """
@@ -55,6 +55,7 @@ IGNORED_OPTIONS = """
     --speculative-ngram-max-match-window-size --speculative-ngram-min-bfs-breadth
     --speculative-ngram-min-match-window-size --speculative-token-map --stream-interval --swap-space
     --torch-compile-max-bs --triton-attention-num-kv-splits --uvicorn-log-level
+    --weight-transfer-config
 """.split()  # noqa: SIM905
 
 IGNORED_LISTS = """

@@ -2,8 +2,9 @@
 
 import ctypes
 import mmap
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import torch
 from torch import Tensor
@@ -24,30 +25,29 @@ class GpuRegions:
         torch_memory_saver.hook_mode = "torch"  # its other mode needs LD_PRELOAD
         self._saver = torch_memory_saver
         self._device = device
-        self._sizes: dict[str, int] = {}
+        self._sizes: Counter[str] = Counter()
 
-    def region(self, tag: str, *, kept: bool) -> AbstractContextManager[None]:
+    @contextmanager
+    def region(self, tag: str, *, kept: bool) -> Iterator[None]:
         """What is `kept` sleeps in host memory. The rest wakes with any contents."""
         torch.cuda.set_device(self._device)
-        region: AbstractContextManager[None] = self._saver.region(tag, enable_cpu_backup=kept)
-        return region
+        before = torch.cuda.memory_allocated(self._device)
+        with self._saver.region(tag, enable_cpu_backup=kept):
+            yield
+        self._sizes[tag] += torch.cuda.memory_allocated(self._device) - before
 
     def release(self, tag: str) -> None:
         torch.cuda.synchronize(self._device)
-        free = self._free_bytes()
         self._saver.pause(tag)
-        self._sizes[tag] = self._free_bytes() - free
         torch.cuda.empty_cache()
 
     def lacking_bytes(self, tags: Iterable[str]) -> int:
         """To restore these. The library would end the process."""
-        return max(sum(self._sizes[tag] for tag in tags) - self._free_bytes(), 0)
+        free, _ = torch.cuda.mem_get_info(self._device)
+        return max(sum(self._sizes[tag] for tag in tags) - free, 0)
 
     def restore(self, tag: str) -> None:
         self._saver.resume(tag)
-
-    def _free_bytes(self) -> int:
-        return torch.cuda.mem_get_info(self._device)[0]
 
 
 def region(regions: GpuRegions | None, tag: str, *, kept: bool) -> AbstractContextManager[None]:

@@ -82,10 +82,6 @@ class Exchange:
     def declared_bytes(self) -> int:
         return int(self.header(b"content-length") or 0)
 
-    @property
-    def has_body(self) -> bool:
-        return bool(self._body.strip())
-
     def header(self, name: bytes) -> bytes:
         return next((value for key, value in self.scope["headers"] if key == name), b"")
 

@@ -1,5 +1,6 @@
 """New weights, a pause and a sleep in a real engine, against one that started on those weights."""
 
+import itertools
 import json
 import random
 
@@ -8,11 +9,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.harness import rollout_cases
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.engine import Answer, apply_output, generate, job, open_engine
 from tests.harness.engine_cases import Reference
+from tests.harness.image_cases import Seeing
 from tests.harness.quantized import gptq, quantized_checkpoint
 from tests.harness.rollouts import run, scores, send
+from tests.harness.vision_checkpoints import tiny_vision_checkpoint
 from trunkline.protocol.rollouts import MEMORIES, Check, Folder
 from trunkline.workers.features.rollouts import updater
 from trunkline.workers.features.rollouts.tasks import Become, Fill
@@ -119,6 +123,36 @@ def test_no_tier_serves_pages_of_other_weights_and_a_kept_answer_goes_on(folders
     old.assert_greedy(prompt, Answer(answer.tokens[:5], answer.logprobs[:5]))
     new.assert_greedy(prompt + answer.tokens[:5], Answer(answer.tokens[5:], answer.logprobs[5:]))
     assert len(answer.tokens) == 12
+
+
+def test_images_are_seen_anew_by_the_updated_tower(tmp_path):
+    old, new = (
+        Seeing(tiny_vision_checkpoint(tmp_path / str(seed), "idefics3", seed=seed), "idefics3")
+        for seed in (0, 1)
+    )
+    with open_engine(old.folder, **SMALL) as engine:
+        old.ask(engine, [old.compose(5, "a", 20)])
+        engine.flush_cache()
+        assert not send(engine, load_file(new.folder / "model.safetensors"))
+        new.ask(engine, [new.compose(5, "a", 20)])
+
+
+def test_requests_kept_through_many_pauses_lose_and_repeat_nothing(tmp_path):
+    reference = Reference(tiny_checkpoint(tmp_path, "qwen3_moe", tokenizer=None), 1e-3)
+    prompts = [reference.prompt(length, length) for length in (5, 40)]
+    jobs = [rollout_cases.routed(each, 20, prompt_logprobs=True) for each in prompts]
+    settings = dict(enable_return_routed_experts=True, speculative_algorithm="NGRAM")
+    with open_engine(tmp_path, chunked_prefill_size=16, **SMALL, **settings) as engine:
+        expected, steps = generate(engine, jobs), itertools.count()
+
+        def pause():
+            engine.gate.closed = next(steps) % 7 == 1
+            if engine.gate.closed:
+                engine.retract(abort=False)
+
+        for answer, whole in zip(generate(engine, jobs, after_step=pause), expected, strict=True):
+            assert (answer.tokens, answer.routes) == (whole.tokens, whole.routes)
+            assert len(answer.prompt_logprobs) == len(whole.prompt_logprobs)
 
 
 def test_a_cpu_gives_its_memory_back(tmp_path):
