@@ -22,15 +22,12 @@ class Attend(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class ImageInputs:
-    """A tower's outputs, for the tokens that stand for them. A graph may hold both tensors."""
+    """A tower's outputs, for the tokens that stand for them."""
 
     # [any number, hidden * (1 + deepstack)] in place of a token's embedding, then what its stream
     # gains after each of the first layers
     outputs: Tensor
     index: Tensor  # int32 [tokens] each one's row of `outputs`; negative for text
-
-    def masked(self, tokens: Tensor, stand_in: int) -> Tensor:
-        return tokens.masked_fill(self.index >= 0, stand_in)
 
     def merge(self, embedded: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The stream, and what it gains after each of the first layers: [tokens, hidden] each."""

@@ -41,7 +41,7 @@ class PerLayerEmbeddings:
         """[tokens, size] for each layer."""
         size, tokens = len(self.norm.weight), batch.tokens
         if batch.images is not None:
-            tokens = batch.images.masked(tokens, self.padding)
+            tokens = tokens.masked_fill(batch.images.index >= 0, self.padding)
         own = look_up(tokens, self.table, self.share, self.group).view(-1, size)
         total = self.norm.apply(self.projection(embedded).view(-1, size)).add_(own, alpha=size**0.5)
         return total.mul_(0.5**0.5).view(len(tokens), -1, size).unbind(1)

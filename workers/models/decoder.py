@@ -168,8 +168,8 @@ class Model:
     def _inputs(self, batch: ForwardBatch) -> tuple[Tensor, Sequence[Tensor]]:
         """A new stream, and what images add to it after each of the first layers."""
         scale = self._stream_scale
-        if batch.images is not None:  # whose token may lie past the vocabulary
-            x, deepstack = batch.images.merge(self.embed(batch.images.masked(batch.tokens, 0)))
+        if batch.images is not None:
+            x, deepstack = batch.images.merge(self.embed(batch.tokens))
             return x if scale == 1 else x.div_(scale), deepstack
         if batch.embeddings is not None:
             return batch.embeddings / scale, ()

@@ -1,7 +1,8 @@
 """Keeps a request from its row until it has, for each image that no page covers, pixels or outputs.
 
 It queues at once, and others pass it while its pixels are on their way. They are asked for as it
-arrives, as far as memory allows, and again at its turn if the cache has lost pages since.
+arrives, as far as memory allows, and again at its turn if the cache has lost pages since. It also
+lets others pass while the running prompts' images leave no room for its own outputs.
 """
 
 from collections.abc import Sequence
@@ -45,7 +46,7 @@ class Images(Feature):
         self._unclaimed: dict[Request, Elsewhere | None] = {}
         self._prefilling: dict[Request, None] = {}  # with images ahead, and a row or their turn
         self._crowded: set[Request] = set()  # they wait for room in the cache of outputs
-        self._retry = False  # a request has come or let go of pixels, since those two were tried
+        self._retry = False  # since the waiting were tried, a request came, left or freed pixels
         self._encoded = self._found = 0
 
     def start(self, scheduler: Scheduler) -> None:
@@ -120,6 +121,7 @@ class Images(Feature):
             self._prefilling.pop(request, None)
             self._crowded.discard(request)
             self._release(request, but={})
+            self._retry = True
 
     def flush(self) -> None:
         self._forget(self.cache.evict(everything=True))
