@@ -47,6 +47,7 @@ class WorkerState(Struct, frozen=True, omit_defaults=True):
     version: str  # what its answers say
     ranks: int
     problem: str = ""  # why it lacks the weights of `pool`
+    holding: bool = False  # it starts no request until a change that is under way has ended
 
 
 class SharedTensor(Struct, frozen=True):

@@ -191,8 +191,8 @@ class Follower:
         gate.weights = self._updated.encode()
         if self._current:
             self._version = pool.version or self._fingerprint
-        names = self._fingerprint, self._version
-        self._link.announce(WorkerState(pool, *names, self._tasks.ranks, self._problem))
+        own = self._fingerprint, self._version, self._tasks.ranks, self._problem, self._holding
+        self._link.announce(WorkerState(pool, *own))
 
     def _find_problem(self) -> str:
         pool = self._pool

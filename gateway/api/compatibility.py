@@ -32,7 +32,7 @@ async def _load(core: Core, metrics: GatewayMetrics, exchange: Exchange) -> None
     """All that the workers have, and what waits for one in this host's gateways."""
     at_workers = sum(worker.load.running + worker.load.waiting for worker in core.pool.workers())
     values, _ = metrics.totals()
-    status = {"status": halted} if (halted := core.pool.state.halted) else {}
+    status = {"status": halted} if (halted := core.pool.halted) else {}
     await exchange.reply({"server_load": at_workers + int(values[HELD]), **status})
 
 

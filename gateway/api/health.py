@@ -41,12 +41,12 @@ class _Health:
     async def stepping(self, exchange: Exchange) -> None:
         """A paused pool takes requests, and its trainer must still reach it."""
         self._check_pool()
-        await exchange.reply({"status": self._core.pool.state.halted or "ok"})
+        await exchange.reply({"status": self._core.pool.halted or "ok"})
 
     async def generating(self, exchange: Exchange) -> None:
         """Callers share one generation, so that a flood of probes is one request to the workers."""
         self._check_pool()
-        if halted := self._core.pool.state.halted:
+        if halted := self._core.pool.halted:
             raise ApiError(f"The workers are {halted}.", status=503, code=halted)
         if self._probe is None or self._probe.done():
             self._probe = asyncio.create_task(self._try_one_token())

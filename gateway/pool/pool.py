@@ -123,6 +123,13 @@ class Pool:
         return sum(worker.ready for worker in self._workers.values())
 
     @property
+    def halted(self) -> str:
+        """Why requests wait at the workers, if they do."""
+        infos = (worker.info for worker in self._workers.values() if worker.ready)
+        holding = [bool(info and info.rollout and info.rollout.holding) for info in infos]
+        return self.state.halted or ("updating" if holding and all(holding) else "")
+
+    @property
     def version(self) -> str:
         """Of the weights that new requests get."""
         if named := self.state.version or self.state.fingerprint:
@@ -185,11 +192,12 @@ class Pool:
         return False
 
     def workers(self) -> list[WorkerStatus]:
+        halted = self.halted
         return [
             WorkerStatus(
                 worker.url,
                 str(self._sources[address]),
-                self._describe(worker),
+                self._describe(worker, halted),
                 worker.reason or worker.outdated,
                 worker.load,
                 worker.info,
@@ -255,10 +263,10 @@ class Pool:
     def cancelled(self, cancel: Cancel) -> None:
         self.on_cancel(cancel.tenant, cancel.name)
 
-    def _describe(self, worker: WorkerClient) -> str:
+    def _describe(self, worker: WorkerClient, halted: str) -> str:
         if worker.leaving or worker.state is not State.READY:
             return "leaving" if worker.leaving else worker.state.value
-        return "outdated" if worker.outdated else self.state.halted or "ready"
+        return "outdated" if worker.outdated else halted or "ready"
 
     def _connected(self) -> list[WorkerClient]:
         return [worker for worker in self._workers.values() if worker.connected]

@@ -284,6 +284,7 @@ def test_a_worker_killed_in_a_broadcast_stays_out_until_it_has_all(server, folde
     with sglang_group(server, threads) as group:
         call = threads.submit(post, server, path, 500, **described(weights(folders[1]), "dtypes"))
         group.broadcast(next(iter(weights(folders[1]).values())), 0).wait()
+        wait_until(lambda: get(server, "/health") == {"status": "updating"})
         os.kill(server.pids("worker")[1], signal.SIGKILL)
     del group  # as a trainer does, when its next broadcast fails
     call.result()
