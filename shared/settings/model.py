@@ -39,6 +39,12 @@ class ModelSettings:
         aliases=("--tensor-parallel-size", "--tp"),
         minimum=1,
     )
+    pp_size: int = setting(
+        1,
+        "Pipeline stages that divide each worker's layers. Each stage has `--tp-size` ranks.",
+        aliases=("--pipeline-parallel-size", "--pp"),
+        minimum=1,
+    )
     ep_size: int = setting(
         1,
         "Divide a sparse model's experts among this many groups of each worker's `--tp-size` "
@@ -54,10 +60,12 @@ class ModelSettings:
     )
 
     def __post_init__(self) -> None:
+        if self.pp_size > 1:
+            raise ValueError("--pp-size above 1 is not supported; divide a model with --tp-size")
         if self.tp_size % self.ep_size:
             raise ValueError(
                 f"--ep-size {self.ep_size} must divide --tp-size {self.tp_size}, which counts all "
-                "of a worker's ranks"
+                "of a stage's ranks"
             )
         if self.enable_expert_parallel and self.ep_size not in (1, self.tp_size):
             raise ValueError("--enable-expert-parallel contradicts --ep-size; leave one out")
@@ -65,6 +73,11 @@ class ModelSettings:
     @property
     def dummy(self) -> bool:
         return self.load_format == "dummy"
+
+    @property
+    def ranks(self) -> int:
+        """Of one worker. Stage s has the `tp_size` ranks from `s * tp_size` on."""
+        return self.tp_size * self.pp_size
 
     @property
     def ep_groups(self) -> int:

@@ -64,7 +64,7 @@ def _store(settings: Settings) -> None:
 def _transfers(settings: Settings) -> None:
     from trunkline.workers.features.kv_transfer.build import bootstrap_port
 
-    split, ranks = settings.disaggregation, settings.model.tp_size
+    split, ranks = settings.disaggregation, settings.model.ranks
     if split.enabled or split.prefill_workers:
         PeerKeys(settings.pool)
     alone = settings.server.dp_size if split.role == "prefill" else 0

@@ -63,7 +63,7 @@ class Machine:
 
     def placements(self, settings: Settings) -> list[list[RankPlacement]]:
         """For each worker, its ranks' placements. Ranks take the GPUs in turn."""
-        size = settings.model.tp_size
+        size = settings.model.ranks
         ranks = range(settings.server.dp_size * size)
         gpus = self.usable_gpus(settings)
         devices = [f"cuda:{gpus[rank % len(gpus)]}" if gpus else "cpu" for rank in ranks]

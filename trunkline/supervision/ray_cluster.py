@@ -91,7 +91,7 @@ class RayDeployment:
     def __init__(self, settings: Settings, address: str, own_port: int) -> None:
         _connect(address)
         settings = _with_keys(settings)
-        server, size = settings.server, settings.model.tp_size
+        server, size = settings.server, settings.model.ranks
         resources = ray.cluster_resources()
         cuda = settings.model.device == "cuda" or (
             settings.model.device == "auto" and "GPU" in resources

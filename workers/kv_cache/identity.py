@@ -68,7 +68,7 @@ def identify(
     draft = weights_fingerprint(folder, dummy=dummy) if folder else ""
     return CacheIdentity(
         model="+".join(model),
-        ranks=settings.model.tp_size,
+        ranks=settings.model.ranks,
         rank=launch.rank,
         layout=_describe_layers(cache) + _describe_groups(cache) + _describe_states(cache),
         context_length=settings.model.context_length,

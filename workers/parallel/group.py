@@ -42,7 +42,7 @@ class Group:
     @classmethod
     def join(cls, launch: WorkerLaunch) -> "Group":
         """Wait for the worker's other ranks."""
-        size = launch.settings.model.tp_size
+        size = launch.settings.model.ranks
         if size == 1:
             return cls.single()
         device = HOST if launch.ranks_share_device else torch.device(launch.device)

@@ -200,7 +200,7 @@ def test_max_logprobs_takes_all_of_vllms_values(given, most):
         ("m --tensor-paralel-size 2", {}, r"did you mean --tensor-parallel-size\?"),
         ("m --gpu-mem 0.5", {}, r"did you mean --gpu-memory-utilization\?"),
         ("m --middleware x --zzz", {}, "no flag --middleware, and no flag --zzz$"),
-        ("m -pp 2", {}, "-pp '2' is not supported: divide a model with --tp-size"),
+        ("m --gpu-id-step 2", {}, "--gpu-id-step '2' is not supported: choose GPUs with"),
         ("m --load-format gguf", {}, "safetensors"),
         ("m --enable-priority-scheduling", {}, "negate your requests' `priority`"),
         ("m --is-embedding --task generate", {}, "--runner pooling contradicts --task generate"),

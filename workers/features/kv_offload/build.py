@@ -73,7 +73,7 @@ def host_slots(settings: Settings, pages: int, page_bytes: int) -> int:
     check_host_size(settings)
     slots = int((settings.kv_offload.hicache_size or 0) * GB) // page_bytes
     if not settings.kv_offload.hicache_size:
-        ranks = settings.server.dp_size * settings.model.tp_size
+        ranks = settings.server.dp_size * settings.model.ranks
         room = int(host_memory() * MEMORY_SHARE) // (ranks * page_bytes)
         slots = min(room, int(settings.kv_offload.hicache_ratio * pages))
     if not slots:
@@ -86,7 +86,7 @@ def host_slots(settings: Settings, pages: int, page_bytes: int) -> int:
 
 def check_host_size(settings: Settings) -> None:
     size, available = settings.kv_offload.hicache_size, host_memory()
-    if size and size * GB * settings.model.tp_size > available:
+    if size and size * GB * settings.model.ranks > available:
         raise StartupError(
             f"--hicache-size asks for {size:g} GB for each rank, but the host has "
             f"{available / GB:.1f} GB available; lower it."
@@ -96,7 +96,7 @@ def check_host_size(settings: Settings) -> None:
 def stored_pages(settings: Settings, page_bytes: int) -> int:
     """That the folder holds for each rank."""
     size, file_bytes = int(settings.kv_offload.hicache_storage_size * GB), HEADER_BYTES + page_bytes
-    if not (pages := size // (file_bytes * settings.model.tp_size)):
+    if not (pages := size // (file_bytes * settings.model.ranks)):
         raise StartupError(
             f"--hicache-storage-size is less than one page of {file_bytes:,} bytes for each rank."
         )
