@@ -286,8 +286,7 @@ def growth(args: argparse.Namespace) -> bool:
                 cost[f"{tier}_cpu_s"] = round(each.cpu_seconds() - before[tier][0], 2)
                 cost[f"{tier}_added_mb"] = round(each.megabytes("VmHWM") - before[tier][1], 1)
         results.append(args.results, {"bench": "growth", "texts": texts} | cost)
-    # Of what can be measured. The seconds that pass also depend on other programs.
-    floors = {name: 2.0 if name.endswith("_mb") else 0.1 for name in cost if name != "seconds"}
+    floors = {name: 2.0 if name.endswith("_mb") else 0.05 for name in cost}  # of what shows
     return all(costs[2000][x] <= 10 * SLACK * max(costs[200][x], floors[x]) for x in floors)
 
 

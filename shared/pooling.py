@@ -136,6 +136,11 @@ def read_pooling(
     return pooling
 
 
+def sees_both_ways(config: Mapping[str, Any]) -> bool:
+    """Of a decoder that was trained to embed so."""
+    return config.get("is_causal") is False or bool(config.get("use_bidirectional_attention"))
+
+
 def _read(folder: Path, written: Mapping[str, Any], asked: PoolingSettings) -> PoolingConfig | None:
     if asked.generates:
         return None
@@ -144,8 +149,9 @@ def _read(folder: Path, written: Mapping[str, Any], asked: PoolingSettings) -> P
     encoder, has_head = bool(_ENCODER.match(name)), name.endswith(_CLASSIFIERS)
     modules = files.read_modules(folder)
     pools = any(module.kind == "Pooling" for module in modules)
-    # A reranker that is a language model also generates, so it takes a flag.
-    if not (asked.pools or encoder or has_head or pools):
+    # A language model that reranks, or that we cannot pool, still generates. So it takes a flag.
+    generates = name.endswith("ForCausalLM") and sees_both_ways(written)
+    if not (asked.pools or encoder or has_head or (pools and not generates)):
         return None
 
     config = msgspec.convert(written, _Config, strict=False)

@@ -53,6 +53,7 @@ def test_modules_make_a_language_model_an_embedder_but_not_a_reranker(tmp_path):
     modules.write_text(modules.read_text(), "utf-8-sig")
     assert task(tmp_path, "Qwen3ForCausalLM") == "embed by mean"
     assert task(tmp_path, "Qwen3ForCausalLM", "--task generate") == "generate"
+    assert task(tmp_path, "Qwen2ForCausalLM", is_causal=False) == "generate"  # gte-Qwen2
 
 
 @pytest.mark.parametrize(

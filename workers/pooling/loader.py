@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trunkline.shared.child import StartupError
-from trunkline.shared.pooling import PoolingConfig
+from trunkline.shared.pooling import PoolingConfig, sees_both_ways
 from trunkline.shared.sentence_files import Dense
 from trunkline.shared.settings.model import ModelSettings
 from trunkline.workers.kernels.interface import Kernels
@@ -107,7 +107,7 @@ class DeclaredModel:
                 f"its architecture is {pooling.architecture or 'not named'}, and pooling needs a "
                 f"decoder of a native family or one of the encoders {', '.join(ENCODERS)}"
             )
-        if written.get("is_causal") is False or written.get("use_bidirectional_attention"):
+        if sees_both_ways(written):
             raise ValueError("it is a decoder whose attention sees both ways")
         if pooling.label_tokens and (
             written.get("final_logit_softcapping") or written.get("logits_scaling", 1) != 1
