@@ -27,13 +27,19 @@ class Group:
     """Every rank makes the same calls in the same order. All ranks are on one host."""
 
     def __init__(
-        self, rank: int, size: int, device: torch.device, peers: Sequence[Connection]
+        self,
+        rank: int,
+        size: int,
+        device: torch.device,
+        peers: Sequence[Connection],
+        members: dist.ProcessGroup | None = None,
     ) -> None:
         self.rank = rank
         self.size = size
         self.graphable = size == 1 or traits_of(device).asynchronous
         self._device = device  # where collectives run: gloo takes GPU tensors through the host
         self._peers = peers  # rank 0's followers, or a follower's rank 0
+        self._members = members  # None: all of the worker's ranks
 
     @classmethod
     def single(cls) -> "Group":
@@ -60,12 +66,30 @@ class Group:
                 peers = [Connection(own.detach())]
         return cls(launch.rank, size, device, peers)
 
+    def split(self, parts: Sequence[Sequence[int]]) -> "Group":
+        """Of a whole worker: the part that this rank is in, or else itself alone.
+
+        Each part ascends. It has collectives of its own, and no messages.
+        """
+        own = Group.single()
+        for part in (each for each in parts if len(each) > 1):
+            members = dist.new_group([*part])
+            if self.rank in part:
+                own = Group(part.index(self.rank), len(part), self._device, (), members)
+        return own
+
+    def on_host(self) -> "Group":
+        """A whole worker again, with collectives that wait for nothing on a GPU."""
+        if self._device == HOST:
+            return self
+        return Group(self.rank, self.size, HOST, self._peers, dist.new_group(backend="gloo"))
+
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over ranks. `tensor` may be overwritten."""
         if self.size == 1:
             return tensor
         total = tensor.to(self._device)
-        dist.all_reduce(total)
+        dist.all_reduce(total, group=self._members)
         return total.to(tensor.device)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
@@ -74,7 +98,7 @@ class Group:
             return tensor
         mine = tensor.to(self._device)
         parts = [torch.empty_like(mine) for _ in range(self.size)]
-        dist.all_gather(parts, mine)
+        dist.all_gather(parts, mine, self._members)
         return torch.cat(parts, dim=-1).to(tensor.device)
 
     def all_to_all(self, tensor: Tensor) -> Tensor:
@@ -83,7 +107,7 @@ class Group:
             return tensor
         sent = tensor.to(self._device)
         received = torch.empty_like(sent)
-        dist.all_to_all_single(received, sent)
+        dist.all_to_all_single(received, sent, group=self._members)
         return received.to(tensor.device)
 
     def broadcast(self, tensor: Tensor) -> None:
@@ -91,9 +115,24 @@ class Group:
         if self.size == 1:
             return
         shared = tensor.to(self._device).contiguous()
-        dist.broadcast(shared, src=0)
+        dist.broadcast(shared, group=self._members, group_src=0)
         if self.rank and shared is not tensor:
             tensor.copy_(shared)
+
+    def give(self, tensor: Tensor) -> dist.Work:
+        """Of a pair: start a copy on its way to the other rank. Keep the result until it ends."""
+        sent = tensor.to(self._device, copy=True)
+        work = dist.isend(sent, group=self._members, group_dst=1 - self.rank)
+        assert work is not None
+        return work
+
+    def take(self, tensor: Tensor) -> None:
+        """Of a pair: overwrite the contiguous `tensor` with what the other rank gave next."""
+        same = tensor.device == self._device
+        arrived = tensor if same else torch.empty_like(tensor, device=self._device)
+        dist.recv(arrived, group=self._members, group_src=1 - self.rank)
+        if not same:
+            tensor.copy_(arrived)
 
     def minimum(self, value: int) -> int:
         return int(self.minima(np.array([value]))[0])
@@ -102,7 +141,7 @@ class Group:
         if self.size == 1:
             return values
         least = torch.tensor(values, device=self._device)
-        dist.all_reduce(least, dist.ReduceOp.MIN)
+        dist.all_reduce(least, dist.ReduceOp.MIN, self._members)
         return least.cpu().numpy()
 
     def send(self, data: bytes) -> None:
