@@ -24,10 +24,12 @@ from trunkline.workers.attention.layer import AttentionLayer
 from trunkline.workers.attention.paged import PagedAttention
 from trunkline.workers.attention.recurrent.cuda import CudaRecurrence
 from trunkline.workers.attention.sparse.cuda import CudaSparseAttention
+from trunkline.workers.device.traits import traits_of
 from trunkline.workers.features.lora.backend import LoRABackend
 from trunkline.workers.features.lora.cuda import CudaLoRA
 from trunkline.workers.kernels.cuda import CudaKernels
 from trunkline.workers.kernels.interface import Kernels
+from trunkline.workers.kernels.libraries import FLASHINFER, SGL_KERNEL, Library
 from trunkline.workers.kv_cache.cache import LayerCache, StateCache
 from trunkline.workers.kv_cache.kernels import CudaPageOperators
 from trunkline.workers.kv_cache.operators import PageOperators
@@ -51,7 +53,8 @@ class CudaBackend:
         self._group = group
         torch.cuda.set_device(self._device)
         torch.set_num_threads(1)  # the host's tensors are tiny, and idle threads spin
-        self.kernels: Kernels = CudaKernels(self._device)
+        sgl, self._flashinfer = self._loads(SGL_KERNEL), self._loads(FLASHINFER)
+        self.kernels: Kernels = CudaKernels(self._device, portable=not sgl)
         self.sample: SampleFunction = fused_sample
         self.page_operators: PageOperators = CudaPageOperators()
 
@@ -84,6 +87,18 @@ class CudaBackend:
         torch.cuda.synchronize()
         return runner
 
+    def _loads(self, library: Library) -> bool:
+        """On all ranks or on none, so that they round alike and join the same collectives."""
+        portable = self._settings.kernels == "portable"
+        obstacle = (
+            "--kernels is portable" if portable else library.obstacle(traits_of(self._device))
+        )
+        if obstacle:
+            log.warning(
+                "Without %s, which speeds up %s: %s.", library.name, library.speeds_up, obstacle
+            )
+        return bool(self._group.minimum(int(obstacle is None)))
+
     def _attention(
         self, limits: Limits, dtype: torch.dtype, layers: Sequence[AttentionLayer], caches: Caches
     ) -> AttentionBackend:
@@ -91,7 +106,7 @@ class CudaBackend:
             return CudaSparseAttention(layers, caches, limits)
         sole = sole_table(caches)
         # FlashInfer plans for one page table, and is given only caches of the model's own type.
-        cache = sole if sole and sole.pages.dtype == dtype else None
+        cache = sole if self._flashinfer and sole and sole.pages.dtype == dtype else None
         if layers[0].cache.latent:
             fastest = cache and self._fastest_latent(layers, caches, limits)
             return fastest or PagedLatentAttention(layers, caches, limits, dtype)

@@ -57,6 +57,11 @@ class EngineSettings:
         "Do not reuse the KV cache of shared prefixes.",
         aliases=("--no-enable-prefix-caching",),
     )
+    kernels: Literal["auto", "portable"] = setting(
+        "auto",
+        "On a GPU, `auto` uses FlashInfer and sgl-kernel where they load, and `portable` only "
+        "[torch and Triton](hardware.md).",
+    )
     disable_cuda_graph: bool = setting(
         False, "Launch every kernel from Python.", aliases=("--enforce-eager",)
     )

@@ -1,12 +1,18 @@
-"""These need CUDA. With TRITON_INTERPRET=1, those marked `interpretable` run on the CPU."""
+"""These need CUDA. With TRITON_INTERPRET=1, those marked `interpretable` run on the CPU.
+
+With TRUNKLINE_KERNELS=portable, they run as where FlashInfer and sgl-kernel are not installed.
+"""
 
 import gc
 import os
+import sys
 
 import pytest
 import torch
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+if os.environ.get("TRUNKLINE_KERNELS") == "portable":  # which servers read as their flag
+    sys.modules.update(flashinfer=None, sgl_kernel=None)
 
 
 @pytest.fixture(scope="session")

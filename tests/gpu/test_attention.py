@@ -223,6 +223,7 @@ def test_small_steps_of_latent_attention(device, dtype):
 
 @pytest.mark.parametrize("shape", ["latent", "latent, many heads"])
 def test_latent_attention_through_flashinfer(device, dtype, shape):
+    pytest.importorskip("flashinfer")
     from trunkline.workers.attention.flashinfer_latent import FlashInferLatent, suits
 
     def build(layers, caches, limits, dtype):
@@ -286,6 +287,7 @@ def test_an_fp8_cache_without_scales(device, dtype):
 
 @pytest.mark.parametrize("shape", ["qwen3", "qwen3.5"])
 def test_long_prompts_through_flashinfer(device, dtype, shape):
+    pytest.importorskip("flashinfer")
     from trunkline.workers.attention.flashinfer import FlashInferPrefill, suits
     from trunkline.workers.attention.paged import PagedAttention
 

@@ -138,6 +138,7 @@ def test_recurrent_state_through_hits_preemption_and_the_host_tier(
 
 
 def test_latent_attention_serves_without_a_compiler(device, tmp_path, monkeypatch, caplog):
+    pytest.importorskip("flashinfer")
     from flashinfer.mla import BatchMLAPagedAttentionWrapper
 
     def fail(*arguments, **options):

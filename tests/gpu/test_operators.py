@@ -53,6 +53,23 @@ def test_norms(kernels, device, dtype, tokens, size):
 
 
 @pytest.mark.interpretable
+@pytest.mark.parametrize("size", [48, 1100])
+def test_portable_norms_and_gates(device, dtype, size):
+    from trunkline.workers.kernels.cuda import CudaKernels
+
+    kernels, plain = CudaKernels(device, portable=True), PlainKernels()
+    wide, residual, weight = random(device, dtype, (3, 2 * size), (3, size), (size,))
+    for activation in ("silu", "gelu"):
+        assert_close(kernels.gate(wide, activation), plain.gate(wide.float(), activation))
+    x = wide[:, size:]
+    assert_close(kernels.norm(x, weight, 0.1), plain.norm(x.float(), weight.float(), 0.1))
+    expected = plain.add_norm(x.float(), residual.float(), weight.float(), 0.1)
+    got = kernels.add_norm(x.contiguous(), residual, weight, 0.1)
+    for ours, theirs in zip(got, expected, strict=True):
+        assert_close(ours, theirs)
+
+
+@pytest.mark.interpretable
 @pytest.mark.parametrize(("size", "scaled"), [(48, False), (5376, True)])
 def test_sandwich_norms(device, dtype, size, scaled):
     from trunkline.workers.kernels.sandwich import sandwich_norm

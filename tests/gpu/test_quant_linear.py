@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from trunkline.workers.device.traits import Traits
 from trunkline.workers.kernels.plain import PlainKernels
 from trunkline.workers.weights.quantization.packing import Shard, empty_weight
 from trunkline.workers.weights.quantization.weight import StoredWeight
@@ -34,7 +35,7 @@ def kernels(device):
         return CudaKernels(device).quant
     from trunkline.workers.kernels.quantized.linear import CudaQuantKernels
 
-    return CudaQuantKernels(PlainKernels(), (9, 0), 4)
+    return CudaQuantKernels(PlainKernels(), Traits(capability=(9, 0)))
 
 
 def random_weight(scheme, outputs, inputs, device):

@@ -15,7 +15,7 @@ from trunkline.shared.child import StartupError
 from trunkline.shared.settings.model import ModelSettings
 from trunkline.shared.tensor_index import StoredTensor, index_tensors, weight_files
 from trunkline.supervision.overrides import read_config
-from trunkline.workers.device.traits import HOST
+from trunkline.workers.device.traits import HOST, Traits
 from trunkline.workers.kernels.interface import QuantKernels
 from trunkline.workers.kernels.plain import PlainKernels
 from trunkline.workers.layers.factory import Adapt
@@ -120,7 +120,7 @@ def quant_kernels(plain: PlainKernels, capability: tuple[int, int]) -> QuantKern
         from trunkline.workers.kernels.quantized.linear import CudaQuantKernels
     except ImportError as error:
         raise StartupError(f"it cannot be sized without Triton: {first_line(error)}") from None
-    return CudaQuantKernels(plain, capability, multiprocessors=1)
+    return CudaQuantKernels(plain, Traits(capability=capability))
 
 
 def list_tensors(model: str, folder: Path) -> dict[str, StoredTensor]:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 from torch import Tensor
 
 from trunkline.shared.pages import PAGE_SIZE
@@ -31,6 +30,8 @@ def suits(layers: Sequence[AttentionLayer], device: torch.device) -> bool:
 class FlashInferPrefill:
     def __init__(self, layer: AttentionLayer, cache: LayerCache, min_pairs: float) -> None:
         """Takes spans of `min_pairs` queries times keys. Compiles its module, if not cached."""
+        from flashinfer import BatchPrefillWithPagedKVCacheWrapper
+
         self._layer = layer
         self._cache = cache
         self._min_pairs = min_pairs

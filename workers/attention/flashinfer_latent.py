@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from flashinfer.mla import BatchMLAPagedAttentionWrapper
 from torch import Tensor
 
 from trunkline.shared.pages import PAGE_SIZE
@@ -40,6 +39,8 @@ class FlashInferLatent:
 
     def __init__(self, layers: Sequence[AttentionLayer], caches: Caches, limits: Limits) -> None:
         """The layers must have one page table."""
+        from flashinfer.mla import BatchMLAPagedAttentionWrapper
+
         layer = self._layer = layers[0]
         self._caches = caches
         self._table, device = caches[layer.index].table, caches[layer.index].pages.device

@@ -17,6 +17,7 @@ from trunkline.workers.attention.kernels.store import rotate_and_store_latent
 from trunkline.workers.attention.layer import AttentionLayer
 from trunkline.workers.attention.worklist import Tiling, WorkList
 from trunkline.workers.device.traits import traits_of
+from trunkline.workers.kernels.pdl import dependent
 from trunkline.workers.kv_cache.cache import LayerCache
 from trunkline.workers.kv_cache.spec import CacheSpec
 from trunkline.workers.scheduler.limits import Limits
@@ -25,7 +26,6 @@ from trunkline.workers.scheduler.plan import Plan
 # Chosen on an H100, for a latent of 512 in FP8.
 NARROW = Tiling(rows=16, block=32, warps=4, stages=2, shortest=64, programs_per_sm=2)
 WIDE = Tiling(rows=64, block=64, warps=8, stages=3, shortest=64, programs_per_sm=1)
-WIDE_SHARED_MEMORY = 224 << 10
 SIZES = 16, 32, 64, 128, 256, 512
 
 
@@ -41,7 +41,7 @@ def tilings_for(heads: int, cached: torch.dtype, device: torch.device) -> tuple[
     """Blocks of 16 bits are half as long, to fit shared memory."""
     narrow, wide = (replace(each, block=each.block // cached.itemsize) for each in (NARROW, WIDE))
     assert narrow.block % PAGE_SIZE == wide.block % PAGE_SIZE == 0
-    if traits_of(device).shared_memory < WIDE_SHARED_MEMORY:
+    if not traits_of(device).hopper:  # a B200 has as much, but its wide tile needs more
         return narrow, narrow
     return narrow if heads <= narrow.rows else wide, wide
 
@@ -113,7 +113,7 @@ class PagedLatentAttention:
                 ALONGSIDE=launch.alongside,
                 num_warps=launch.tiling.warps,
                 num_stages=launch.tiling.stages,
-                launch_pdl=self._pdl,
+                **dependent(self._pdl),
             )
         self._list.merge(out)
         return out

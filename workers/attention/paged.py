@@ -17,6 +17,7 @@ from trunkline.workers.attention.kernels.store import rotate_and_store
 from trunkline.workers.attention.layer import AttentionLayer
 from trunkline.workers.attention.worklist import Launch, Tiling, WorkList
 from trunkline.workers.device.traits import traits_of
+from trunkline.workers.kernels.pdl import dependent
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.plan import Plan
 
@@ -119,7 +120,7 @@ class PagedAttention:
             BLOCK_HALF=triton.next_power_of_2(dim // 2),
             PDL=self._pdl,
             num_warps=16 if dim > 128 and qkv.shape[1] > LARGE_TOKEN else 4,
-            launch_pdl=self._pdl,
+            **dependent(self._pdl),
         )
         if not layer.attends:
             return out
@@ -165,5 +166,5 @@ class PagedAttention:
             ALONGSIDE=launch.alongside,
             num_warps=launch.tiling.warps,
             num_stages=launch.tiling.stages,
-            launch_pdl=self._pdl,
+            **dependent(self._pdl),
         )

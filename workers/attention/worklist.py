@@ -12,6 +12,7 @@ from trunkline.workers.attention.kernels.paged import merge
 from trunkline.workers.attention.work import Header, Tile, WorkPlanner
 from trunkline.workers.device.traits import traits_of
 from trunkline.workers.device.transfer import upload_into
+from trunkline.workers.kernels.pdl import dependent
 from trunkline.workers.kv_cache.cache import LayerCache
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.plan import Plan
@@ -89,7 +90,7 @@ class WorkList:
             DIM=dim,
             BLOCK=MERGE_BLOCK,
             PDL=self._pdl,
-            launch_pdl=self._pdl,
+            **dependent(self._pdl),
         )
 
     def _tile(self, tiling: Tiling, group: int, sms: int) -> Tile:

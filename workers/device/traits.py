@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 HOST = torch.device("cpu")
+ADA = (8, 9)
+ROCM_SHARED_MEMORY = 64 << 10  # what all of AMD's GPUs have
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Traits:
     asynchronous: bool = False  # it runs behind the host, on streams, and reads pinned memory
     half_precision: bool = False  # it computes faster in 16 bits than in 32
     collectives: str = "gloo"
+    rocm: bool = False
+    # NVIDIA's. AMD's GPUs count as Ada: Triton gives them its types, and none of Hopper's means.
     capability: tuple[int, int] = (0, 0)
     multiprocessors: int = 4
     shared_memory: int = sys.maxsize  # bytes for one program
@@ -37,12 +41,14 @@ def traits_of(device: torch.device) -> Traits:
     if device.type != "cuda":
         return Traits()
     gpu: Any = torch.cuda.get_device_properties(device)
+    rocm = torch.version.hip is not None
     return Traits(
         name=gpu.name,
         asynchronous=True,
         half_precision=True,
         collectives="nccl",
-        capability=(gpu.major, gpu.minor),
+        rocm=rocm,
+        capability=ADA if rocm else (gpu.major, gpu.minor),
         multiprocessors=gpu.multi_processor_count,
-        shared_memory=gpu.shared_memory_per_block_optin,
+        shared_memory=ROCM_SHARED_MEMORY if rocm else gpu.shared_memory_per_block_optin,
     )

@@ -1,15 +1,14 @@
-"""The operators on a GPU: cuBLAS and sgl-kernel, and our own for small steps and for experts."""
+"""The operators on a GPU: cuBLAS, sgl-kernel if it loads, and our own in Triton."""
 
 import logging
 from functools import cached_property
 
-import sgl_kernel  # noqa: F401  registers torch.ops.sgl_kernel
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from trunkline.workers.device.traits import traits_of
-from trunkline.workers.kernels import activations, encoder, gating, sandwich, skinny
+from trunkline.workers.kernels import activations, encoder, gating, norms, sandwich, skinny
 from trunkline.workers.kernels.experts import Pairs
 from trunkline.workers.kernels.interface import (
     Activation,
@@ -18,11 +17,14 @@ from trunkline.workers.kernels.interface import (
     Routing,
     Sequences,
 )
+from trunkline.workers.kernels.libraries import SGL_KERNEL
 from trunkline.workers.kernels.quant_weight import QuantActivation
 from trunkline.workers.kernels.quantized import block_experts
 from trunkline.workers.kernels.quantized.linear import CudaQuantKernels
 from trunkline.workers.kernels.routing import route
 from trunkline.workers.kernels.tiles import UNTUNED, Tuning, nearest, read_tuning
+
+OWN_NORM_TOKENS = 128  # on Hopper, up to which ours is faster than sgl-kernel's
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +32,12 @@ log = logging.getLogger(__name__)
 class CudaKernels:
     """Calls sgl-kernel's compiled operators directly: its wrappers may compile at run time."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, portable: bool = False) -> None:
+        """`portable` leaves out sgl-kernel even if it loads."""
         self._gpu = gpu = traits_of(device)
         self._pdl, self._hopper = gpu.pdl, gpu.hopper
-        self.quant: QuantKernels | None = CudaQuantKernels(
-            self, gpu.capability, gpu.multiprocessors
-        )
+        self._sgl = not portable and SGL_KERNEL.obstacle(gpu) is None
+        self.quant: QuantKernels | None = CudaQuantKernels(self, gpu, sgl=self._sgl)
 
     def pack(self, weight: Tensor) -> Tensor:
         return weight
@@ -59,6 +61,8 @@ class CudaKernels:
         return torch._addmm_activation(bias, x, weight.T, use_gelu=True)  # in cuBLAS's epilogue
 
     def gate(self, x: Tensor, activation: Activation = "silu") -> Tensor:
+        if not self._sgl:
+            return activations.gate(x, activation, self._pdl)
         out = x.new_empty((len(x), x.shape[1] // 2))
         if activation == "gelu":
             torch.ops.sgl_kernel.gelu_tanh_and_mul.default(out, x)
@@ -67,6 +71,8 @@ class CudaKernels:
         return out
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if not self._sgl:
+            return norms.norm(x, weight, eps, self._pdl)
         out = torch.empty_like(x)
         torch.ops.sgl_kernel.rmsnorm.default(out, x, weight, eps, self._pdl)
         return out
@@ -74,8 +80,8 @@ class CudaKernels:
     def add_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        if self._hopper and len(x) <= skinny.NORM_TOKENS:
-            skinny.add_norm(x, residual, weight, eps)
+        if not self._sgl or (self._hopper and len(x) <= OWN_NORM_TOKENS):
+            norms.add_norm(x, residual, weight, eps, self._pdl)
         else:
             torch.ops.sgl_kernel.fused_add_rmsnorm.default(x, residual, weight, eps, self._pdl)
         return x, residual
@@ -140,7 +146,7 @@ class CudaKernels:
     ) -> Tensor:
         count, hidden, size = experts.down.shape
         load = ids.numel() / count
-        large = self._hopper and load > block_experts.LEAST_LOAD
+        large = self._sgl and self._hopper and load > block_experts.LEAST_LOAD
         if large and (both := block_experts.suited(experts)):
             return block_experts.run(x, quantized, ids, weights, *both)
         tiles = nearest(self._tuning, hidden, size, load)

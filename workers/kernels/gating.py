@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.workers.kernels.pdl import let_next_start, wait
+from trunkline.workers.kernels.pdl import dependent, let_next_start, wait
 
 VALUES = 1024  # of a program, unless a norm's group is larger
 
@@ -50,7 +50,7 @@ def gated_norm(
     groups, warps = max(VALUES // block, 1), min(max(block // VALUES, 1) * 4, 16)
     _gate[len(x), triton.cdiv(x.shape[1], groups * group)](
         x, gate, weight, eps, gate.stride(0), x.shape[1], len(weight), group, gate_first, groups,
-        block, pdl, num_warps=warps, launch_pdl=pdl,
+        block, pdl, num_warps=warps, **dependent(pdl),
     )  # fmt: skip
     return x
 
@@ -58,6 +58,6 @@ def gated_norm(
 def sigmoid_gate(x: Tensor, gate: Tensor, pdl: bool) -> Tensor:
     _gate[len(x), triton.cdiv(x.shape[1], VALUES)](
         x, gate, None, 0.0, gate.stride(0), x.shape[1], 0, VALUES, False, 1, VALUES, pdl,
-        launch_pdl=pdl,
+        **dependent(pdl),
     )  # fmt: skip
     return x

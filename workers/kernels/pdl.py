@@ -11,6 +11,11 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
+def dependent(pdl: bool) -> dict[str, bool]:
+    """A launch's options. Triton for ROCm refuses this one, even if false."""
+    return {"launch_pdl": True} if pdl else {}
+
+
 @triton.jit
 def wait(PDL: tl.constexpr) -> None:
     """Until the previous kernel has ended and its writes are visible."""

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.workers.kernels.pdl import let_next_start, wait
+from trunkline.workers.kernels.pdl import dependent, let_next_start, wait
 
 
 @triton.jit
@@ -48,6 +48,6 @@ def sandwich_norm(
     block = triton.next_power_of_2(len(ending))
     _sandwich_norm[(len(x),)](
         x, stream, ending, scale, beginning, eps, len(ending), block, pdl,
-        num_warps=min(max(block // 512, 1), 16), launch_pdl=pdl,
+        num_warps=min(max(block // 512, 1), 16), **dependent(pdl),
     )  # fmt: skip
     return x, stream

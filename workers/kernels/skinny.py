@@ -1,4 +1,4 @@
-"""Linear layers and norms for steps of a few tokens, where reading the weights is all the work.
+"""Linear layers for steps of a few tokens, where reading the weights is all the work.
 
 Their gain is in chaining, so they are for Hopper, whose shared memory the tiles also assume.
 """
@@ -30,7 +30,6 @@ WIDE_OUTPUTS, LARGE_WEIGHTS = 6144, 8 << 20
 OUTPUTS, WARPS = 32, 4
 PREFETCH_BYTES = 8 << 20  # of a weight, pulled into L2 while earlier kernels run
 MATVEC_PER_PROGRAM, MATVEC_PER_THREAD, MATVEC_MOST_INPUTS = 4096, 64, 32768
-NORM_TOKENS = 128
 
 
 @triton.jit
@@ -122,28 +121,6 @@ def _linear(
     tl.store(out + m[:, None] * N + first + n[None, :], total, mask=m[:, None] < tokens)
 
 
-@triton.jit
-def _add_norm(
-    x: tl.tensor,  # [tokens, SIZE], becomes the norm
-    residual: tl.tensor,  # [tokens, SIZE], becomes the sum
-    weight: tl.tensor,
-    eps: float,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    let_next_start(True)
-    column = tl.arange(0, BLOCK)
-    inside = column < SIZE
-    scale = tl.load(weight + column, mask=inside).to(tl.float32)
-    wait(True)
-    cells = tl.program_id(0) * SIZE + column
-    total = tl.load(x + cells, mask=inside, other=0.0).to(tl.float32)
-    total += tl.load(residual + cells, mask=inside, other=0.0).to(tl.float32)
-    tl.store(residual + cells, total, mask=inside)
-    inverse = tl.rsqrt(tl.sum(total * total) / SIZE + eps)
-    tl.store(x + cells, total * inverse * scale, mask=inside)
-
-
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, gate: Activation | None
 ) -> Tensor | None:
@@ -187,11 +164,3 @@ def _tiling(tokens: int, outputs: int, inputs: int, gated: bool) -> _Tiling | No
     if outputs >= WIDE_OUTPUTS and outputs % MANY_WIDE.outputs == 0:
         return MANY_WIDE
     return None if gated or outputs > WIDE_OUTPUTS else MANY_DEEP
-
-
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
-    block = triton.next_power_of_2(len(weight))
-    warps = min(max(block // 512, 1), 16)
-    _add_norm[(len(x),)](
-        x, residual, weight, eps, len(weight), block, num_warps=warps, launch_pdl=True
-    )

@@ -14,6 +14,7 @@ from trunkline.workers.attention.recurrent.kernels import scan as kernels
 from trunkline.workers.attention.recurrent.layer import RecurrentLayer, Scan
 from trunkline.workers.device.traits import traits_of
 from trunkline.workers.device.transfer import upload_into
+from trunkline.workers.kernels.pdl import dependent
 from trunkline.workers.kv_cache.cache import StateCache
 from trunkline.workers.kv_cache.state import LINE_BYTES
 from trunkline.workers.scheduler.limits import Limits
@@ -125,14 +126,11 @@ class CudaRecurrence:
     def _programs(self, tiling: Tiling, jobs: int) -> int:
         return min(jobs, tiling.programs_per_sm * self._gpu.multiprocessors)
 
-    def _options(self, tiling: Tiling) -> dict[str, int | None]:
-        return {
-            "PDL": self._gpu.pdl,
-            "launch_pdl": self._gpu.pdl,
-            "num_warps": tiling.warps,
-            "num_stages": tiling.stages,
-            "maxnreg": tiling.registers,
-        }
+    def _options(self, tiling: Tiling) -> dict[str, int]:
+        options = {"PDL": self._gpu.pdl, "num_warps": tiling.warps, "num_stages": tiling.stages}
+        if tiling.registers and not self._gpu.rocm:
+            options["maxnreg"] = tiling.registers
+        return options | dependent(self._gpu.pdl)
 
 
 def _check(layer: RecurrentLayer, cache: StateCache) -> None:

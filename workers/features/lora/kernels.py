@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trunkline.workers.features.lora.stack import RANKS, TOKENS, Stack, most_segments
-from trunkline.workers.kernels.pdl import let_next_start, wait
+from trunkline.workers.kernels.pdl import dependent, let_next_start, wait
 
 
 class _Tiling(NamedTuple):
@@ -195,7 +195,7 @@ def shrink(x: Tensor, stack: Stack, segments: Tensor, *, pdl: bool) -> Tensor:
     _shrink[chunks * tiling.shares, most_segments(tokens, slots)](
         x, stack.a, low, segments, stack.chunks, tokens,
         inputs, parts, chunks, tiling.shares, TOKENS, RANKS, tiling.inputs, pdl,
-        num_stages=tiling.stages, launch_pdl=pdl,
+        num_stages=tiling.stages, **dependent(pdl),
     )  # fmt: skip
     return low
 
@@ -212,7 +212,7 @@ def expand(
     _expand[blocks, most_segments(tokens, slots)](
         base, out, stack.b, low, segments, stack.chunks, tokens, *widths, *[0] * (4 - len(widths)),
         gated, ranks // RANKS, tiling.shares, TOKENS, RANKS, block, pdl,
-        num_stages=1, launch_pdl=pdl,
+        num_stages=1, **dependent(pdl),
     )  # fmt: skip
     return out
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trunkline.workers.device.traits import traits_of
-from trunkline.workers.kernels.pdl import let_next_start, wait
+from trunkline.workers.kernels.pdl import dependent, let_next_start, wait
 from trunkline.workers.kernels.quant_weight import ActivationType, QuantActivation
 
 
@@ -74,6 +74,6 @@ def quantize_rows(
     _round[(tokens,)](
         x, *(add_norm or (None, None, 0.0)), values, scales, tokens,
         size, gated, group if group < size else block, block, pdl,
-        num_warps=min(max(block // 512, 1), 16), launch_pdl=pdl,
+        num_warps=min(max(block // 512, 1), 16), **dependent(pdl),
     )  # fmt: skip
     return QuantActivation(values, scales.T, x.dtype)

@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
+from trunkline.workers.device.traits import Traits
 from trunkline.workers.kernels.interface import Kernels
 from trunkline.workers.kernels.quant_weight import (
     BLOCK,
@@ -52,10 +53,12 @@ _LEAST_SPLIT = 512  # inputs
 
 
 class CudaQuantKernels:
-    def __init__(self, plain: Kernels, capability: tuple[int, int], multiprocessors: int) -> None:
+    def __init__(self, plain: Kernels, gpu: Traits, *, sgl: bool = False) -> None:
+        """`sgl`: whether sgl-kernel is loaded."""
         self._plain = plain
-        self._capability = capability
-        self._multiprocessors = multiprocessors
+        self._gpu = gpu
+        self._capability = gpu.capability
+        self._sgl = sgl
 
     def check(self, weight: QuantWeight) -> None:
         needed = (8, 9) if weight.element == "e4m3" else (8, 0)
@@ -118,18 +121,18 @@ class CudaQuantKernels:
         operators, operands = torch.ops.sgl_kernel, (x.values, weight.values.T, x.scales)
         out: Tensor | None = None
         if weight.group == weight.inputs and weight.span == 1 and len(weight) % 16 == 0:
-            large = len(x.values) >= _TORCH_TOKENS and self._capability == (9, 0)
+            large = self._gpu.hopper and (len(x.values) >= _TORCH_TOKENS or not self._sgl)
             if weight.element == "e4m3" and large and x.dtype == torch.bfloat16:
                 scales = x.scales.view(-1, 1), weight.scales.view(1, -1)
                 out = torch._scaled_mm(
                     x.values, weight.values.T, *scales, bias, None, x.dtype, use_fast_accum=True
                 )
-            elif weight.element == "e4m3":
+            elif self._sgl and weight.element == "e4m3":
                 out = operators.fp8_scaled_mm.default(*operands, weight.scales, x.dtype, bias)
-            elif self._capability <= (9, 0):
+            elif self._sgl and self._capability <= (9, 0):
                 out = operators.int8_scaled_mm.default(*operands, weight.scales, x.dtype, bias)
         whole_blocks = weight.span == BLOCK and len(weight) % BLOCK == weight.inputs % BLOCK == 0
-        if whole_blocks and self._capability == (9, 0):
+        if whole_blocks and self._sgl and self._gpu.hopper:
             out = operators.fp8_blockwise_scaled_mm.default(*operands, weight.scales.T, x.dtype)
             if out is not None and bias is not None:
                 out += bias
@@ -143,10 +146,10 @@ class CudaQuantKernels:
             return None
         tiling = choice.tiling
         # Other GPUs have as little as 99 KB of shared memory, and 8 bits take more of it than 4.
-        if self._capability[0] != 9 or (tiling.tokens > 128 and weight.values.itemsize == 1):
+        if not self._gpu.hopper or (tiling.tokens > 128 and weight.values.itemsize == 1):
             tiling = tiling._replace(inputs=tiling.inputs // 2, stages=3)
         tiles = triton.cdiv(len(weight), tiling.rows) * triton.cdiv(tokens, tiling.tokens)
-        wanted = choice.programs * self._multiprocessors // tiles  # one more would start a wave
+        wanted = choice.programs * self._gpu.multiprocessors // tiles  # one more would start a wave
         return tiling._replace(splits=max(min(wanted, weight.inputs // _LEAST_SPLIT), 1))
 
 

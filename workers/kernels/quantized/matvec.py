@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trunkline.workers.device.traits import traits_of
-from trunkline.workers.kernels.pdl import let_next_start, wait
+from trunkline.workers.kernels.pdl import dependent, let_next_start, wait
 from trunkline.workers.kernels.quant_weight import QuantWeight
 from trunkline.workers.kernels.quantized.unpack import (
     e2m1,
@@ -133,6 +133,6 @@ def matvec(x: Tensor, weight: QuantWeight, bias: Tensor | None, gated: bool) -> 
     out = x.new_empty((1, outputs))
     _matvec[(triton.cdiv(len(weight), rows),)](
         x, out, bias, *weight.operands, weight.factors, outputs, int(gated), rows, block_k, pdl,
-        num_warps=warps, launch_pdl=pdl,
+        num_warps=warps, **dependent(pdl),
     )  # fmt: skip
     return out

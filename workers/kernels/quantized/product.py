@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trunkline.workers.device.traits import traits_of
-from trunkline.workers.kernels.pdl import let_next_start, prefetch, wait
+from trunkline.workers.kernels.pdl import dependent, let_next_start, prefetch, wait
 from trunkline.workers.kernels.quant_weight import QuantActivation, QuantWeight
 from trunkline.workers.kernels.quantized.unpack import load_groups, load_tile, rows_at, unpack_tile
 
@@ -211,12 +211,12 @@ def product(
     _product[(triton.cdiv(tokens, tiling.tokens), triton.cdiv(rows, tiling.rows), splits)](
         inputs, x_scales, results, own_bias, tokens, *weight.operands, weight.factors,
         rows >> own_gate, int(own_gate), tiling.tokens, tiling.rows, tiling.inputs, split_k, early,
-        32 * tiling.warps, pdl, num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=pdl,
+        32 * tiling.warps, pdl, num_warps=tiling.warps, num_stages=tiling.stages, **dependent(pdl),
     )  # fmt: skip
     if splits > 1:
         _sum_splits[(tokens, triton.cdiv(out.shape[1], SUM_BLOCK))](
             results, out, bias, tokens, out.shape[1], splits, gated, SUM_BLOCK, pdl,
-            launch_pdl=pdl,
+            **dependent(pdl),
         )  # fmt: skip
     return out
 
@@ -233,6 +233,6 @@ def gather(x: Tensor, order: Tensor) -> Tensor:
     """`x` in the order of a quantized weight's columns."""
     out, pdl = x.new_empty((len(x), len(order))), traits_of(x.device).pdl
     _gather[(len(x), triton.cdiv(len(order), GATHER_BLOCK))](
-        x, order, out, x.shape[1], len(order), GATHER_BLOCK, pdl, launch_pdl=pdl
+        x, order, out, x.shape[1], len(order), GATHER_BLOCK, pdl, **dependent(pdl)
     )
     return out

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # which cannot run PTX
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.constexpr_function
@@ -113,7 +113,7 @@ def unpack_tile(
         early = scale  # of a unit's first half
         if ELEMENT == "nvfp4":
             early, scale = widen_pairs(groups[0][:, :, None])
-        if _INTERPRETED:
+        if _INTERPRETED or tl.target_info.is_hip():  # neither runs PTX
             a = ((_field(packed, 0, ELEMENT) - zero) * early).to(DTYPE)
             b = ((_field(packed, 1, ELEMENT) - zero) * early).to(DTYPE)
             c = ((_field(packed, 2, ELEMENT) - zero) * scale).to(DTYPE)

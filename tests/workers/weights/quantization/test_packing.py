@@ -14,6 +14,7 @@ from tests.workers.weights.quantization.test_formats import Q, write
 from trunkline.shared.child import StartupError
 from trunkline.shared.settings.model import ModelSettings
 from trunkline.workers.attention.forward_batch import ForwardBatch
+from trunkline.workers.device.traits import Traits
 from trunkline.workers.kernels.plain import PlainKernels
 from trunkline.workers.kernels.quant_weight import QuantActivation
 from trunkline.workers.models.loader import load_model
@@ -245,4 +246,4 @@ def test_a_gpu_without_the_instructions_is_refused(tmp_path, case, capability, m
 
     folder = write(tmp_path / "model", tmp_path / "twin", case)
     with pytest.raises(StartupError, match=f"self_attn.q_proj cannot be served: {message}"):
-        load_quantized(folder, CudaQuantKernels(PlainKernels(), capability, 1))
+        load_quantized(folder, CudaQuantKernels(PlainKernels(), Traits(capability=capability)))
