@@ -1,0 +1,1 @@
+"""Compiles Trunkline's Triton kernels for GPUs that are not here."""
