@@ -143,13 +143,12 @@ def test_only_allowed_tokens_are_written_and_no_bad_word(tiny_server, tokenizer)
         ("bad_words", ["a"] * 1025),
         ("bad_words", ["\x01" * 40]),
         ("input_ids", [-1]),
-        ("input_ids", []),
         ("prompt_logprobs", -1),
         ("prompt_logprobs", 21),
         ("token_ids_logprob", [1] * 1025),
         ("token_ids_logprob", [10**6, 1]),
         ("truncate_prompt_tokens", 0),
-        ("truncation_side", "right"),
+        ("logprob_token_ids", [1]),
         ("return_routed_experts", True),
     ],
 )
@@ -158,12 +157,32 @@ def test_a_bad_value_is_named(tiny_server, field, value):
 
 
 def test_a_field_is_refused_where_it_has_no_answer(tiny_server):
+    side = {"truncation_side": "right"}
     for path, body, field in (
         ("/v1/responses", {"input": "Hi", "return_token_ids": True}, "return_token_ids"),
         ("/generate", {"text": "Hi", "bad_words": ["a"]}, "bad_words"),
-        ("/generate", {"text": "Hi", "sampling_params": {"input_ids": [1]}}, "input_ids"),
+        (TEXT, {"prompt": "Hi", "truncate_prompt_tokens": 1} | side, "truncation_side"),
     ):
         assert post(tiny_server, path, 400, **body)["error"]["param"] == field
+
+
+@pytest.mark.parametrize("empty", [None, False, 0, "", [], {}])
+def test_what_the_first_release_ignored_is_still_answered(tiny_server, empty):
+    flags = ["return_meta_info", "return_prompt_token_ids", "return_routed_experts"]
+    others = "input_ids logprob_token_ids routed_experts_prompt_start routed_experts_start_len"
+    unused = dict.fromkeys([*flags, *others.split(), "token_ids_logprob"], empty)
+    unused |= {"truncation_side": "right", "max_tokens": 1}
+    elsewhere = unused | dict.fromkeys(flags, True)
+    for path, body in (
+        (CHAT, {"messages": HELLO} | unused),
+        (TEXT, {"prompt": "Hi"} | unused),
+        ("/generate", {"text": ["Hi", "Ho"], "sampling_params": elsewhere} | unused),
+        ("/v1/messages", {"messages": HELLO} | elsewhere),
+        ("/v1/responses", {"input": "Hi", "max_output_tokens": 16} | elsewhere),
+    ):
+        assert "token_ids" not in json.dumps(post(tiny_server, path, **body))
+    plain = post(tiny_server, "/tokenize", messages=HELLO)
+    assert post(tiny_server, "/tokenize", messages=HELLO, **unused) == plain
 
 
 @pytest.fixture(scope="module")

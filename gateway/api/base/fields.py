@@ -1,7 +1,7 @@
 """Maps the fields that every dialect takes under chat's names onto the internal request."""
 
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from trunkline.gateway.errors import ApiError
 from trunkline.gateway.request import Caller, Conversation, Format, Options, Reasoning, Request
 from trunkline.protocol.openai import GenerationBody, ResponseFormat
 
+_EMPTY: tuple[Any, ...] = (False, "", [], {})  # and 0, which equals False
 # Other servers' fields that change the result, with the values that leave it alone.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "custom_logit_processor": (),
@@ -19,32 +20,42 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "kv_transfer_params": (),
     "length_penalty": (1,),
     "logits_processors": ([],),
-    "logprob_token_ids": ([],),
+    "logprob_token_ids": _EMPTY,
     "prompt_embeds": (),
     "return_hidden_states": (False,),
     "session_params": (),
     "stop_regex": ([],),
-    "truncation_side": ("left",),
     "use_beam_search": (False,),
 }
 # Those that only chat, completions and the top level of /generate have an answer to.
-ROLLOUT_FIELDS: dict[str, tuple[Any, ...]] = {
-    "input_ids": (),
-    "prompt_logprobs": (),
-    "return_meta_info": (False,),
-    "return_prompt_token_ids": (False,),
-    "return_routed_experts": (False,),
-    "return_token_ids": (False,),
-    "token_ids_logprob": ([],),
+ROLLOUT_FIELDS: dict[str, tuple[Any, ...]] = {"prompt_logprobs": (), "return_token_ids": (False,)}
+# What an empty value of any type stands for. Clients fill these in, and the first release let them.
+_WHEN_EMPTY = {
+    "input_ids": None,
+    "return_meta_info": None,
+    "return_prompt_token_ids": None,
+    "return_routed_experts": False,
+    "routed_experts_prompt_start": None,
+    "routed_experts_start_len": None,
+    "token_ids_logprob": None,
 }
 _JSON_KINDS = ("json_schema", "structural_tag")
+
+
+def screened(fields: dict[str, Any], unsupported: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:
+    """Refuses what is unsupported, and gives the rest with its empty values made plain."""
+    refuse_unsupported(fields, unsupported)
+    if fields.get("truncate_prompt_tokens") is not None:
+        refuse_unsupported(fields, {"truncation_side": ("left",)})
+    empty = [name for name in _WHEN_EMPTY.keys() & fields.keys() if fields[name] in _EMPTY]
+    return fields | {name: _WHEN_EMPTY[name] for name in empty} if empty else fields
 
 
 def base_request(
     fields: dict[str, Any], caller: Caller, asked: Format | None, reasoning: Reasoning
 ) -> Request:
     """A request for one answer, still without its prompt. `asked` is the dialect's own format."""
-    refuse_unsupported(fields, UNSUPPORTED | ROLLOUT_FIELDS | {"n": (1,)})
+    fields = screened(fields, UNSUPPORTED | ROLLOUT_FIELDS | {"n": (1,)})
     body = convert(fields, GenerationBody)
     request = to_request(body, (), caller, to_options(body, None), reasoning)
     if asked and request.format:

@@ -4,11 +4,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from trunkline.gateway.api.base.body import convert, refuse_unsupported
+from trunkline.gateway.api.base.body import convert
 from trunkline.gateway.api.base.fields import (
     ROLLOUT_FIELDS,
     UNSUPPORTED,
     packed_ids,
+    screened,
     to_options,
     to_request,
 )
@@ -31,7 +32,7 @@ def read_prompts(
     fields: dict[str, Any], caller: Caller
 ) -> tuple[list[tuple[GenerateBody, Request]], bool]:
     """Also tells whether they came as a batch."""
-    refuse_unsupported(fields, _UNSUPPORTED)
+    fields = screened(fields, _UNSUPPORTED)
     for name in ("allowed_token_ids", "bad_words", "truncate_prompt_tokens"):
         if fields.get(name) not in (None, []):
             raise ApiError(f"`{name}` belongs in `sampling_params`.", param=name)
@@ -85,7 +86,7 @@ def _sampling(given: Any, caller: Caller) -> Request:
     params = {} if given is None else given
     own = convert(params, NativeSampling, "sampling_params")
     common = convert(params, GenerationBody, "sampling_params")
-    refuse_unsupported(params, UNSUPPORTED | ROLLOUT_FIELDS)
+    screened(params, UNSUPPORTED | ROLLOUT_FIELDS)
     options = to_options(common, None)
     if "max_new_tokens" in params or options.max_tokens is None:
         is_default = "max_new_tokens" not in params

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from trunkline.gateway.api.base.body import convert, refuse_unsupported
 from trunkline.gateway.api.base.exchange import Exchange
-from trunkline.gateway.api.base.fields import UNSUPPORTED, to_options, to_request
+from trunkline.gateway.api.base.fields import UNSUPPORTED, screened, to_options, to_request
 from trunkline.gateway.api.base.fold import Answer, fold
 from trunkline.gateway.api.base.tools import InputReader
 from trunkline.gateway.api.openai.conversation import to_conversation, to_reasoning
@@ -74,7 +74,7 @@ async def serve(core: Core, exchange: Exchange) -> None:
 
 
 def read_request(fields: dict[str, Any], caller: Caller) -> tuple[ChatBody, Request]:
-    refuse_unsupported(fields, _UNSUPPORTED)
+    fields = screened(fields, _UNSUPPORTED)
     if fields.get("input_ids") is not None and fields.get("messages") is None:
         fields = fields | {"messages": []}
     body = convert(fields, ChatBody)

@@ -6,9 +6,9 @@ from typing import Any
 import orjson
 from msgspec.structs import replace
 
-from trunkline.gateway.api.base.body import convert, refuse_unsupported
+from trunkline.gateway.api.base.body import convert
 from trunkline.gateway.api.base.exchange import Exchange
-from trunkline.gateway.api.base.fields import UNSUPPORTED, to_options, to_request
+from trunkline.gateway.api.base.fields import UNSUPPORTED, screened, to_options, to_request
 from trunkline.gateway.api.base.fold import fold
 from trunkline.gateway.api.openai.envelope import (
     Envelope,
@@ -62,7 +62,7 @@ async def serve(core: Core, exchange: Exchange) -> None:
 
 
 def read_request(fields: dict[str, Any], caller: Caller) -> tuple[CompletionBody, Request]:
-    refuse_unsupported(fields, _UNSUPPORTED)
+    fields = screened(fields, _UNSUPPORTED)
     if (ids := fields.get("input_ids")) is not None:
         if fields.get("prompt"):
             raise ApiError("Send either `prompt` or `input_ids`.", param="input_ids")
