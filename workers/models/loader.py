@@ -241,6 +241,7 @@ def allocate_model(
     model.routes = routes
     if not model.attention_layers:
         raise StartupError("The model has no attention layer, and only hybrids are served.")
+    own = weights.parameters.names()
     try:
         predictor = family.predictor(make(), model) if predicts else None
     except StartupError as error:  # fine-tuned and quantized copies often leave it out
@@ -248,6 +249,7 @@ def allocate_model(
             "--speculative-algorithm NEXTN needs a checkpoint with a prediction layer; for this "
             f"one use another. {error}"
         ) from error
+    weights.parameters.optional = weights.parameters.names() - own  # trainers mostly drop them
     return Loaded(model, predictor, weights.parameters)
 
 

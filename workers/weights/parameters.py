@@ -56,6 +56,7 @@ class Parameters:
     def __init__(self, ignores: Callable[[str], bool]) -> None:
         """`ignores` says whether a checkpoint may hold a tensor that feeds no parameter."""
         self.nbytes = 0
+        self.optional: set[str] = set()  # parts that only draft, and may keep what they hold
         self._ignores = ignores
         self._fed_by: dict[str, list[Parameter]] = defaultdict(list)
 
@@ -114,7 +115,10 @@ class Parameters:
         self, source: Source, tensors: Collection[str] | None
     ) -> tuple[Collection[str], Collection[Parameter]]:
         named = self.used(source, source.stored.tensors if tensors is None else tensors)
-        names = dict.fromkeys(self._fed_by if tensors is None else named)
+        if tensors is None:
+            absent = self.optional.difference(named)
+            named = [name for name in self._fed_by if name not in absent]
+        names = dict.fromkeys(named)
         parameters = dict.fromkeys(each for name in names for each in self._fed_by[name])
         for parameter in parameters:
             parameter.check(source, names)

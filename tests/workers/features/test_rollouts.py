@@ -7,10 +7,12 @@ import random
 import psutil
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from transformers.core_model_loading import revert_weight_conversion
 
 from tests.harness import rollout_cases
 from tests.harness.checkpoints import tiny_checkpoint
+from tests.harness.drafting import predicting_checkpoint
 from tests.harness.engine import Answer, apply_output, generate, job, open_engine
 from tests.harness.engine_cases import Reference
 from tests.harness.image_cases import Seeing
@@ -86,6 +88,42 @@ def test_a_bad_update_names_its_cause_and_writes_nothing(folders, tmp_path):
         assert "is not a folder" in load(engine, tmp_path / "nowhere")
         assert "no longer holds" in run(engine, Fill(Folder(str(folders[1])), "old", False)).error
         assert torch.equal(scores(engine), before) and not engine.rollouts.updater.incomplete
+
+
+def test_what_transformers_saves_or_reverts_is_taken(tmp_path):
+    """It renames this family's kinds of layers, and stacks its experts."""
+    old, new = (write(tmp_path / str(seed), "granite4_h", seed) for seed in (0, 1))
+    reference, saved = Reference(new, 1e-3), tmp_path / "saved"
+    model, prompt = reference.model, reference.prompt(20, 0)
+    model.save_pretrained(saved)
+    with open_engine(old, **SMALL) as engine:
+        assert not load(engine, saved)
+        reference.assert_greedy(prompt, generate(engine, [job(prompt, logprobs=1)])[0])
+        expected = scores(engine)
+        assert not load(engine, old)
+        assert not send(engine, revert_weight_conversion(model, model.state_dict()))
+        assert torch.equal(scores(engine), expected)
+        config = json.loads((saved / "config.json").read_text())
+        config["layer_types"].sort()
+        (saved / "config.json").write_text(json.dumps(config))
+        assert "another `layer_types`" in load(engine, saved)
+
+
+def test_a_trainer_may_lack_the_prediction_layer(tmp_path):
+    old, new = (
+        predicting_checkpoint(tmp_path / str(seed), tokenizer=None, seed=seed)[0] for seed in (0, 1)
+    )
+    reference = Reference(new, 1e-3)
+    prompt, file = reference.prompt(20, 0), new / "model.safetensors"
+    tensors = {name: each for name, each in load_file(file).items() if ".layers.2." not in name}
+    (new := tmp_path / "saved").mkdir()
+    save_file(tensors, new / file.name)
+    (new / "config.json").write_text((old / "config.json").read_text())
+    with open_engine(old, speculative_algorithm="NEXTN", **SMALL) as engine:
+        engine.rollouts.updater.distrust()
+        assert not (send(engine, tensors) or engine.rollouts.updater.incomplete)
+        assert not (load(engine, old) or load(engine, new))
+        reference.assert_greedy(prompt, generate(engine, [job(prompt, logprobs=1)])[0])
 
 
 def test_what_a_dying_trainer_has_written_is_distrusted(folders, monkeypatch):

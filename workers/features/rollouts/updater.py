@@ -1,6 +1,5 @@
 """Writes new weights into one rank's parameters, and knows which of them it cannot vouch for."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from trunkline.shared.launch import WorkerLaunch
 from trunkline.shared.tensor_index import index_tensors
 from trunkline.workers.device.sharing import open_shared, own_handle
 from trunkline.workers.device.streams import launched
+from trunkline.workers.features.rollouts.config_check import ConfigCheck
 from trunkline.workers.models.family import Family
 from trunkline.workers.models.loader import ModelConfig
 from trunkline.workers.parallel.group import Group
@@ -30,8 +30,6 @@ from trunkline.workers.weights.received import Received, byte_size, listed
 
 # So much is received before any of it is written. A trainer that dies within it costs nothing.
 BATCH_BYTES = 512 << 20
-# Saving a checkpoint changes the fields with these words, and none changes what is computed.
-_INCIDENTAL = ("_name_or_path", "_version", "dtype", "use_cache", "_token_id")
 
 
 class Updater:
@@ -47,9 +45,8 @@ class Updater:
         self._group = group
         self._device = torch.device(launch.device)
         self._config = config
-        self._fields, self._ignored = _read_config(folder), [*_INCIDENTAL]
-        if overrides := launch.settings.checkpoint.json_model_override_args:
-            self._ignored += *overrides, "rope", "max_position_embeddings"
+        overrides = launch.settings.checkpoint.json_model_override_args
+        self._config_check = ConfigCheck(folder, overrides or ())
         self._trainers: dict[str, TrainerGroup] = {}
         self._first = Listing({} if self._settings.dummy else index_tensors(folder))
         self._companions = self._find_companions()
@@ -65,7 +62,7 @@ class Updater:
 
     def distrust(self) -> None:
         """It has missed an update, which may have changed any part."""
-        self.lacking = self._parameters.names()
+        self.lacking = self._parameters.names() - self._parameters.optional
         self._waiting.clear()
 
     def check(self, origin: Origin) -> str:
@@ -100,7 +97,7 @@ class Updater:
                 for batch in self._batches(origin):
                     self._write_batch(batch)
         except BaseException:
-            self.lacking |= self.written
+            self.lacking |= self.written - self._parameters.optional
             if isinstance(origin, Broadcast):  # at once: other ranks may be waiting on this one
                 self.leave(origin.group)
             raise
@@ -113,13 +110,7 @@ class Updater:
         return self.lacking | (awaited - self._waiting.keys())
 
     def _check_folder(self, folder: Path) -> str:
-        if not (folder / "config.json").is_file():
-            raise ValueError(f"{folder} is not a folder with a config.json on the worker's machine")
-        if field := _difference(self._fields, _read_config(folder), self._ignored):
-            raise ValueError(
-                f"{folder}/config.json has another `{field}` than the served model, and an update "
-                "changes only weights; start new workers on it"
-            )
+        self._config_check.check(folder)
         with open_checkpoint(folder, self._device) as stored:
             self._parameters.check(self._config.source(stored, self._settings))
         return weights_fingerprint(str(folder))
@@ -196,26 +187,3 @@ class Updater:
             for name in self._first.tensors:
                 sets[name.partition(".experts.")[0]].append(name)
         return {name: names for names in sets.values() if len(names) > 1 for name in names}
-
-
-def _read_config(folder: Path) -> dict[str, object]:
-    try:
-        return dict(json.loads((folder / "config.json").read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{folder}/config.json is no JSON object: {error}") from error
-
-
-def _difference(
-    ours: Mapping[str, object], theirs: Mapping[str, object], ignored: Sequence[str]
-) -> str | None:
-    """A field that both have, with other values. Releases of transformers differ in the rest."""
-    for name, own in ours.items():
-        if any(word in name for word in ignored):
-            continue
-        other = theirs.get(name)
-        if isinstance(own, dict) and isinstance(other, dict):
-            if inner := _difference(own, other, ignored):
-                return f"{name}.{inner}"
-        elif own != other and None not in (own, other):
-            return name
-    return None
