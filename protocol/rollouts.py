@@ -58,8 +58,8 @@ class SharedTensor(Struct, frozen=True):
     offset: Size  # of the storage, in the allocation
     counter_handle: bytes
     counter_offset: Size
-    event_handle: bytes | None = None
-    event_sync: bool = False
+    event_handle: bytes
+    event_sync: bool
     start: Size = 0  # of the tensor in the storage, in elements
 
 

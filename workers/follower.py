@@ -142,7 +142,8 @@ class Follower:
         self._publish()
         yield from self._quieten("keep")
         self._engine.flush_cache()
-        error = (yield from self._run(Fill(origin, fingerprint, missed))).error
+        fill = Fill(origin, fingerprint, missed, first=not self._pool.partial)
+        error = (yield from self._run(fill)).error
         self._incomplete = min(self._tasks.updater.incomplete, default="")
         self._holding, self._load_error = holding, ""
         return error

@@ -39,6 +39,16 @@ def test_sleep_frees_the_card_and_graphs_run_on_weights_sent_meanwhile(device, m
             assert torch.allclose(scores(engine, 14), expected if sent else before, atol=0.05)
 
 
+def test_weights_that_gave_nan_leave_none_in_the_cache(device, models):
+    old, new, expected = models
+    with open_engine(old, str(device), **SETTINGS) as engine:
+        for pages in engine.cache.runs:
+            pages.fill_(255)
+        assert not send(engine, load_file(new / "model.safetensors"))
+        assert not any(pages.any() for pages in engine.cache.runs)
+        assert torch.allclose(scores(engine, 14), expected, atol=0.05)
+
+
 def test_without_the_flag_sleep_is_refused_by_name(device, models):
     with open_engine(models[0], str(device), **SETTINGS) as engine:
         assert "--enable-sleep-mode" in run(engine, Become(MEMORIES)).error

@@ -22,7 +22,9 @@ class GpuRegions:
             raise StartupError(
                 "--enable-sleep-mode needs the `sleep` extra: pip install 'trunkline[sleep]'."
             ) from error
+        torch.cuda.set_device(device)
         torch_memory_saver.hook_mode = "torch"  # its other mode needs LD_PRELOAD
+        torch_memory_saver.retain_cpu_backup = True  # pinning it anew would take most of the time
         self._saver = torch_memory_saver
         self._device = device
         self._sizes: Counter[str] = Counter()
@@ -30,11 +32,10 @@ class GpuRegions:
     @contextmanager
     def region(self, tag: str, *, kept: bool) -> Iterator[None]:
         """What is `kept` sleeps in host memory. The rest wakes with any contents."""
-        torch.cuda.set_device(self._device)
-        before = torch.cuda.memory_allocated(self._device)
+        before = self._reserved_bytes()
         with self._saver.region(tag, enable_cpu_backup=kept):
             yield
-        self._sizes[tag] += torch.cuda.memory_allocated(self._device) - before
+        self._sizes[tag] += self._reserved_bytes() - before
 
     def release(self, tag: str) -> None:
         torch.cuda.synchronize(self._device)
@@ -48,6 +49,11 @@ class GpuRegions:
 
     def restore(self, tag: str) -> None:
         self._saver.resume(tag)
+
+    def _reserved_bytes(self) -> int:
+        """A region keeps the blocks that were freed in it, and maps them too when it wakes."""
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(self._device)
 
 
 def region(regions: GpuRegions | None, tag: str, *, kept: bool) -> AbstractContextManager[None]:

@@ -63,6 +63,12 @@ def launched(device: torch.device) -> Event:
     return Event(torch.cuda.current_stream(device) if device.type == "cuda" else None)
 
 
+def synchronize(device: torch.device) -> None:
+    """Wait for all streams."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 def make_current(device: torch.device) -> None:
     """For this thread, which would otherwise open a context on the first GPU."""
     if device.type == "cuda":

@@ -1,5 +1,6 @@
 """A rank's place in a trainer's torch.distributed group, beside the worker's own group."""
 
+import os
 import socket
 from contextlib import suppress
 from datetime import timedelta
@@ -36,6 +37,8 @@ class TrainerGroup:
         if join.backend == "gloo":
             self._backend = dist.ProcessGroupGloo(store, rank, join.size, TIMEOUT)
         else:
+            # Without it, torch starts a watchdog that ends this process when the trainer dies.
+            os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = TIMEOUT
             self._backend = dist.ProcessGroupNCCL(store, rank, join.size, options)

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from trunkline.protocol.rollouts import MEMORIES, Memory
 from trunkline.workers.device.sleep import GpuRegions, discard, trim_heap
+from trunkline.workers.device.streams import synchronize
 from trunkline.workers.device.traits import HOST
 from trunkline.workers.kernels.interface import Kernels
 from trunkline.workers.kv_cache.cache import KVCache
@@ -44,6 +45,12 @@ class Sleeper:
                 self._restore(memory)
                 self.asleep.remove(memory)
         trim_heap()
+
+    def clear_cache(self) -> None:
+        """Diverged weights leave NaN in it, and a GPU's kernels read past a row's end."""
+        if self._cache.device != HOST and "kv_cache" not in self.asleep:
+            synchronize(self._cache.device)  # pages may be on their way to host memory
+            self._cache.renew()
 
     def _release(self, memory: Memory) -> None:
         if self._regions:

@@ -27,6 +27,7 @@ class Fill(Struct, tag=True):
     origin: Origin
     fingerprint: str
     missed: bool  # some update before this one
+    first: bool = True  # since the worker last served
 
 
 class Become(Struct, tag=True):
@@ -111,6 +112,8 @@ class RolloutTasks:
             case Fill():
                 if task.missed:
                     self.updater.distrust()
+                if task.first:
+                    self._sleeper.clear_cache()
                 self.updater.write(task.origin, task.fingerprint)
             case CheckSleep():
                 self._sleeper.check(task.asleep)
