@@ -14,6 +14,7 @@ from trunkline.workers.attention.kernels.paged import (
     NO_SCORE,
     PAGE,
     QUERIES_AT,
+    either,
     load_queries,
 )
 from trunkline.workers.kernels.pdl import let_next_start, wait
@@ -112,8 +113,7 @@ def attend_latent(
         partial = tl.load(work + HEADER_SIZE + token)
         merged = partial >= 0
         slot = (tl.where(merged, partial + tl.load(item + 5), token) * HEADS + head).to(tl.int64)
-        results = tl.where(merged, partials + slot * LATENT, out + slot * LATENT)
-        results = tl.multiple_of(results, 16)[:, None] + d
+        results = either(merged, partials + slot * LATENT, out + slot * LATENT)[:, None] + d
         for c in tl.static_range(CHUNKS):
             tl.store(results + c * CHUNK, weighted[c] / total[:, None], mask=real[:, None])
         tl.store(log_totals + slot, peak + tl.log2(total), mask=real & merged)

@@ -37,6 +37,16 @@ def load_queries(cells: tl.tensor, real: tl.tensor, cache: tl.tensor) -> tl.tens
 
 
 @triton.jit
+def either(first: tl.tensor, these: tl.tensor, others: tl.tensor) -> tl.tensor:
+    """Pointers into two tensors. Triton for ROCm can choose between those only as integers."""
+    if tl.target_info.is_hip():
+        chosen = tl.where(first, these.to(tl.int64), others.to(tl.int64)).to(these.dtype)
+    else:
+        chosen = tl.where(first, these, others)
+    return tl.multiple_of(chosen, 16)
+
+
+@triton.jit
 def _scores(q: tl.tensor, k: tl.tensor, scale: float, CAP: tl.constexpr) -> tl.tensor:
     """Yet to be scaled."""
     scores = tl.dot(q, k.to(q.dtype).T)
@@ -194,8 +204,7 @@ def attend(
         total = tl.maximum(total, 1e-30)
         merged = partial >= 0
         slot = (partial + part) * HEADS + head
-        rows = tl.where(merged, partials + slot * DIM, out + (token * HEADS + head) * DIM)
-        rows = tl.multiple_of(rows, 16)
+        rows = either(merged, partials + slot * DIM, out + (token * HEADS + head) * DIM)
         tl.store(rows[:, None] + d[None, :], weighted / total[:, None], mask=cells)
         tl.store(log_totals + slot, peak + tl.log2(total), mask=real & merged)
 
