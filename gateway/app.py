@@ -91,6 +91,7 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
         metrics,
         needs_lora=lora,
         needs_routes=settings.model.enable_return_routed_experts,
+        deterministic=settings.model.enable_deterministic_inference,
         pooling=task,
     )
     limits, rates = settings.limits, None

@@ -275,6 +275,7 @@ def _refuse_features(pooling: PoolingConfig, settings: Settings) -> None:
         "--enable-lora": settings.lora.enabled,
         "--enable-hierarchical-cache": settings.kv_offload.enabled,
         "--enable-return-routed-experts": model.enable_return_routed_experts,
+        "--enable-deterministic-inference": model.enable_deterministic_inference,
         "--skip-tokenizer-init": settings.checkpoint.skip_tokenizer_init,
     }
     if pooling.encoder:

@@ -51,7 +51,8 @@ def main(launch: WorkerLaunch) -> None:
 
 
 def _generate(launch: WorkerLaunch, rank: Rank) -> None:
-    dummy = launch.settings.model.dummy
+    model = launch.settings.model
+    dummy = model.dummy
     fingerprint, *roundings = rank.identity.model.split("+")
     sampled = sampled_fingerprint(launch.model_folder, dummy=dummy)
     info = WorkerInfo(
@@ -69,6 +70,7 @@ def _generate(launch: WorkerLaunch, rank: Rank) -> None:
         recurrent=rank.limits.state_pages > 0,
         images=any(isinstance(feature, Images) for feature in rank.features),
         routes=next((f.shape for f in rank.features if isinstance(f, RoutedExperts)), None),
+        arithmetic=rank.identity.arithmetic if model.enable_deterministic_inference else "",
     )
     grammars = build_grammars(launch, rank)
     with closing(build_engine(rank, grammars)) as engine:

@@ -8,7 +8,9 @@ import torch
 from trunkline.shared.child import StartupError
 from trunkline.shared.launch import WorkerLaunch
 from trunkline.workers.backend import Backend, PlainBackend
-from trunkline.workers.checks import check_settings
+from trunkline.workers.checks import check_model, check_settings
+from trunkline.workers.deterministic.plain import InvariantPlainBackend
+from trunkline.workers.deterministic.scoring import InvariantScoring
 from trunkline.workers.device.memory import host_memory
 from trunkline.workers.device.sleep import GpuRegions, region
 from trunkline.workers.device.traits import traits_of
@@ -32,6 +34,7 @@ from trunkline.workers.parallel.rpc import RankRPC
 from trunkline.workers.runner.images import ImageFeed
 from trunkline.workers.runner.interface import Switch
 from trunkline.workers.runner.ranks import RankedRunner
+from trunkline.workers.sampling.logprobs import Scoring
 from trunkline.workers.scheduler.plan import PageChanges
 from trunkline.workers.sizing import Memory, check_sizes, size_worker
 
@@ -74,6 +77,7 @@ def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
             sees=settings.media.max_images > 0,
             config=config,
         )
+    check_model(settings, model)
     if lora_pool:
         lora_pool.reserve(model.dtype)
     with region(regions, "weights", kept=True):
@@ -95,10 +99,12 @@ def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
         runners.append(backend.runner(drafter, *_caches(cache, 1), limits, cells, *own))
     if group.size > 1:
         runners = [RankedRunner(runner, group, rpc) for runner in runners]
+    invariant = settings.model.enable_deterministic_inference
     sleeper = Sleeper(parameters, backend.kernels, cache, regions)
     rank = Rank(
         runner=runners[0],
         sample=backend.sample,
+        scoring=InvariantScoring() if invariant else Scoring(),
         limits=limits,
         vocab_size=model.vocab_size,
         rpc=rpc,
@@ -122,7 +128,7 @@ def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
         features.append(transfer := build_kv_transfer(launch, rank))
         rank = replace(rank, pages_at=transfer.address)
     if tower:
-        features.append(build_images(rank, model, tower, feed, memory.share))
+        features.append(build_images(rank, model, tower, feed, memory.share, alone=invariant))
     if speculator := build_speculator(drafter, runners, limits, rpc):
         features.append(speculator)
     return replace(rank, features=tuple(features))
@@ -142,15 +148,18 @@ def measure_memory(launch: WorkerLaunch) -> Memory:
 
 
 def build_backend(launch: WorkerLaunch, group: Group) -> Backend:
+    invariant = launch.settings.model.enable_deterministic_inference
     if launch.device == "cpu":
         check_settings(launch.settings, None)
-        return PlainBackend(launch)
+        return InvariantPlainBackend(launch) if invariant else PlainBackend(launch)
     if not torch.cuda.is_available():
         raise StartupError(
             f"torch {torch.__version__} cannot use a GPU here; install the `cuda` extra and check "
             "the driver, or pass --device cpu."
         )
     check_settings(launch.settings, traits_of(torch.device(launch.device)).capability)
+    if invariant:
+        raise StartupError("--enable-deterministic-inference needs --device cpu.")
     try:
         from trunkline.workers.backend_cuda import CudaBackend
     except ImportError as error:

@@ -1,7 +1,9 @@
-"""Settings that no model could be served with. A worker asks before it loads; the doctor too."""
+"""Settings that cannot be served with. A worker asks as it starts; the doctor too."""
 
 from trunkline.shared.child import StartupError
 from trunkline.shared.settings import Settings
+from trunkline.workers.models.decoder import Model
+from trunkline.workers.models.interface import LanguageModel
 
 _FP8_E4M3 = (8, 9)
 
@@ -30,4 +32,20 @@ def check_settings(settings: Settings, capability: tuple[int, int] | None) -> No
         raise StartupError(
             "--kv-cache-dtype fp8_e4m3 needs a GPU of compute capability 8.9 or later; use "
             "fp8_e5m2 on this one."
+        )
+
+
+def check_model(settings: Settings, model: LanguageModel) -> None:
+    """Raises StartupError."""
+    if not settings.model.enable_deterministic_inference:
+        return
+    if not isinstance(model, Model):
+        raise StartupError(
+            "--enable-deterministic-inference does not work with a model that runs transformers' "
+            "code; leave it out."
+        )
+    if any(layer.top for layer in model.attention_layers):
+        raise StartupError(
+            "--enable-deterministic-inference does not work with sparse attention, whose indexer "
+            "chooses tokens; leave it out."
         )

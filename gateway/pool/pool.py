@@ -65,12 +65,14 @@ class Pool:
         *,
         needs_lora: bool = False,
         needs_routes: bool = False,
+        deterministic: bool = False,
         pooling: str = "",
     ) -> None:
         """Serves `endpoints` and `settings.worker_urls`. Raises StartupError."""
         self._keys = GatewayKeys(settings)
         self._needs_lora = needs_lora
         self._needs_routes = needs_routes
+        self._deterministic = deterministic
         self.gateway_index = gateway_index
         self._pooling = pooling
         try:
@@ -224,6 +226,8 @@ class Pool:
             return "it was started without --enable-lora, which this gateway has"
         if self._needs_routes and not welcome.info.routes:
             return "it was started without --enable-return-routed-experts, which this gateway has"
+        if self._deterministic and (unlike := self._unlike(welcome.info.arithmetic)):
+            return unlike
         if welcome.info.pooling != self._pooling:
             theirs, ours = (each or "generate" for each in (welcome.info.pooling, self._pooling))
             return f"its task is {theirs!r}, and this gateway's is {ours!r}; give both one --task"
@@ -262,6 +266,18 @@ class Pool:
 
     def cancelled(self, cancel: Cancel) -> None:
         self.on_cancel(cancel.tenant, cancel.name)
+
+    def _unlike(self, arithmetic: str) -> str | None:
+        """Why a worker would not give the bits that the others do."""
+        if not arithmetic:
+            return "it was started without --enable-deterministic-inference, which this gateway has"
+        for worker in self.members():
+            if worker.info and worker.info.arithmetic != arithmetic:
+                return (
+                    f"it is {arithmetic!r} and {worker.url} is {worker.info.arithmetic!r}, but "
+                    "--enable-deterministic-inference needs all alike"
+                )
+        return None
 
     def _describe(self, worker: WorkerClient, halted: str) -> str:
         if worker.leaving or worker.state is not State.READY:

@@ -58,6 +58,11 @@ class ModelSettings:
         "Let answers say [which experts](api.md#routed-experts) each token was routed to. Gateways "
         "and workers both need it.",
     )
+    enable_deterministic_inference: bool = setting(
+        False,
+        "Make tokens and logprobs [the same bits](rollouts.md#the-same-bits-every-time) under any "
+        "load. Give it to gateways too, which then admit only workers that compute alike.",
+    )
 
     def __post_init__(self) -> None:
         if self.pp_size > 1:
@@ -69,6 +74,13 @@ class ModelSettings:
             )
         if self.enable_expert_parallel and self.ep_size not in (1, self.tp_size):
             raise ValueError("--enable-expert-parallel contradicts --ep-size; leave one out")
+        divided = self.ep_size > 1 or (self.enable_expert_parallel and self.tp_size > 1)
+        if self.enable_deterministic_inference and divided:
+            raise ValueError(
+                "--enable-deterministic-inference does not work with --ep-size or "
+                "--enable-expert-parallel, where a token's place in its step decides which rank "
+                "sums its experts; use --tp-size alone"
+            )
 
     @property
     def dummy(self) -> bool:

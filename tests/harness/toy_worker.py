@@ -46,6 +46,7 @@ class Toy(msgspec.Struct):
     role: str = "whole"
     pages_at: str = ""
     recurrent: bool = False
+    arithmetic: str = ""
     images: bool = False  # it takes jobs with images, though it never asks for their pixels
     unable: bool = False  # it refuses every job, as if it could not read its adapter
     journal: str = ""  # a file that gets a line for each job that is accepted
@@ -63,7 +64,8 @@ class Loop:
         self.scheduler = Scheduler(limits)
         shape = (VOCAB, toy.context_length, PAGE_SIZE, toy.pages, toy.rows)
         traits = dict(role=toy.role, pages_at=toy.pages_at, lark=True, recurrent=toy.recurrent)
-        info = WorkerInfo(toy.tokenizer, toy.weights, *shape, **traits, images=toy.images)
+        traits |= dict(images=toy.images, arithmetic=toy.arithmetic)
+        info = WorkerInfo(toy.tokenizer, toy.weights, *shape, **traits)
         self.link = Link(toy.endpoint, toy.settings, info)
         self.requests = {}
         self.outputs = {}

@@ -13,7 +13,7 @@ from trunkline.shared.child import StartupError
 from trunkline.shared.pages import PAGE_SIZE
 from trunkline.shared.settings import Settings
 from trunkline.shared.settings.model import ModelSettings
-from trunkline.workers.checks import check_settings
+from trunkline.workers.checks import check_model, check_settings
 from trunkline.workers.features.kv_offload.build import host_slots, stored_pages
 from trunkline.workers.features.lora.backend import PlainLoRA
 from trunkline.workers.features.lora.pool import LoRAPool
@@ -65,6 +65,7 @@ class _Sizer:
     def sizes(self, settings: Settings, device: Device) -> Sizes:
         check_settings(settings, device.capability)
         model, drafter, weights, _, tower = self.networks(settings.model)
+        check_model(settings, model)
         free, gpu = max(device.free - device.sharers * weights, 0), device.capability is not None
         memory = Memory(gpu, device.total, free, weights, device.sharers)
         return size_worker(

@@ -84,11 +84,6 @@ LIMITED = {
     "--tokenizer-mode": Limited(("auto", "hf", "slow", "mistral"), "`tokenizer.json` is used"),
 }
 
-# Switches that are refused with a way out.
-UNSUPPORTED_SWITCHES = {
-    "--enable-deterministic-inference": "a request's `seed` fixes its sampling, but not rounding",
-}
-
 # Rarer names, short forms, and the abbreviations that SGLang's lines commonly have. Not any prefix
 # will do: a later flag would change what it means.
 SPELLINGS = {

@@ -89,7 +89,7 @@ def _key(spelling: str) -> str:
 @cache
 def _flags() -> Mapping[str, Flag]:
     kinds: list[tuple[Iterable[str], Shape]] = [
-        ([*foreign.IGNORED_SWITCHES, *foreign.UNSUPPORTED_SWITCHES], Shape.SWITCH),
+        (foreign.IGNORED_SWITCHES, Shape.SWITCH),
         ([*foreign.IGNORED_OPTIONS, *foreign.LIMITED, CONFIG], Shape.ONE),
         (foreign.IGNORED_LISTS, Shape.LIST),
     ]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, get_type_hints
 
-from trunkline.flags.foreign import LIMITED, UNSUPPORTED_SWITCHES
+from trunkline.flags.foreign import LIMITED
 from trunkline.flags.given import Given, Ignored, UsageError
 from trunkline.flags.names import CONFIG
 from trunkline.flags.sources import read_common_variables, read_variables
@@ -104,7 +104,5 @@ def _meaning(given: Given, *, is_ours: bool) -> Iterator[Given | Ignored]:
         yield given
     elif (rule := LIMITED.get(given.flag)) and given.word not in rule.harmless:
         raise UsageError(f"{given.source} {given.word!r} is not supported: {rule.way_out}")
-    elif (way_out := UNSUPPORTED_SWITCHES.get(given.flag)) and given.on:
-        raise UsageError(f"{given.source} is not supported: {way_out}")
     else:
         yield Ignored(given.source)

@@ -8,6 +8,7 @@ Short spans that follow one long prefix make a batch that gathers it once.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ _MIN_SHARERS = 4  # a span shares a call only if so many like it would fit in on
 
 
 @dataclass(frozen=True, slots=True)
-class _Batch:
+class Batch:
     """Spans padded to one shape. Padding repeats a span's own last query and key."""
 
     queries: Tensor  # [spans * width] indices into the step's tokens
@@ -41,13 +42,13 @@ class _Batch:
 
 
 @dataclass(frozen=True, slots=True)
-class _Layout:
-    batches: list[_Batch]
+class Layout:
+    batches: list[Batch]
     order: Tensor | None  # [tokens] each token's place in the batches' output, unless its own
     slots: Tensor  # [tokens] where its K and V go
 
 
-class _Slots(NamedTuple):
+class Slots(NamedTuple):
     """A layer's cache as one matrix, of which some rows are tokens and the rest lie in its gaps."""
 
     matrix: Tensor  # [any, keys then values]
@@ -55,7 +56,7 @@ class _Slots(NamedTuple):
     token_rows: int
 
     @classmethod
-    def of(cls, pages: Tensor) -> "_Slots":
+    def of(cls, pages: Tensor) -> "Slots":
         page, values = pages.stride(0), pages.shape[2]
         row = math.gcd(page, values)
         rows = ((len(pages) - 1) * page + (PAGE_SIZE - 1) * values) // row + 1
@@ -68,10 +69,10 @@ class PlainAttention:
     def __init__(self, layers: Sequence[AttentionLayer], caches: Caches) -> None:
         self._window, self._chunked = layers[0].cache.window, layers[0].cache.chunked
         self._caches = caches
-        self._slots = {index: _Slots.of(cache.pages) for index, cache in caches.items()}
+        self._slots = {index: Slots.of(cache.pages) for index, cache in caches.items()}
         self._device = caches[layers[0].index].pages.device
         # Of this step, made for the first layer that needs them.
-        self._layouts: dict[tuple[int, int, int, bool], _Layout] = {}
+        self._layouts: dict[tuple[int, int, int, bool], Layout] = {}
         self._rotations: dict[int, tuple[Tensor, Tensor]] = {}
 
     def prepare(self, plan: Plan) -> None:
@@ -87,7 +88,7 @@ class PlainAttention:
         last_seen = batch.last_seen(layer)
         key = own.group, slots.page_rows, slots.token_rows, last_seen is None
         if key not in self._layouts:
-            self._layouts[key] = self._lay_out(own, slots, qkv.dtype, last_seen)
+            self._layouts[key] = self.lay_out(own, slots, qkv.dtype, last_seen)
         layout, cache = self._layouts[key], slots.matrix
         if layer.stores and cache.dtype.itemsize == 1:  # torch cannot scatter FP8
             cache.view(torch.uint8).index_copy_(0, layout.slots, narrow(layer, kv, cache.dtype))
@@ -126,15 +127,10 @@ class PlainAttention:
         qk = qk.narrow(2, spec.latent, cos.shape[2])
         torch.addcmul(qk * cos, qk.roll(qk.shape[2] // 2, -1), signed_sin, out=qk)
 
-    def _lay_out(
-        self, cache: LayerCache, slots: _Slots, dtype: torch.dtype, last_seen: Tensor | None
-    ) -> _Layout:
-        def find(rows: Ints, positions: NDArray[np.integer]) -> Tensor:
-            pages = cache.host_table[rows, positions // PAGE_SIZE].astype(np.int64)
-            found = pages * slots.page_rows + positions % PAGE_SIZE * slots.token_rows
-            return self._indices(found.ravel())
-
-        plan, window = self._plan, self._window
+    def lay_out(
+        self, cache: LayerCache, slots: Slots, dtype: torch.dtype, last_seen: Tensor | None
+    ) -> Layout:
+        plan, window, find = self._plan, self._window, partial(self._find, cache, slots)
         tokens = len(plan.positions)
         span_of = np.repeat(np.arange(len(plan.counts)), plan.counts)
         firsts = np.flatnonzero((plan.positions - plan.starts[span_of]) % _MAX_QUERIES == 0)
@@ -162,7 +158,7 @@ class PlainAttention:
             mask = torch.zeros(1, 1, len(queries), shared + len(own), dtype=dtype)
             mask[..., shared:].masked_fill_(torch.from_numpy(hidden), -math.inf)
             parts = find(rows[members[:1]], np.arange(shared)), find(rows[members][owner], own)
-            batches.append(_Batch(self._indices(queries), torch.cat(parts), mask.to(self._device)))
+            batches.append(Batch(self._indices(queries), torch.cat(parts), mask.to(self._device)))
 
         for members in _like_shapes(counts, lengths, alone):
             spans = members[:, None]
@@ -176,10 +172,17 @@ class PlainAttention:
             keys = oldest[spans] + np.arange(lengths[members].max())  # [spans, keys] positions
             stored = np.minimum(keys, (oldest + lengths - 1)[spans])
             mask = self._mask(plan.positions[queries], last[queries], self._indices(keys), dtype)
-            batches.append(_Batch(self._indices(queries.ravel()), find(rows[spans], stored), mask))
+            batches.append(Batch(self._indices(queries.ravel()), find(rows[spans], stored), mask))
         in_order = len(batches) == 1 and done == tokens and alone.all()
         written = find(plan.rows[span_of], plan.positions)
-        return _Layout(batches, None if in_order else self._indices(order), written)
+        return Layout(batches, None if in_order else self._indices(order), written)
+
+    def _find(
+        self, cache: LayerCache, slots: Slots, rows: Ints, positions: NDArray[np.integer]
+    ) -> Tensor:
+        pages = cache.host_table[rows, positions // PAGE_SIZE].astype(np.int64)
+        found = pages * slots.page_rows + positions % PAGE_SIZE * slots.token_rows
+        return self._indices(found.ravel())
 
     def _mask(self, positions: Ints, last: Ints, keys: Tensor, dtype: torch.dtype) -> Tensor:
         keys = keys[:, None, None, :]
@@ -239,7 +242,7 @@ def narrow(layer: AttentionLayer, kv: Tensor, fp8: torch.dtype) -> Tensor:
     return kv.clamp(-most, most).to(fp8).view(torch.uint8)
 
 
-def _attend(layer: AttentionLayer, q: Tensor, cache: Tensor, batch: _Batch) -> Tensor:
+def _attend(layer: AttentionLayer, q: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     """[spans * width, heads * head_dim] -> [spans * width, heads * (latent or head_dim)]"""
     mask, spec = batch.mask, layer.cache
     spans, _, width, keys = mask.shape

@@ -50,9 +50,11 @@ class Engine:
         self._change_pages = rank.change_pages
         self._speculator = speculator
         self._overlap = overlap
-        self._sampler = Sampler(rank.sample, limits.rows, rank.vocab_size, runner.last_tokens)
+        self._sampler = Sampler(
+            rank.sample, rank.scoring, limits.rows, rank.vocab_size, runner.last_tokens
+        )
         self._masks = MaskBuffer(grammars, limits, rank.vocab_size, runner.last_tokens.device)
-        self._scorer = PromptScorer(runner)
+        self._scorer = PromptScorer(runner, rank.scoring)
         self._outputs = Outputs(limits.rows)
         self._experts = next((f for f in rank.features if isinstance(f, RoutedExperts)), None)
         self._images = next((each for each in rank.features if isinstance(each, Images)), None)

@@ -10,6 +10,7 @@ from trunkline.workers.kv_cache.identity import CacheIdentity
 from trunkline.workers.parallel.group import Group
 from trunkline.workers.parallel.rpc import RankRPC
 from trunkline.workers.runner.interface import Runner
+from trunkline.workers.sampling.logprobs import Scoring
 from trunkline.workers.sampling.sample import SampleFunction
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.plan import PageChanges
@@ -21,6 +22,7 @@ class Rank:
 
     runner: Runner
     sample: SampleFunction
+    scoring: Scoring
     limits: Limits
     vocab_size: int
     rpc: RankRPC

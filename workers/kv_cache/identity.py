@@ -10,6 +10,8 @@ import torch
 from trunkline.shared.checkpoint import image_processor_config, weights_fingerprint
 from trunkline.shared.draft_folder import draft_folder
 from trunkline.shared.launch import WorkerLaunch
+from trunkline.shared.version import release
+from trunkline.workers.device.traits import traits_of
 from trunkline.workers.kv_cache.cache import KVCache
 
 # What a tower reads of its processor's config. The rest shapes the pixels, which the salt covers.
@@ -45,6 +47,13 @@ class CacheIdentity(msgspec.Struct, frozen=True):
                 return what, own, theirs
         return None
 
+    @property
+    def arithmetic(self) -> str:
+        """Equal for workers that give the same bits, once they have the same weights."""
+        roundings = self.model.partition("+")[2]
+        context = self.context_length or "unset"
+        return f"{roundings}, {self.dtype}, {self.ranks} ranks, --context-length {context}"
+
     def digest(self) -> bytes:
         """Equal for two ranks of this release just when they have no `difference`."""
         fields = self.model, self.layout, self.dtype, self.context_length or 0
@@ -64,6 +73,8 @@ def identify(
         model.append(f"kv-{settings.engine.cache_type}")
     if not native:  # a family of ours may keep a head's values in another order
         model.append("transformers")
+    if settings.model.enable_deterministic_inference:
+        model.append(f"deterministic on {_describe_arithmetic(launch)}")
     folder = draft_folder(settings, weights=True)
     draft = weights_fingerprint(folder, dummy=dummy) if folder else ""
     return CacheIdentity(
@@ -75,6 +86,15 @@ def identify(
         dtype=str(dtype).removeprefix("torch."),
         draft=draft,
     )
+
+
+def _describe_arithmetic(launch: WorkerLaunch) -> str:
+    """What else decides the last bits."""
+    device = traits_of(torch.device(launch.device))
+    name = device.name
+    if not device.asynchronous:
+        name += f" ({torch.backends.cpu.get_cpu_capability()}, --cpu-threads {launch.threads})"
+    return f"{name} with torch {torch.__version__} and Trunkline {release()}"
 
 
 def _describe_pixels(launch: WorkerLaunch) -> str:

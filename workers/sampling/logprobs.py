@@ -15,6 +15,21 @@ from trunkline.workers.scheduler.plan import Ints
 _SORTED_AT_ONCE = 32  # samples; a sort takes several times their logits' memory
 
 
+class Scoring:
+    """The reductions over the vocabulary that logprobs need. Each takes [n, vocab]."""
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return torch.log_softmax(logits, dim=-1, dtype=torch.float32)
+
+    def top(self, logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The highest, and their ids."""
+        return logprobs.topk(count)
+
+    def cumulate(self, weights: Tensor) -> Tensor:
+        """float64 running sums, in any unit, of weights up to 1."""
+        return weights.cumsum(1, dtype=torch.float64)
+
+
 class PendingLogprobs:
     """Those of `tokens` [n] under `logits` [n, vocab], each with `widths[i]` alternatives.
 
@@ -23,6 +38,7 @@ class PendingLogprobs:
 
     def __init__(
         self,
+        scoring: Scoring,
         logits: Tensor,
         tokens: Tensor,
         widths: list[int],
@@ -32,8 +48,8 @@ class PendingLogprobs:
     ) -> None:
         self._widths = widths
         self._counts = [len(ids) for ids in scored]
-        logprobs = torch.log_softmax(logits, dim=-1, dtype=torch.float32)
-        top_values, top_ids = logprobs.topk(min(max(widths), logits.shape[1]))
+        logprobs = scoring.log_softmax(logits)
+        top_values, top_ids = scoring.top(logprobs, min(max(widths), logits.shape[1]))
         self._scored_from = 1 + top_ids.shape[1]
         columns = [own := logprobs.gather(1, tokens.long()[:, None]), top_values]
         if any(self._counts):
@@ -60,7 +76,7 @@ class PendingLogprobs:
 
 
 def as_sampled(
-    logits: Tensor, tokens: Tensor, params: SampleParams, masks: Tensor | None
+    scoring: Scoring, logits: Tensor, tokens: Tensor, params: SampleParams, masks: Tensor | None
 ) -> Tensor:
     """float32 [n, vocab] after mask, temperature, top-k, top-p and min-p, as `sample` defines them.
 
@@ -80,18 +96,18 @@ def as_sampled(
     ranked = np.flatnonzero(random & ((params["top_k"] > 0) | (params["top_p"] < 1)))
     for start in range(0, len(ranked), _SORTED_AT_ONCE):
         index = upload(block := ranked[start : start + _SORTED_AT_ONCE], device)
-        floors[index] = floors[index].maximum(_floors(scores[index], params[block]))
+        floors[index] = floors[index].maximum(_floors(scoring, scores[index], params[block]))
     floors = floors.minimum(scores.gather(1, tokens.long()[:, None]))
     return scores.masked_fill_(scores < floors, -math.inf)
 
 
-def _floors(scores: Tensor, params: SampleParams) -> Tensor:
+def _floors(scoring: Scoring, scores: Tensor, params: SampleParams) -> Tensor:
     """[n, 1] the lowest score that top-k and then top-p keep."""
     device, vocab = scores.device, scores.shape[1]
     ranked = scores.sort(descending=True).values
     last = upload((params["top_k"].astype(np.int64) - 1) % vocab, device)
     kth = ranked.gather(1, last[:, None])
-    mass = ranked.exp().masked_fill_(ranked < kth, 0).cumsum(1, dtype=torch.float64)
+    mass = scoring.cumulate(ranked.exp().masked_fill_(ranked < kth, 0))
     top_p = upload(params["top_p"].astype(np.float64), device)[:, None]
     edge = torch.searchsorted(mass, top_p * mass[:, -1:]).clamp_(max=vocab - 1)
     return torch.where(top_p < 1, ranked.gather(1, edge), kth)

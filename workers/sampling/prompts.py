@@ -6,13 +6,14 @@ from torch import Tensor
 from trunkline.protocol.sampling import Logprob, Sampling
 from trunkline.workers.device.transfer import upload
 from trunkline.workers.runner.interface import LOGITS_BLOCK, Runner
-from trunkline.workers.sampling.logprobs import PendingLogprobs
+from trunkline.workers.sampling.logprobs import PendingLogprobs, Scoring
 from trunkline.workers.scheduler.plan import Plan
 from trunkline.workers.scheduler.request import NO_ROW, Request
 
 
 class PromptScorer:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, scoring: Scoring) -> None:
+        self._scoring = scoring
         self._runner = runner
         self._scores: dict[Request, list[PendingLogprobs]] = {}
 
@@ -36,7 +37,7 @@ class PromptScorer:
                 positions = np.arange(first, min(first + LOGITS_BLOCK, end), dtype=np.int32)
                 logits = self._runner.logits(positions + (offset - start))
                 targets = upload(request.tokens[positions + 1], logits.device)
-                scores.append(_score(logits, targets, request.job.sampling))
+                scores.append(_score(self._scoring, logits, targets, request.job.sampling))
 
     def take(self, rows: np.ndarray) -> list[tuple[Request, list[Logprob]]]:
         """The whole scores of those requests whose first token has come, in one of `rows`."""
@@ -49,8 +50,10 @@ class PromptScorer:
         ]
 
 
-def _score(logits: Tensor, targets: Tensor, sampling: Sampling) -> PendingLogprobs:
+def _score(
+    scoring: Scoring, logits: Tensor, targets: Tensor, sampling: Sampling
+) -> PendingLogprobs:
     own, count = sampling.prompt_top_logprobs, len(targets)
     width = (sampling.logprobs or 0) if own is None else own
     scored = [np.frombuffer(sampling.scored_ids, np.int32)] * count
-    return PendingLogprobs(logits, targets, [width] * count, scored, ranks=own is not None)
+    return PendingLogprobs(scoring, logits, targets, [width] * count, scored, ranks=own is not None)

@@ -9,7 +9,7 @@ from trunkline.protocol.sampling import GREEDY_BELOW, Logprob
 from trunkline.workers.device.transfer import Download, upload
 from trunkline.workers.sampling.bans import Bans
 from trunkline.workers.sampling.logits_processors import LogitsProcessors
-from trunkline.workers.sampling.logprobs import PendingLogprobs, as_sampled
+from trunkline.workers.sampling.logprobs import PendingLogprobs, Scoring, as_sampled
 from trunkline.workers.sampling.masks import Masks
 from trunkline.workers.sampling.sample import (
     NO_MASK,
@@ -39,9 +39,15 @@ class PendingTokens:
 
 class Sampler:
     def __init__(
-        self, sample: SampleFunction, rows: int, vocab_size: int, last_tokens: Tensor
+        self,
+        sample: SampleFunction,
+        scoring: Scoring,
+        rows: int,
+        vocab_size: int,
+        last_tokens: Tensor,
     ) -> None:
         self._sample = sample
+        self._scoring = scoring
         self._vocab_size = vocab_size
         self._last_tokens = last_tokens
         self._processors = LogitsProcessors(rows, vocab_size, last_tokens)
@@ -96,10 +102,12 @@ class Sampler:
             index = upload(scored, logits.device)
             scores, chosen = logits[index], tokens[index].clamp(min=0)
             if (processed := self._processed[rows[scored]]).any():
-                sampled = as_sampled(adjusted[index], chosen, params[scored], bits)
+                sampled = as_sampled(self._scoring, adjusted[index], chosen, params[scored], bits)
                 scores = sampled.where(upload(processed, logits.device)[:, None], scores)
             others = [self._scored_ids[row] for row in rows[scored].tolist()]
-            logprobs = PendingLogprobs(scores, chosen, widths[scored].tolist(), others)
+            logprobs = PendingLogprobs(
+                self._scoring, scores, chosen, widths[scored].tolist(), others
+            )
         return PendingTokens(Download(tokens), scored.tolist(), logprobs)
 
     def count_accepted(self, rows: Ints, depths: Ints) -> None:

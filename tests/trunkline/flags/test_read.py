@@ -25,7 +25,6 @@ THEIRS = [
     *foreign.IGNORED_OPTIONS,
     *foreign.IGNORED_LISTS,
     *foreign.LIMITED,
-    *foreign.UNSUPPORTED_SWITCHES,
     *foreign.SPELLINGS,
     *(set(TRANSLATIONS) - {"--served-model-name"}),
 ]

@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from tests.harness.flags import changes, reading
-from trunkline.flags.foreign import UNSUPPORTED_SWITCHES
 from trunkline.flags.given import Shape
 from trunkline.flags.names import find
 
@@ -126,7 +125,6 @@ BATCH = "-i --input-file --input_file -o --output-file --output_file --url --con
 )
 def test_every_flag_is_known_and_takes_the_values_that_it_did(names, shapes):
     assert [name for name in names if not (flag := find(name)) or flag.shape not in shapes] == []
-    assert not {find(name).name for name in names} & {*UNSUPPORTED_SWITCHES}
 
 
 @pytest.mark.parametrize(

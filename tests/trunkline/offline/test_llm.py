@@ -171,8 +171,8 @@ def test_what_is_lacking_is_named(llm, tiny_model):
         llm.generate("Hi", [GREEDY] * 2)
     with pytest.raises(ValueError, match="--is-embedding"):
         llm.embed("Hi")
-    with pytest.raises(ServerError, match=r"enable.deterministic.inference"):
-        LLM(tiny_model, enable_deterministic_inference=True)
+    with pytest.raises(ServerError, match=r"cpu.offload.gb"):
+        LLM(tiny_model, cpu_offload_gb=4)
 
 
 def test_importing_the_package_stays_light():

@@ -16,7 +16,7 @@ from trunkline.workers.kv_cache.spec import StateSpec
 from trunkline.workers.scheduler.plan import Plan
 
 
-class _Tokens(NamedTuple):
+class Tokens(NamedTuple):
     """Each is float32 [heads, tokens, any]."""
 
     q: Tensor
@@ -25,8 +25,8 @@ class _Tokens(NamedTuple):
     decays: Tensor  # logarithms
     strengths: Tensor
 
-    def cut(self, start: int, stop: int) -> "_Tokens":
-        return _Tokens(*(each[:, start:stop] for each in self))
+    def cut(self, start: int, stop: int) -> "Tokens":
+        return Tokens(*(each[:, start:stop] for each in self))
 
 
 class _Slots:
@@ -41,6 +41,23 @@ class _Slots:
 
     def write(self) -> None:
         self._run[self._index] = self.raw.view(-1, self._run.shape[2])
+
+
+class Stored:
+    """A row's matrix and log, as `StateLayout` has them. The log lies in `recent`."""
+
+    def __init__(self, cache: StateCache, row: int, recent: Tensor) -> None:
+        layout = cache.layout
+        self.keys, self.updates, self.decays = (
+            field.within(recent, layout.inputs.offset)
+            for field in (layout.keys, layout.updates, layout.decays)
+        )
+        self._slots = _Slots(cache, row, layout.matrix.offset, layout.matrix.end)
+        self.matrix = layout.matrix.within(self._slots.raw, layout.matrix.offset)
+
+    def write(self, matrix: Tensor) -> None:
+        self.matrix.copy_(matrix)
+        self._slots.write()
 
 
 class PlainRecurrence:
@@ -60,10 +77,44 @@ class PlainRecurrence:
             out = _convolve(layer, span[:, :channels], ring, start)
             if layer.scan:
                 tokens = _split(layer.state, layer.scan, out, span[:, channels:].float())
-                out = _scan(layer.scan, tokens, cache, row, recent.raw, start)
+                out = self.scan(layer.scan, tokens, Stored(cache, row, recent.raw), start)
+                if layer.scan.skip is not None:
+                    out += tokens.v * layer.scan.skip[:, None, None]
+                out = out.transpose(0, 1).flatten(1)
             recent.write()
             outputs.append(out)
         return torch.cat(outputs).to(x.dtype)
+
+    def scan(self, scan: Scan, tokens: Tokens, stored: Stored, start: int) -> Tensor:
+        """[heads, tokens, value_dim]"""
+        keys, updates, decays = stored.keys, stored.updates, stored.decays
+        count, sharers = tokens.q.shape[1], len(tokens.q) // len(keys[0])
+        page, last = divmod(start - 1, PAGE_SIZE)
+        if start:
+            logged = slice(last + 1)
+            k = keys[page % 2, :, logged].repeat_interleave(sharers, dim=0).float()
+            sums = decays[page % 2, :, logged, None]
+            state = fold(stored.matrix, k, updates[:, logged].float(), sums)
+        else:
+            state = torch.zeros_like(stored.matrix)
+
+        # The tokens before the last one's page are folded, and the others logged.
+        outputs, final = [], (start + count - 1) // PAGE_SIZE
+        folded = max(final * PAGE_SIZE - start, 0)
+        for first in range(0, folded, CHUNK):
+            chunk = tokens.cut(first, min(first + CHUNK, folded))
+            out, u, sums = _chunk(scan, state, chunk)
+            outputs.append(out)
+            state = fold(state, chunk.k, u, sums)
+        out, u, sums = _chunk(scan, state, chunk := tokens.cut(folded, count))
+        if final == page:
+            sums = sums + decays[page % 2, :, last, None, None]
+        else:
+            stored.write(state)
+        places = slice(first := (start + folded) % PAGE_SIZE, first + count - folded)
+        keys[final % 2, :, places], updates[:, places] = chunk.k[::sharers], u
+        decays[final % 2, :, places] = sums[..., 0]
+        return torch.cat([*outputs, out], dim=1)
 
 
 def _convolve(layer: RecurrentLayer, x: Tensor, ring: Tensor, start: int) -> Tensor:
@@ -77,7 +128,7 @@ def _convolve(layer: RecurrentLayer, x: Tensor, ring: Tensor, start: int) -> Ten
     return out if layer.bias is None else out.add_(layer.bias)
 
 
-def _split(spec: StateSpec, scan: Scan, convolved: Tensor, gates: Tensor) -> _Tokens:
+def _split(spec: StateSpec, scan: Scan, convolved: Tensor, gates: Tensor) -> Tokens:
     keys = spec.key_heads * spec.key_dim
     qk, v = functional.silu(convolved).tensor_split([2 * keys], dim=1)
     qk, v = qk.unflatten(1, (-1, spec.key_dim)), v.unflatten(1, (spec.heads, -1))
@@ -88,56 +139,10 @@ def _split(spec: StateSpec, scan: Scan, convolved: Tensor, gates: Tensor) -> _To
     q, k = qk.repeat_interleave(spec.heads // spec.key_heads, dim=1).chunk(2, dim=1)
     strengths = gates[:, spec.heads :].sigmoid() if scan.delta else steps
     parts = q, k, v, (steps * scan.rates)[..., None], strengths[..., None]
-    return _Tokens(*(each.transpose(0, 1) for each in parts))
+    return Tokens(*(each.transpose(0, 1) for each in parts))
 
 
-def _scan(
-    scan: Scan, tokens: _Tokens, cache: StateCache, row: int, recent: Tensor, start: int
-) -> Tensor:
-    """[tokens, heads * value_dim]"""
-    layout, (heads, count, _) = cache.layout, tokens.q.shape
-    keys, updates, decays = (
-        field.within(recent, layout.inputs.offset)
-        for field in (layout.keys, layout.updates, layout.decays)
-    )
-    slots, sharers = (
-        _Slots(cache, row, layout.matrix.offset, layout.matrix.end),
-        heads // len(keys[0]),
-    )
-    stored = layout.matrix.within(slots.raw, layout.matrix.offset)
-    page, last = divmod(start - 1, PAGE_SIZE)
-    if start:
-        logged = slice(last + 1)
-        k = keys[page % 2, :, logged].repeat_interleave(sharers, dim=0).float()
-        state = _fold(stored, k, updates[:, logged].float(), decays[page % 2, :, logged, None])
-    else:
-        state = torch.zeros_like(stored)
-
-    # The tokens before the last one's page are folded, and the others logged.
-    outputs, final = [], (start + count - 1) // PAGE_SIZE
-    folded = max(final * PAGE_SIZE - start, 0)
-    for first in range(0, folded, CHUNK):
-        chunk = tokens.cut(first, min(first + CHUNK, folded))
-        out, u, sums = _chunk(scan, state, chunk)
-        outputs.append(out)
-        state = _fold(state, chunk.k, u, sums)
-    out, u, sums = _chunk(scan, state, chunk := tokens.cut(folded, count))
-    if final == page:
-        sums = sums + decays[page % 2, :, last, None, None]
-    else:
-        stored.copy_(state)
-        slots.write()
-    places = slice(first := (start + folded) % PAGE_SIZE, first + count - folded)
-    keys[final % 2, :, places], updates[:, places] = chunk.k[::sharers], u
-    decays[final % 2, :, places] = sums[..., 0]
-
-    out = torch.cat([*outputs, out], dim=1)
-    if scan.skip is not None:
-        out += tokens.v * scan.skip[:, None, None]
-    return out.transpose(0, 1).flatten(1)
-
-
-def _chunk(scan: Scan, state: Tensor, tokens: _Tokens) -> tuple[Tensor, Tensor, Tensor]:
+def _chunk(scan: Scan, state: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor]:
     """The outputs of tokens that follow `state`, their updates, and their decays summed."""
     q, k, v, decays, strengths = tokens
     sums = decays.cumsum(1)
@@ -152,6 +157,6 @@ def _chunk(scan: Scan, state: Tensor, tokens: _Tokens) -> tuple[Tensor, Tensor, 
     return sums.exp() * (q @ state.mT) + ((q @ k.mT) * between) @ u, u, sums
 
 
-def _fold(state: Tensor, k: Tensor, u: Tensor, sums: Tensor) -> Tensor:
+def fold(state: Tensor, k: Tensor, u: Tensor, sums: Tensor) -> Tensor:
     total = sums[:, -1:]
     return (state * total.exp()).baddbmm_((u * (total - sums).exp()).mT, k)

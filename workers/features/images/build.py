@@ -17,11 +17,12 @@ def build_feed(tower: Tower | None, rows: int) -> ImageFeed:
 
 
 def build_images(
-    rank: Rank, model: LanguageModel, tower: Tower, feed: ImageFeed, memory: int
+    rank: Rank, model: LanguageModel, tower: Tower, feed: ImageFeed, memory: int, *, alone: bool
 ) -> Images:
+    """With `alone`, each tile has a pass of the tower to itself."""
     gpu = traits_of(rank.cache.device).asynchronous
     limits = ImageLimits.of(tower, model.dtype, rank.limits.step_tokens, memory, gpu=gpu)
-    encoder = Encoder(tower, model, feed, limits.batch_patches, rank.cache.device)
+    encoder = Encoder(tower, model, feed, 0 if alone else limits.batch_patches, rank.cache.device)
     if gpu:
         encoder.warm_up()
     return Images(tower, encoder, feed, limits, rank.rpc)

@@ -150,6 +150,7 @@ def test_another_worker_reads_a_shared_prefix_once_and_keeps_salts_apart(
         dict(quantization="fp8"),
         dict(context_length=512),
         dict(speculative_algorithm="STANDALONE"),
+        dict(enable_deterministic_inference=True),
         dict(seed=1),
     ],
     ids=lambda change: next(iter(change)),
