@@ -1,7 +1,9 @@
 """The admin routes that update weights, pause and sleep, under SGLang's paths and vLLM's."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import parse_qs
 
@@ -47,6 +49,8 @@ _NO_PICKLE = (
     "docs/rollouts.md shows how."
 )
 
+log = logging.getLogger(__name__)
+
 
 class TrainerRoutes:
     def __init__(self, pool: Pool) -> None:
@@ -88,14 +92,28 @@ class TrainerRoutes:
     ) -> Callable[[Exchange], Awaitable[None]]:
         async def handle(exchange: Exchange) -> None:
             self._changes.add(task := asyncio.create_task(change(exchange)))
-            task.add_done_callback(self._changes.discard)
+            task.add_done_callback(partial(self._ended, exchange.scope["path"]))
             left_out = await asyncio.shield(task) or {}  # it goes on if the trainer leaves
             message = f"Done, but for {', '.join(left_out)}." if left_out else "Done."
-            status = self._pool.state.halted or "ok"
-            changed = trainers.Changed(True, message, status, self._pool.version, left_out)
+            changed = trainers.Changed(True, message, self._status, self._pool.version, left_out)
             await exchange.reply(msgspec.to_builtins(changed))
 
         return handle
+
+    def _ended(self, path: str, task: asyncio.Task[dict[str, str] | None]) -> None:
+        """The log may be the only one left to tell."""
+        self._changes.discard(task)
+        if task.cancelled():
+            return
+        if error := task.exception():
+            cause = error.message if isinstance(error, ApiError) else error
+            log.warning("%s failed: %r", path, cause)
+        else:
+            log.info("%s: %s, with weights %r", path, self._status, self._pool.version)
+
+    @property
+    def _status(self) -> str:
+        return self._pool.state.halted or "ok"
 
     async def _standing(self, exchange: Exchange) -> None:
         state = self._pool.state

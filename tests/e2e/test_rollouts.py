@@ -226,6 +226,7 @@ def test_bad_calls_are_refused_and_disturb_nothing(server, folders):
         ("`mode`", "/pause?mode=later", {}),
     ]:
         assert words in post(server, path, 400, **body)["message"]
+    assert "/pause failed" in (log := server.log()) and "/sleep: asleep, with weights 'c'" in log
     relayed = {"x-forwarded-for": "203.0.113.1"}
     document = get(server, "/openapi.json")["paths"]
     paths = [
