@@ -34,6 +34,7 @@ from trunkline.gateway.limits.rates import KeyRates
 from trunkline.gateway.limits.threads import PythonThreads
 from trunkline.gateway.pool.pool import Pool
 from trunkline.gateway.prompt.files import read_model_files
+from trunkline.gateway.sampling import SeedSeries
 from trunkline.gateway.store.leases import Leases
 from trunkline.gateway.store.records import open_records
 from trunkline.gateway.tools.servers import ToolServers
@@ -102,7 +103,8 @@ def build_app(launch: GatewayLaunch, metrics: GatewayMetrics) -> Starlette:
         assert launch.metrics_folder
         rates = KeyRates(limits, launch.metrics_folder, Access(settings.server).tenants)
     admission = Admission(memory.answers, rates)
-    core = Core(settings, files, pool, metrics, admission, config)
+    seeds = None if settings.api.seed is None else SeedSeries(launch)
+    core = Core(settings, files, pool, metrics, admission, config, seeds)
     pooling, vectors = None, []
     if config:  # only these load NumPy
         from trunkline.gateway.api.pooling.routes import routes as pooling_routes

@@ -70,6 +70,7 @@ class Core:
         metrics: GatewayMetrics,
         admission: Admission,
         pooling: PoolingConfig | None = None,
+        next_seed: Callable[[], int] | None = None,
     ) -> None:
         self.pooling = pooling  # None if the model generates
         self.model_name = base_names(settings)[0]
@@ -91,11 +92,10 @@ class Core:
         self._prompts = PromptBuilder(files, settings, self._vision.processor)
         config = files.generation_config if settings.api.sampling_defaults == "model" else {}
         overrides = settings.api.override_generation_config or {}
-        seed = settings.api.seed
         self._defaults = SamplingDefaults(
             config | overrides,
             self._prompts.eos_ids,
-            seed=None if seed is None else f"{seed} {pool.gateway_index}",
+            next_seed=next_seed,
             processed_logprobs=settings.api.logprobs_mode == "processed_logprobs",
         )
         self.returns_routes = settings.model.enable_return_routed_experts

@@ -1,9 +1,16 @@
 """Checks a request's options against the model, and fills in the model's defaults."""
 
+import fcntl
+import hashlib
 import math
+import mmap
+import os
 import random
+import socket
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,6 +20,7 @@ from trunkline.gateway.prompt.builder import Prompt
 from trunkline.gateway.request import Options
 from trunkline.protocol.sampling import MAX_SCORED_IDS, MAX_STOP_TOKEN_IDS, Sampling
 from trunkline.protocol.wire import WorkerInfo
+from trunkline.shared.launch import GatewayLaunch
 
 MAX_N = 128
 MAX_STOPS = 64
@@ -20,7 +28,9 @@ MAX_STOP_CHARACTERS = 1024
 MAX_LOGIT_BIASES = 1024
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_CHARACTERS = 256
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of nearby seeds do not coincide
+# So that the choices of nearby seeds do not coincide. With the sampler's stride for positions, one
+# choice's noise would be the next one's, a token later.
+_SEED_STRIDE = 0xD1342543DE82EF95
 
 
 def check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
@@ -87,6 +97,25 @@ def _check_token_lists(options: Options, vocab_size: int) -> None:
         )
 
 
+class SeedSeries:
+    """The seeds that `--seed` stands for. The gateways of one command draw from one series."""
+
+    def __init__(self, launch: GatewayLaunch) -> None:
+        assert launch.metrics_folder
+        self._name = str(launch.settings.api.seed)
+        if not launch.worker_endpoints:  # or its replicas would give a prompt the same answers
+            self._name += f" {socket.gethostname()}:{launch.settings.server.port}"
+        self._file = os.open(Path(launch.metrics_folder, "seeds"), os.O_RDWR | os.O_CREAT, 0o600)
+        os.posix_fallocate(self._file, 0, 8)
+        self._drawn = memoryview(mmap.mmap(self._file, 8)).cast("Q")
+
+    def __call__(self) -> int:
+        fcntl.lockf(self._file, fcntl.LOCK_EX)
+        self._drawn[0] = count = self._drawn[0] + 1
+        fcntl.lockf(self._file, fcntl.LOCK_UN)
+        return int.from_bytes(hashlib.sha256(f"{self._name} {count}".encode()).digest()[:8])
+
+
 class SamplingDefaults:
     """The model's own values, from its `generation_config.json`."""
 
@@ -95,12 +124,12 @@ class SamplingDefaults:
         config: dict[str, Any],
         eos_ids: tuple[int, ...],
         *,
-        seed: str | None = None,
+        next_seed: Callable[[], int] | None = None,
         processed_logprobs: bool = False,
     ) -> None:
-        """`seed` gives the seeds of requests that have none."""
+        """`next_seed` gives the seeds of requests that have none."""
         self._eos_ids = eos_ids
-        self._seeds = random.Random(seed)
+        self._next_seed = next_seed or partial(random.getrandbits, 63)
         self._processed_logprobs = processed_logprobs
         self._max_tokens: int = config.get("max_new_tokens") or sys.maxsize
         self._temperature: float = _first(config.get("temperature"), 1.0)
@@ -130,7 +159,7 @@ class SamplingDefaults:
             )
         top_p = _first(options.top_p, self._top_p)
         top_k = int(_first(options.top_k, self._top_k)) if top_p else 1
-        seed = self._seeds.getrandbits(63) if options.seed is None else options.seed
+        seed = self._next_seed() if options.seed is None else options.seed
         sampling = Sampling(
             max_tokens=max_tokens,
             seed=seed % 2**63,

@@ -73,7 +73,6 @@ class Pool:
         self._needs_lora = needs_lora
         self._needs_routes = needs_routes
         self._deterministic = deterministic
-        self.gateway_index = gateway_index
         self._pooling = pooling
         try:
             own = [self.check_url(url) for url in endpoints]

@@ -52,8 +52,8 @@ class ApiSettings:
     )
     seed: int | None = setting(
         None,
-        "Seeds the requests that bring no `seed`, in the order in which each gateway gets them. "
-        "Default: random.",
+        "Seeds the requests that bring no `seed`, in the order in which they come. Each copy of "
+        "`trunkline gateway` adds its host name and port. Default: random.",
         aliases=("--random-seed",),
     )
     enable_force_include_usage: bool = setting(

@@ -1,10 +1,10 @@
 """The fields that trainers send, through HTTP."""
 
 import base64
+import hashlib
 import io
 import json
 import os
-import random
 import signal
 
 import httpx
@@ -208,7 +208,8 @@ def flat(text):
 def test_the_servers_seed_and_mode_apply_and_text_is_refused(sparse):
     body = {"prompt": IDS, "max_tokens": 6, "top_k": 2, "logprobs": 2, "return_token_ids": True}
     (first,) = post(sparse, TEXT, **body)["choices"]
-    (again,) = post(sparse, TEXT, **body, seed=random.Random("7 0").getrandbits(63))["choices"]
+    seed = int.from_bytes(hashlib.sha256(b"7 1").digest()[:8]) % 2**63
+    (again,) = post(sparse, TEXT, **body, seed=seed)["choices"]
     assert (first["token_ids"], first["text"]) == (again["token_ids"], "")
     for top in first["logprobs"]["top_logprobs"]:
         assert np.exp([*top.values()]).sum() == pytest.approx(1, abs=1e-5)

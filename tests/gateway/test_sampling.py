@@ -1,12 +1,18 @@
+import numpy as np
 import pytest
 
 from trunkline.gateway.errors import ApiError
 from trunkline.gateway.prompt.builder import Prompt
 from trunkline.gateway.request import Options
-from trunkline.gateway.sampling import SamplingDefaults
+from trunkline.gateway.sampling import SamplingDefaults, SeedSeries
 from trunkline.gateway.structure.structure import AnswerPlan
 from trunkline.protocol.constraints import Constraint
 from trunkline.protocol.wire import WorkerInfo
+from trunkline.shared.launch import GatewayLaunch
+from trunkline.shared.settings import Settings
+from trunkline.shared.settings.api import ApiSettings
+from trunkline.shared.settings.server import ServerSettings
+from trunkline.workers.sampling.sample import noise_keys
 
 INFO = WorkerInfo(
     "", "", 100, context_length=50, page_size=16, total_pages=9, max_running_requests=1
@@ -43,6 +49,12 @@ def test_every_choice_has_a_seed_of_its_own():
     assert [one.seed for one in resolve(seed=-1, n=2)] == seeds[:2]
 
 
+def test_no_two_choices_share_noise_at_any_positions():
+    seeds = [one.seed for seed in (0, 1) for one in resolve(seed=seed, n=128)]
+    keys = noise_keys(np.array(seeds, np.uint64)[:, None], np.arange(1024, dtype=np.int32))
+    assert len(np.unique(keys)) == keys.size
+
+
 def test_every_end_of_sequence_id_stops_unless_ignored():
     assert sorted(resolve(stop_token_ids=(5, 7))[0].stop_token_ids) == [2, 5, 7]
     assert resolve(stop_token_ids=(5,), ignore_eos=True)[0].stop_token_ids == (5,)
@@ -58,3 +70,16 @@ def test_an_answer_fits_the_context():
         with pytest.raises(ApiError, match="maximum context length is 50 tokens") as error:
             resolve(**too_long)
         assert error.value.code == "context_length_exceeded"
+
+
+def test_gateways_share_one_series_of_seeds_and_their_replicas_do_not(tmp_path):
+    def series(run, index=0, workers=("ipc://worker",), port=1):
+        (folder := tmp_path / run).mkdir(exist_ok=True)
+        settings = Settings(api=ApiSettings(seed=7), server=ServerSettings(port=port))
+        return SeedSeries(GatewayLaunch(settings, "", index, workers, metrics_folder=str(folder)))
+
+    alone = series("one")
+    seeds = [alone() for _ in range(4)]
+    assert [series("two", index, port=2)() for index in (0, 1, 1, 0)] == seeds  # restarts too
+    replicas = [series(f"replica {port}", workers=(), port=port)() for port in (1, 2)]
+    assert len({*seeds, *replicas}) == 6
