@@ -4,7 +4,17 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 JOBS ?= 2
 BIN := .venv/bin
 
-ifeq ($(shell nvidia-smi -L >/dev/null 2>&1 && echo yes),yes)
+# The `cuda` extra needs a driver for CUDA 13. Others get one of PyTorch's own builds, and Triton.
+# TORCH names that build, as TORCH=rocm7.2 does for AMD's GPUs.
+DRIVER := $(shell nvidia-smi -L >/dev/null 2>&1 && { nvidia-smi | grep -o 'CUDA[A-Z ]*Version: *[0-9.]*' || echo new; })
+ifneq ($(filter 12.8 12.9,$(DRIVER)),)
+  TORCH ?= cu128
+else ifneq ($(filter 12.%,$(DRIVER)),)
+  TORCH ?= cu126
+endif
+ifdef TORCH
+  PINS := torch==2.11.0+$(TORCH) --extra-index-url https://download.pytorch.org/whl/$(TORCH)
+else ifneq ($(filter-out 10.% 11.%,$(lastword $(DRIVER))),)
   EXTRAS := cuda,
 else
   PINS := torch==2.13.0

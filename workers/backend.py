@@ -1,5 +1,6 @@
 """What a kind of device provides to a rank, and the CPU's version of it."""
 
+import logging
 from typing import Protocol
 
 import torch
@@ -9,6 +10,7 @@ from trunkline.shared.launch import WorkerLaunch
 from trunkline.workers.attention.interface import NetworkAttention
 from trunkline.workers.attention.recurrent.plain import PlainRecurrence
 from trunkline.workers.attention.sparse.plain import plain_backend
+from trunkline.workers.device.traits import host_has_bfloat16
 from trunkline.workers.features.lora.backend import LoRABackend, PlainLoRA
 from trunkline.workers.kernels.interface import Kernels
 from trunkline.workers.kernels.plain import PlainKernels
@@ -19,6 +21,8 @@ from trunkline.workers.runner.interface import Network, Runner, Switch
 from trunkline.workers.runner.plain import PlainRunner
 from trunkline.workers.sampling.sample import SampleFunction, plain_sample
 from trunkline.workers.scheduler.limits import Limits
+
+log = logging.getLogger(__name__)
 
 
 class Backend(Protocol):
@@ -44,7 +48,14 @@ class Backend(Protocol):
 class PlainBackend:
     def __init__(self, launch: WorkerLaunch) -> None:
         torch.set_num_threads(launch.threads)
-        self.kernels: Kernels = PlainKernels()
+        model, native = launch.settings.model, host_has_bfloat16()
+        if launch.rank == 0 and native and model.dtype == "auto":
+            log.info("This processor is faster with --dtype bfloat16, which rounds more")
+        elif launch.rank == 0 and not native and model.dtype == "bfloat16":
+            log.warning("Without AMX or AVX-512 BF16, --dtype bfloat16 may be slower than float32")
+        # oneDNN's sums depend on the number of tokens.
+        onednn = native and not model.enable_deterministic_inference
+        self.kernels: Kernels = PlainKernels(onednn=onednn)
         self.sample: SampleFunction = plain_sample
         self.page_operators: PageOperators = PlainPageOperators()
 

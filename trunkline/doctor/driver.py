@@ -13,6 +13,8 @@ def check_driver(driver: Driver | None, gpus: int, device: str, visible: str | N
     if driver and gpus:
         major, minor = driver.cuda
         return Finding("ok", "driver", f"{driver.version}, for CUDA up to {major}.{minor}")
+    if gpus:
+        return Finding("ok", "driver", "AMD's, as torch for ROCm finds it")
     if not driver:
         fact = "no NVIDIA driver"
         advice = "If there is a GPU, install its driver, or start the container with `--gpus all`."
@@ -35,7 +37,10 @@ def check_build(version: str, built_for: str | None, driver: Driver, usable: boo
     if usable:
         return Finding("ok", "torch", fact)
     if major > driver.cuda[0]:
-        advice = f"Update the driver to one for CUDA {major}; `nvidia-smi` shows its CUDA version."
+        advice = (
+            f"Update the driver to one for CUDA {major}, or install a torch for CUDA "
+            f"{driver.cuda[0]} without the `cuda` extra; `make serve` does that."
+        )
         return Finding("FAILED", "torch", f"{fact}, is too new for the driver", advice)
     advice = "Check this user's access to /dev/nvidia*, and that nvidia-uvm is loaded."
     return Finding("FAILED", "torch", f"{fact}, cannot open the GPU", advice)

@@ -52,3 +52,9 @@ def traits_of(device: torch.device) -> Traits:
         multiprocessors=gpu.multi_processor_count,
         shared_memory=ROCM_SHARED_MEMORY if rocm else gpu.shared_memory_per_block_optin,
     )
+
+
+def host_has_bfloat16() -> bool:
+    """Whether the processor multiplies in it, with AMX or AVX-512 BF16."""
+    has = torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
+    return has and torch.backends.mkldnn.is_available()

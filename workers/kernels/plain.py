@@ -1,8 +1,9 @@
 """The operators in torch's own terms: the CPU path, and the reference for the CUDA kernels."""
 
 import math
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,9 +19,25 @@ from trunkline.workers.kernels.interface import (
 )
 from trunkline.workers.kernels.quant_weight import QuantActivation
 
+_USUAL_TOKENS = 16  # of a step, for which oneDNN chooses a weight's layout
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """A bfloat16 weight in oneDNN's own layout, which torch would make anew for each product."""
+
+    tensor: Tensor
+
+
+Packed: TypeAlias = Tensor | Blocked | torch.ScriptObject
+
 
 class PlainKernels:
     quant: QuantKernels | None = None
+
+    def __init__(self, *, onednn: bool = False) -> None:
+        """`onednn` is for a processor that multiplies in bfloat16."""
+        self._onednn = onednn
 
     def pack(self, weight: Tensor) -> Any:
         """Keep a float32 weight in 16 bits where that loses nothing, as with most checkpoints.
@@ -28,6 +45,8 @@ class PlainKernels:
         Decoding on a CPU is bound by reading weights. FBGEMM reads half as many bytes, widens
         them in registers, and multiplies and sums in float32.
         """
+        if self._onednn and weight.dtype == torch.bfloat16:
+            return Blocked(torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_TOKENS))
         fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")
         if (
             fbgemm
@@ -38,28 +57,34 @@ class PlainKernels:
             return torch.ops.quantized.linear_prepack_fp16(weight, None)
         return weight
 
-    def unpack(self, weight: Tensor | torch.ScriptObject) -> Tensor:
+    def unpack(self, weight: Packed) -> Tensor:
         if isinstance(weight, Tensor):
             return weight
+        if isinstance(weight, Blocked):
+            return weight.tensor.to_dense()
         plain: Tensor = torch.ops.quantized.linear_unpack_fp16(weight)[0]
         return plain
 
-    def linear(self, x: Tensor, weight: Tensor | torch.ScriptObject, bias: Tensor | None) -> Tensor:
+    def linear(self, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
         if isinstance(weight, Tensor):
             return functional.linear(x, weight, bias)
+        if isinstance(weight, Blocked):
+            product = torch.ops.mkldnn._linear_pointwise.default
+            biased: Tensor = product(x, weight.tensor, bias, "none", [], "")
+            return biased
         out: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, weight)
         return out if bias is None else out.add_(bias)
 
     def gated_linear(
         self,
         x: Tensor,
-        weight: Tensor | torch.ScriptObject,
+        weight: Packed,
         bias: Tensor | None,
         activation: Activation = "silu",
     ) -> Tensor:
         return self.gate(self.linear(x, weight, bias), activation)
 
-    def gelu_linear(self, x: Tensor, weight: Tensor | torch.ScriptObject, bias: Tensor) -> Tensor:
+    def gelu_linear(self, x: Tensor, weight: Packed, bias: Tensor) -> Tensor:
         return functional.gelu(self.linear(x, weight, bias), approximate="tanh")
 
     def gate(self, x: Tensor, activation: Activation = "silu") -> Tensor:

@@ -21,19 +21,19 @@ class Spill:
         plain = (each.weight if isinstance(each, Matrix) else each for each in held)
         tensors = (each for each in plain if isinstance(each, Tensor))
         self._tensors = [*{each.untyped_storage().data_ptr(): each for each in tensors}.values()]
-        self._packed: list[tuple[Matrix, torch.Size]] = []
+        self._packed: list[tuple[Matrix, torch.Size, torch.dtype]] = []
         for tensor in self._tensors:
             self._file.write(_bytes(tensor).data)
         for each in held:
             if isinstance(each, Matrix) and not isinstance(each.weight, Tensor):
                 unpacked = kernels.unpack(each.weight).contiguous()
                 self._file.write(_bytes(unpacked).data)
-                self._packed.append((each, unpacked.shape))
+                self._packed.append((each, unpacked.shape, unpacked.dtype))
         self._file.flush()
 
         for tensor in self._tensors:
             discard(tensor)
-        for matrix, _ in self._packed:
+        for matrix, _, _ in self._packed:
             matrix.weight = torch.empty(0)
 
     def restore(self) -> None:
@@ -41,8 +41,8 @@ class Spill:
             file.seek(0)
             for tensor in self._tensors:
                 file.readinto(_bytes(tensor).data)
-            for matrix, shape in self._packed:
-                unpacked = torch.empty(shape, dtype=torch.float32)
+            for matrix, shape, dtype in self._packed:
+                unpacked = torch.empty(shape, dtype=dtype)
                 file.readinto(_bytes(unpacked).data)
                 matrix.weight = self._kernels.pack(unpacked)
 

@@ -29,7 +29,7 @@ SMALL = dict(max_total_tokens=512, max_running_requests=4)
 def write(folder, kind, seed):
     if kind == "gptq":
         quantized_checkpoint(folder, folder / "twin", "qwen3", gptq(group_size=16), seed=seed)
-    elif kind == "tied":
+    elif kind.startswith("tied"):
         tiny_checkpoint(folder, tokenizer=None, seed=seed, tie_word_embeddings=True)
     else:
         tiny_checkpoint(folder, kind.removesuffix(" generic"), tokenizer=None, seed=seed)
@@ -48,11 +48,22 @@ def folders(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "kind", ["tied", "gptq", "gemma3", "gpt_oss", "deepseek_v3", "qwen3_next", "mixtral generic"]
+    "kind",
+    [
+        "tied",
+        "tied bfloat16",
+        "gptq",
+        "gemma3",
+        "gpt_oss",
+        "deepseek_v3",
+        "qwen3_next",
+        "mixtral generic",
+    ],
 )
 def test_tensors_sent_one_by_one_in_any_order_and_a_sleep(tmp_path, kind):
     old, new = (write(tmp_path / str(seed), kind, seed) for seed in (0, 1))
     settings = SMALL | {"model_impl": "transformers" if "generic" in kind else "auto"}
+    settings["dtype"] = "bfloat16" if "bfloat16" in kind else "auto"
     with open_engine(new, **settings) as engine:
         expected = scores(engine)
     tensors = [*load_file(new / "model.safetensors").items()]

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from trunkline.workers.kernels.plain import PlainKernels
+from trunkline.workers.device.traits import host_has_bfloat16
+from trunkline.workers.kernels.plain import Blocked, PlainKernels
 
 WEIGHTS = {
     "float32": lambda noise: noise,
@@ -37,3 +38,15 @@ def test_weights_from_sixteen_bit_checkpoints_are_packed():
         if not isinstance(PlainKernels().pack(make(noise)), torch.Tensor)
     }
     assert packed == {"bfloat16", "float16"}
+
+
+@pytest.mark.skipif(not host_has_bfloat16(), reason="needs AMX or AVX-512 BF16")
+@pytest.mark.parametrize("tokens", [0, 1, 7, 130])
+def test_bfloat16_in_blocks_rounds_only_its_result(tokens):
+    rng, kernels = torch.Generator().manual_seed(0), PlainKernels(onednn=True)
+    shapes = (203, 601), (tokens, 700), (203,)
+    weight, wide, bias = (torch.randn(shape, generator=rng).bfloat16() for shape in shapes)
+    packed, x = kernels.pack(weight), wide[:, 99:]
+    assert isinstance(packed, Blocked) and kernels.unpack(packed).equal(weight)
+    exact = x.double() @ weight.double().T + bias
+    assert (kernels.linear(x, packed, bias) - exact).norm() <= 2**-8 * exact.norm()
