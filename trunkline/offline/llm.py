@@ -171,10 +171,12 @@ class LLM:
         params = _for_each(SamplingParams() if given is None else given, count, "sampling_params")
         names = [each and self._load(each) for each in _for_each(adapters, count, "lora_request")]
         seeds = [self._seeds.getrandbits(63) for _ in params]
-        context = self._info["context_length"]
+        context, vocab_size = self._info["context_length"], self._info["vocab_size"]
 
         async def check(call: Call, index: int) -> tuple[_Prepared, int]:
             prompt = await prepare(call, index)
+            if not 0 <= min(prompt.ids, default=0) <= max(prompt.ids, default=0) < vocab_size:
+                raise ValueError(f"It has an id outside the vocabulary of {vocab_size:,}.")
             return prompt, _answer_length(len(prompt.ids), params[index], context)
 
         async def answer(call: Call, index: int) -> RequestOutput:

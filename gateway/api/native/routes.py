@@ -80,5 +80,6 @@ async def _server_info(core: Core, settings: Settings, exchange: Exchange) -> No
         "max_total_num_tokens": limits.total_pages * limits.page_size,
         "max_running_requests": limits.max_running_requests,
         "page_size": limits.page_size,
+        "vocab_size": limits.vocab_size,
     }
     await exchange.reply(public_values(settings) | in_effect)

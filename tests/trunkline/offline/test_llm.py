@@ -16,6 +16,7 @@ from unittest import mock
 import numpy as np
 import psutil
 import pytest
+from tqdm import tqdm
 
 from tests.harness.adapters import Merged
 from tests.harness.engine_cases import Reference
@@ -159,9 +160,13 @@ def test_an_interrupt_aborts_what_is_running(llm):
         ({"prompt": "Hi", "multi_modal_data": {}}, "multi_modal_data"),
     ],
 )
-def test_a_bad_prompt_is_named_by_its_index(llm, prompt, cause):
+def test_a_bad_prompt_is_named_by_its_index_before_any_is_answered(llm, prompt, cause):
+    def bar(desc, **_):
+        assert desc == "Tokenizing"
+        return tqdm(disable=True)
+
     with pytest.raises(ValueError, match=f"Prompt 2: .*{cause}"):
-        llm.generate(["Hi", "Hi", prompt, "Hi"], GREEDY)
+        llm.generate(["Hi", "Hi", prompt, "Hi"], GREEDY, use_tqdm=bar)
 
 
 def test_what_is_lacking_is_named(llm, tiny_model):
