@@ -221,6 +221,7 @@ class WorkerInfo(Struct, frozen=True):
     step_tokens: int = 0  # only of a worker that pools
     routes: tuple[int, int] | None = None  # layers and top_k, if it heeds a job's `routes_from`
     rollout: WorkerState | None = None  # only of a worker that takes an `Order`
+    nodes: int = 1  # machines that it spans
     arithmetic: str = ""  # only of a deterministic worker: those with the same give the same bits
 
 

@@ -28,13 +28,17 @@ class WorkerLaunch(Struct, frozen=True):
     index: int
     endpoint: str  # where rank 0 binds
     rank: int = 0
-    rendezvous: str = ""  # torch.distributed's init method, new for each start of the group
+    rendezvous: str = ""  # torch.distributed's store, new for each start: file:// or tcp://
     device: str = "cpu"  # or "cuda:N"
     device_sharers: int = 1  # processes that divide this device's memory
     threads: int = 1
     ranks_share_device: bool = False  # NCCL refuses that, so the group uses gloo
     folder: str = ""  # the supervisor's private one, for sockets
     preloaded: Preloaded | None = None  # None: it reads --lora-paths itself
+    # Only of a worker that spans machines:
+    host: str = ""  # this one's address, as the others reach it
+    token: bytes = b""  # by which the ranks of one start know each other
+    listener: int = -1  # rank 0's inherited descriptor of the store's socket
 
     @property
     def name(self) -> str:

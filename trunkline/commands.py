@@ -18,7 +18,7 @@ from trunkline.supervision.folder import private_folder
 from trunkline.supervision.local import LocalDeployment
 from trunkline.supervision.machine import Machine
 from trunkline.supervision.port import Port
-from trunkline.supervision.roles import with_worker_count, worker_endpoints
+from trunkline.supervision.roles import NodesError, check_nodes, with_worker_count, worker_endpoints
 from trunkline.supervision.supervisor import TICK
 
 if TYPE_CHECKING:
@@ -36,21 +36,25 @@ def serve(settings: Settings, announce: Announce | None = None) -> None:
             "--disaggregation-mode goes with `trunkline worker`; `serve` takes --prefill-workers "
             "and --decode-workers"
         )
+    if settings.nodes.node_rank:
+        return worker(settings)
     settings = with_worker_count(with_verifier(settings))
+    check_nodes(settings)
     port = Port(settings.server.host, settings.server.port)
 
     def start(settings: Settings) -> None:
-        if settings.server.ray_address:
-            _run(_cluster(settings, settings.server.ray_address, port), settings, announce)
-            return
+        if address := settings.server.ray_address:
+            return _run(_cluster(settings, address, port), settings, announce)
+        if cluster := _implied_cluster(settings, port):
+            return _run(cluster, settings, announce)
         with private_folder() as folder:
             local = LocalDeployment(settings, Machine.detect(settings.model.device), folder)
             workers = range(settings.server.dp_size)
             local.add_workers([f"ipc://{folder}/worker-{i}" for i in workers])
             local.add_gateways(port, local.endpoints)
-            _run(local, settings, announce)
+            return _run(local, settings, announce)
 
-    _with_or_without_drafts(start, settings)
+    return _with_or_without_drafts(start, settings)
 
 
 def gateway(settings: Settings) -> None:
@@ -64,7 +68,8 @@ def gateway(settings: Settings) -> None:
 
 def worker(settings: Settings) -> None:
     settings = with_worker_count(with_verifier(settings))
-    endpoints = worker_endpoints(settings)
+    check_nodes(settings)
+    endpoints = [""] if settings.nodes.node_rank else worker_endpoints(settings)  # node 0 says
 
     def start(settings: Settings) -> None:
         with private_folder() as folder:
@@ -97,7 +102,7 @@ def _with_or_without_drafts(start: Callable[[Settings], None], settings: Setting
     try:
         return start(settings)
     except StartupError as error:
-        if (plain := without_drafts(settings)) is None:
+        if isinstance(error, NodesError) or (plain := without_drafts(settings)) is None:
             raise
         log.warning(
             "Starting again without --speculative-algorithm %s, which changes no answer: %s",
@@ -112,6 +117,20 @@ def _cluster(settings: Settings, address: str, port: Port) -> "RayDeployment":
     except ImportError as error:
         raise StartupError(f"--ray-address needs `pip install 'trunkline[ray]'`: {error}") from None
     return RayDeployment(settings, address, port.number)
+
+
+def _implied_cluster(settings: Settings, port: Port) -> "RayDeployment | None":
+    """vLLM's lines span machines by naming Ray as their executor, and some name it needlessly."""
+    if (settings.nodes.distributed_executor_backend or "").lower() != "ray":
+        return None
+    gpus = Machine.detect(settings.model.device).gpus
+    if not 0 < gpus < settings.server.dp_size * settings.model.ranks or settings.nodes.nnodes > 1:
+        return None
+    try:
+        return _cluster(settings, "auto", port)
+    except StartupError as error:
+        log.warning("Ignoring --distributed-executor-backend ray: %s", error)
+        return None
 
 
 def _run(
@@ -150,9 +169,12 @@ def _announce(
 ) -> None:
     """Write the last line of a start. It is the only one on standard output, at any log level."""
     model = base_names(settings)[0]
+    node = settings.nodes.node_rank
     if settings.server.log_format == "json":
-        where = {"url": url} if url else {"endpoints": endpoints}
+        where = {"url": url} if url else {"node": node} if node else {"endpoints": endpoints}
         line = json.dumps({"message": "Serving", "model": model, **where})
+    elif node:
+        line = f"Serving {model} as node {node} of {settings.nodes.dist_init_addr}"
     elif url:
         line = f"Serving {model} at {url}  Try: {_example(url, model, settings, pooling)}"
     else:

@@ -10,6 +10,7 @@ if __name__ == "__main__":
     gc.disable()  # until `run_child`: collecting would add a quarter to the time of the imports
 
 import torch
+from msgspec.structs import replace
 
 from trunkline.protocol.wire import WorkerInfo
 from trunkline.shared.checkpoint import sampled_fingerprint, tokenizer_fingerprint
@@ -89,6 +90,7 @@ def _serve(
     info: WorkerInfo,
     follower: Callable[[Link], Follower | None] = lambda _: None,
 ) -> None:
+    info = replace(info, nodes=launch.settings.nodes.nnodes)
     gc.freeze()  # or each full collection walks all of torch, and pauses every stream
     with closing(Link(launch.endpoint, launch.settings.pool, info)) as link:
         for feature in engine.features:

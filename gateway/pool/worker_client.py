@@ -310,7 +310,7 @@ class WorkerClient:
             return
         urls = welcome.info.pages_at.split("\n") if welcome.info.role == "prefill" else []
         try:
-            self.pages_at = "\n".join(map(self._on_its_host, urls))
+            self.pages_at = "\n".join(str(self._on_its_host(url, welcome.info)) for url in urls)
         except ValueError as error:
             self._lose(State.REFUSED, f"the address of its pages is wrong: {error}")
             return
@@ -322,12 +322,12 @@ class WorkerClient:
             self._observer.follow(welcome.info.rollout.pool)
         self._observer.changed()
 
-    def _on_its_host(self, url: str) -> str:
-        """A worker may listen on all interfaces, and must not send others to a third machine."""
+    def _on_its_host(self, url: str, info: WorkerInfo) -> Address:
+        """A worker on one machine may listen on all interfaces, and must not name another."""
         address = parse_address(url)
-        if address.scheme == self._address.scheme == "tcp":
-            address = address._replace(host=self._address.host)
-        return str(address)
+        if address.scheme == self._address.scheme == "tcp" and info.nodes == 1:
+            return address._replace(host=self._address.host)
+        return address
 
     def _broke(self, cause: str, keys_failed: bool) -> None:
         # An unreadable message counts as a crash, or the request behind it would loop for ever.

@@ -11,6 +11,7 @@ from trunkline.shared.settings.limits import LimitSettings
 from trunkline.shared.settings.lora import LoraSettings
 from trunkline.shared.settings.media import MediaSettings
 from trunkline.shared.settings.model import ModelSettings
+from trunkline.shared.settings.nodes import NodeSettings
 from trunkline.shared.settings.pool import PoolSettings
 from trunkline.shared.settings.pooling import PoolingSettings
 from trunkline.shared.settings.server import ServerSettings
@@ -25,6 +26,7 @@ class Settings:
     model: ModelSettings = field(default_factory=ModelSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     server: ServerSettings = field(default_factory=ServerSettings)
+    nodes: NodeSettings = field(default_factory=NodeSettings)
     engine: EngineSettings = field(default_factory=EngineSettings)
     pooling: PoolingSettings = field(default_factory=PoolingSettings)
     speculation: SpeculationSettings = field(default_factory=SpeculationSettings)
@@ -38,3 +40,8 @@ class Settings:
     tools: ToolSettings = field(default_factory=ToolSettings)
     pool: PoolSettings = field(default_factory=PoolSettings)
     store: StoreSettings = field(default_factory=StoreSettings)
+
+    @property
+    def node_ranks(self) -> int:
+        """How many of a worker's ranks run on each of its machines."""
+        return max(self.model.ranks // self.nodes.nnodes, 1)

@@ -1,49 +1,19 @@
 """`trunkline gateway` and `trunkline worker` in separate network namespaces, joined by cables."""
 
 import contextlib
-import ctypes
-import shutil
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
 from tests.harness.checkpoints import tiny_checkpoint
+from tests.harness.network import Host
 from tests.harness.server import Server, wait_until
 from trunkline.shared.transport.keys import make_key_pair
 
-CLONE_NEWNET = 0x40000000
 PORT = 7000
 WORKERS = [f"tcp://10.0.{n}.2:{PORT}" for n in range(2)]
 WORKER_KEYS, GATEWAY_KEYS = make_key_pair(), make_key_pair()
-
-
-class Host:
-    """A network namespace without a name or a way out. It ends with this process at the latest."""
-
-    def __init__(self, stack):
-        command = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
-        holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        stack.enter_context(holder)
-        if not holder.stdout.readline():
-            pytest.skip("making a network namespace needs root")
-        self.pid = holder.pid
-        self.enter = ["nsenter", "--net", f"--target={holder.pid}"]
-        self.ip("link set lo up")
-        self._thread = stack.enter_context(ThreadPoolExecutor(1, initializer=self._join))
-
-    def ip(self, words):
-        subprocess.run([*self.enter, "ip", *words.split()], check=True)
-
-    def call(self, function, *arguments, **options):
-        """Sockets that `function` opens belong to this host."""
-        return self._thread.submit(function, *arguments, **options).result()
-
-    def _join(self):
-        with open(f"/proc/{self.pid}/ns/net") as namespace:
-            assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
 
 
 class Deployment:
@@ -53,17 +23,13 @@ class Deployment:
         self.name_workers(0, 1)
         self.workers = []
         for n, back in enumerate(self.backs):
-            self.front.ip(f"link add cable{n} type veth peer name cable netns {back.pid}")
-            for host, device, end in ((self.front, f"cable{n}", 1), (back, "cable", 2)):
-                host.ip(f"address add 10.0.{n}.{end}/24 dev {device}")
-                host.ip(f"link set {device} up")
+            self.front.connect(back, n)
             keys = {
                 "TRUNKLINE_WORKER_SECRET_KEY": WORKER_KEYS.secret,
                 "TRUNKLINE_GATEWAY_PUBLIC_KEYS": GATEWAY_KEYS.public,
             }
             flags = ("--host", "0.0.0.0", "--port", PORT, "--device", "cpu")
-            program = [*back.enter, sys.executable, "-m", "trunkline"]
-            worker = Server(model, *flags, command="worker", env=keys, program=program)
+            worker = Server(model, *flags, command="worker", env=keys, program=back.trunkline)
             stack.callback(worker.launch().close)
             self.workers.append(worker)
         self.server = stack.enter_context(self.gateway(model, GATEWAY_KEYS))
@@ -116,8 +82,6 @@ def texts(begun):
 
 @pytest.fixture(scope="module")
 def deployment(tiny_model, tmp_path_factory):
-    if not all(map(shutil.which, ("ip", "unshare", "nsenter"))):
-        pytest.skip("needs iproute2 and util-linux")
     with contextlib.ExitStack() as stack:
         deployment = Deployment(stack, tiny_model, tmp_path_factory.mktemp("deployment"))
         wait_until(lambda: deployment.ready() == WORKERS, "both workers", timeout=240)

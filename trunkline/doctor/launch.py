@@ -11,7 +11,7 @@ from trunkline.shared.child import StartupError
 from trunkline.shared.settings import Settings
 from trunkline.shared.transport.keys import GatewayKeys, PeerKeys
 from trunkline.supervision.port import Port, PortTakenError
-from trunkline.supervision.roles import worker_endpoints
+from trunkline.supervision.roles import check_nodes, worker_endpoints
 
 
 def check_port(settings: Settings) -> Finding:
@@ -32,7 +32,7 @@ def check_launch(settings: Settings, capability: tuple[int, int] | None) -> Iter
     if not settings.disaggregation.enabled:
         checks = [lambda settings: tls_context(settings.server), _worker_urls, _store]
     checks += [lambda settings: check_settings(settings, capability), _transfers, _adapters]
-    for check in checks:
+    for check in [check_nodes, *checks]:
         try:
             check(settings)
         except StartupError as error:

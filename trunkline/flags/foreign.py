@@ -30,8 +30,8 @@ IGNORED_OPTIONS = """
     --all2all-backend --attention-backend --attention-config --block-size --code-revision
     --compilation-config --cuda-graph-max-bs --cuda-graph-max-bs-decode --decode-attention-backend
     --decode-log-interval --deepep-mode --detokenizer-worker-num --disable-access-log-for-endpoints
-    --disaggregation-ib-device --disaggregation-transport --dist-init-addr --dist-timeout
-    --distributed-executor-backend --ep-num-redundant-experts --eplb-config --fp8-gemm-backend
+    --disaggregation-ib-device --disaggregation-transport --dist-timeout
+    --ep-num-redundant-experts --eplb-config --fp8-gemm-backend
     --grammar-backend --guided-decoding-backend --hicache-io-backend --hicache-mem-layout
     --hicache-storage-backend-extra-config --hicache-storage-prefetch-policy --hicache-write-policy
     --kv-offloading-backend --log-level-http --log-requests-level
@@ -72,14 +72,11 @@ class Limited(NamedTuple):
 
 
 _SAFETENSORS = "weights and configs are read in Hugging Face's safetensors format"
-_ONE_MACHINE = "a worker's ranks share one machine; add machines with `trunkline worker` or Ray"
 LIMITED = {
     "--chat-template-content-format": Limited(("auto", "string"), "templates get plain text"),
     "--config-format": Limited(("auto", "hf", "mistral"), _SAFETENSORS),
     "--cpu-offload-gb": Limited(("0",), "use --tp-size or --quantization to make weights fit"),
     "--gpu-id-step": Limited(("1",), "choose GPUs with CUDA_VISIBLE_DEVICES"),
-    "--nnodes": Limited(("1",), _ONE_MACHINE),
-    "--node-rank": Limited(("0",), _ONE_MACHINE),
     "--response-role": Limited(("assistant",), "answers have the role `assistant`"),
     "--tokenizer-mode": Limited(("auto", "hf", "slow", "mistral"), "`tokenizer.json` is used"),
 }
@@ -90,20 +87,28 @@ SPELLINGS = {
     "-asc": "--tokenizer-worker-num",
     "-cc": "--compilation-config",
     "-dp": "--dp-size",
+    "-dpa": "--data-parallel-address",
+    "-dpl": "--data-parallel-size-local",
+    "-dpp": "--data-parallel-rpc-port",
+    "-dpr": "--data-parallel-start-rank",
+    "-n": "--nnodes",
     "-O": "--compilation-config",
     "-pp": "--pp-size",
     "-q": "--quantization",
+    "-r": "--node-rank",
     "-sc": "--speculative-config",
     "-tp": "--tp-size",
     "--chunked-prefill": "--chunked-prefill-size",
     "--context-len": "--context-length",
     "--disable-radix": "--disable-radix-cache",
+    "--data-parallel-backend": "--distributed-executor-backend",
     "--enable-ep-moe": "--enable-expert-parallel",
     "--enable-lmcache": "--enable-hierarchical-cache",
     "--max-running-request": "--max-running-requests",
     "--limit-mm-data-per-request": "--limit-mm-per-prompt",
     "--mem-frac": "--mem-fraction-static",
     "--mem-fraction": "--mem-fraction-static",
+    "--nccl-init": "--dist-init-addr",
     "--policy": "--load-balance-method",
     "--preferred-sampling-params": "--override-generation-config",
     "--quant": "--quantization",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from trunkline.flags import parallel
 from trunkline.flags.given import Given, Ignored, Shape, UsageError
 
 Meaning = Iterator[Given | Ignored]
@@ -161,7 +162,6 @@ def _itself(given: Given) -> Meaning:
 TRANSLATIONS: Mapping[str, Translation] = {
     "--convert": Translation(Shape.ONE, _convert),
     "--decode": Translation(Shape.LIST, _router_urls),
-    "--enable-dp-attention": Translation(Shape.SWITCH, _itself),
     "--enable-prefix-caching": Translation(Shape.SWITCH, _prefix_caching),
     "--enable-priority-scheduling": Translation(Shape.SWITCH, _itself),
     "--generation-config": Translation(Shape.ONE, _generation_config),
@@ -179,15 +179,13 @@ TRANSLATIONS: Mapping[str, Translation] = {
     "--speculative-model": Translation(Shape.ONE, _speculative_model),
     "--speculative-num-draft-tokens": Translation(Shape.ONE, _itself),
     "--structured-outputs-config": Translation(Shape.OBJECT, _structured_outputs),
+    **{flag: Translation(shape, _itself) for flag, shape in parallel.FLAGS.items()},
 }
 
 
 def reconcile(flags: dict[str, Given]) -> Iterator[Ignored]:
     """Rewrite the flags whose meaning depends on other flags."""
-    if (attention := flags.pop("--enable-dp-attention", None)) and attention.on:
-        yield Ignored(attention.source)
-        if copies := flags.pop("--dp-size", None):
-            yield Ignored(copies.source, f"with {attention.source} it only divides --tp-size")
+    yield from parallel.reconcile_ranks(flags)
 
     if backend := flags.pop("--hicache-storage-backend", None):
         stored = "--hicache-storage-dir" in flags

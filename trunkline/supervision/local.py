@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,6 +26,7 @@ class LocalDeployment:
     def __init__(self, settings: Settings, machine: Machine, folder: Path) -> None:
         self.url: str | None = None
         self.endpoints: list[str] = []
+        self.meeting = ""  # where it listens for a worker's other nodes
         self.pooling: PoolingConfig | None = None
         self._settings = settings
         self._machine = machine
@@ -35,6 +37,7 @@ class LocalDeployment:
         self._services: list[Service] = []
         self._supervisor = Supervisor(self._services, settings.server.drain_timeout)
         self._published: dict[str, int] = {}
+        self._cleanup = ExitStack()
 
     @property
     def ready(self) -> bool:
@@ -56,6 +59,7 @@ class LocalDeployment:
         if 0 < gpus < ranks:
             log.warning("%d ranks share %d GPU(s), dividing their memory and time", ranks, gpus)
         checkpoint = self._resolve(weights=True)
+        first_rank = self._settings.nodes.node_rank * self._settings.node_ranks
         for index, (endpoint, placements) in enumerate(
             zip(endpoints, workers, strict=True), first_index
         ):
@@ -74,9 +78,10 @@ class LocalDeployment:
                     folder=str(self._folder),
                     preloaded=self._preloaded,
                 )
-                for rank, placement in enumerate(placements)
+                for rank, placement in enumerate(placements, first_rank)
             ]
-            self._services.append(WorkerService(launches))
+            spans = self._settings.nodes.nnodes > 1
+            self._services.append(self._node(launches) if spans else WorkerService(launches))
 
     def add_gateways(self, port: Port, endpoints: Sequence[str]) -> None:
         count = self._machine.gateways(self._settings, workers_here=bool(self.endpoints))
@@ -111,6 +116,18 @@ class LocalDeployment:
 
     def kill(self) -> None:
         self._supervisor.kill()
+        self._cleanup.close()
+
+    def _node(self, ranks: Sequence[WorkerLaunch]) -> WorkerService:
+        # On one machine, `serve` starts sooner without ZMQ.
+        from trunkline.supervision.meeting import Client, Server
+        from trunkline.supervision.nodes import FirstNode, OtherNode
+
+        if self._settings.nodes.node_rank:
+            return OtherNode(ranks, self._cleanup.enter_context(closing(Client(self._settings))))
+        server = self._cleanup.enter_context(closing(Server(self._settings)))
+        self.meeting = str(server.address)
+        return FirstNode(ranks, server)
 
     def _resolve(self, *, weights: bool) -> str:
         if self._model_folder is None:

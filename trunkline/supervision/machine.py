@@ -62,8 +62,8 @@ class Machine:
         return range(first, self.gpus)
 
     def placements(self, settings: Settings) -> list[list[RankPlacement]]:
-        """For each worker, its ranks' placements. Ranks take the GPUs in turn."""
-        size = settings.model.ranks
+        """For each worker, those of its ranks on this node. Ranks take the GPUs in turn."""
+        size = settings.node_ranks
         ranks = range(settings.server.dp_size * size)
         gpus = self.usable_gpus(settings)
         devices = [f"cuda:{gpus[rank % len(gpus)]}" if gpus else "cpu" for rank in ranks]

@@ -29,10 +29,8 @@ class Process:
         self._unread = b""
         self._silent = self._stopped = 0.0  # seconds
 
-        if isinstance(launch, GatewayLaunch):
-            threads, inherited = 1, [launch.listener]
-        else:
-            threads, inherited = launch.threads, []
+        threads = 1 if isinstance(launch, GatewayLaunch) else launch.threads
+        inherited = [launch.listener] if launch.listener >= 0 else []
         self._channel, their_channel = socket.socketpair()
         their_lifeline, write_end = os.pipe()
         self._lifeline = os.fdopen(write_end, "wb")

@@ -1,8 +1,8 @@
-"""What a Ray actor runs: one worker, or one node's gateways, under the usual supervisor."""
+"""What a Ray actor runs: a worker's ranks on one node, or gateways, under the usual supervisor."""
 
 import os
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import ray
 
@@ -21,6 +21,7 @@ class Status:
     address: str | None = None  # a worker's endpoint, or the gateways' URL
     restarts: dict[str, int] = field(default_factory=dict)
     failure: str | None = None
+    meeting: str = ""  # the `--dist-init-addr` of a worker's other nodes
 
 
 class RayNodeActor:
@@ -47,7 +48,8 @@ class RayNodeActor:
             local.check(restarts)
         except StartupError as error:
             return Status(failure=str(error))
-        return Status(local.ready, local.url or local.endpoints[0], local.restarts)
+        address = local.url or local.endpoints[0]
+        return Status(local.ready, address, local.restarts, meeting=local.meeting)
 
     def close(self, drain: bool) -> None:
         if self._local:
@@ -59,8 +61,11 @@ class RayNodeActor:
     def _open(self) -> LocalDeployment:
         settings = self._settings
         if self._kind == "worker":
-            local = LocalDeployment(settings, Machine.detect(settings.model.device), self._folder)
             port = Port(ray.util.get_node_ip_address(), 0)
+            if not settings.nodes.node_rank:
+                any_port = f"{port.authority.rpartition(':')[0]}:0"
+                settings = replace(settings, nodes=replace(settings.nodes, dist_init_addr=any_port))
+            local = LocalDeployment(settings, Machine.detect(settings.model.device), self._folder)
             local.add_workers([f"tcp://{port.authority}"], self._index)
         else:
             local = LocalDeployment(settings, Machine.detect("cpu"), self._folder)

@@ -14,10 +14,14 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
 from trunkline.shared.child import StartupError
 from trunkline.shared.settings import Settings
+from trunkline.shared.settings.nodes import NodeSettings
 from trunkline.shared.transport.keys import make_key_pair
 from trunkline.supervision.process import ROOT
 from trunkline.supervision.ray_actor import RayNodeActor, Status
@@ -31,9 +35,15 @@ log = logging.getLogger(__name__)
 class Placement:
     """One `RayNodeActor`, whichever node it is on now."""
 
-    def __init__(self, kind: str, index: int, settings: Settings) -> None:
+    def __init__(
+        self, kind: str, index: int, settings: Settings, first: "Placement | None" = None
+    ) -> None:
+        """`first` is node 0 of its worker, unless it is that itself."""
         self.kind = kind
+        self.first = first
+        self.strategy: Any = "SPREAD"  # of a worker
         self.name = f"worker-{index}" if kind == "worker" else f"gateway node {index}"
+        self.name += f"'s node {settings.nodes.node_rank}" if first else ""
         self.index = index
         self.settings = settings
         self.status = Status()
@@ -48,7 +58,7 @@ class Placement:
 
     @property
     def restarts(self) -> Counter[str]:
-        return self._past + Counter(self.status.restarts)
+        return Counter() if self.first else self._past + Counter(self.status.restarts)
 
     def place(self, **options: Any) -> None:
         actor_class = ray.remote(RayNodeActor).options(**options)
@@ -56,6 +66,8 @@ class Placement:
 
     def check(self, workers: list[str], restarts: dict[str, int]) -> None:
         """Never waits: an actor may be downloading, waiting for a GPU, or out of reach."""
+        if self.first and self.first.status.meeting != self.settings.nodes.dist_init_addr:
+            return self._give_up("its node 0 has moved")
         if self._call is not None and ray.wait([self._call], timeout=0)[0]:
             try:
                 status = ray.get(self._call)
@@ -75,7 +87,7 @@ class Placement:
         return None
 
     def _give_up(self, cause: str) -> None:
-        if not self._has_served:
+        if not (self.first or self)._has_served:
             raise StartupError(cause)
         log.warning("Placing %s again: %s", self.name, cause)
         ray.kill(self.actor)
@@ -96,8 +108,12 @@ class RayDeployment:
         cuda = settings.model.device == "cuda" or (
             settings.model.device == "auto" and "GPU" in resources
         )
-        self._needs = {"num_cpus": 1, "num_gpus": size if cuda else 0}
-        unit, needed = ("GPU", server.dp_size * size) if cuda else ("CPU", server.dp_size)
+        nodes = settings.nodes.nnodes
+        if cuda and nodes == 1:
+            gpus = (node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"])
+            nodes = fewest_nodes(size, int(max(gpus)))
+        self._needs = {"num_cpus": 1, "num_gpus": size // nodes if cuda else 0}
+        unit, needed = ("GPU", server.dp_size * size) if cuda else ("CPU", server.dp_size * nodes)
         if needed > (present := resources.get(unit, 0)):
             log.warning("Waiting for Ray to have %d %ss; it has %d", needed, unit, present)
         if server.ray_gateway_nodes > len(_nodes()):
@@ -109,9 +125,12 @@ class RayDeployment:
             settings,
             model=replace(settings.model, device="cuda" if cuda else "cpu"),
             server=replace(server, dp_size=1, cpu_threads=threads, base_gpu_id=0),  # Ray picks
+            nodes=NodeSettings(nnodes=nodes),
         )
         here = replace(settings, server=replace(server, port=own_port))
-        self._workers = [Placement("worker", i, for_worker) for i in range(server.dp_size)]
+        self._workers = [
+            node for index in range(server.dp_size) for node in self._nodes_of(index, for_worker)
+        ]
         self._gateways = [
             Placement("gateway", i, settings if i else here)
             for i in range(server.ray_gateway_nodes)
@@ -129,7 +148,8 @@ class RayDeployment:
 
     @property
     def endpoints(self) -> list[str]:
-        return [worker.status.address for worker in self._workers if worker.status.address]
+        firsts = (worker.status for worker in self._workers if not worker.first)
+        return [status.address for status in firsts if status.address]
 
     def check(self) -> None:
         self._check(self._workers + self._gateways)
@@ -160,9 +180,28 @@ class RayDeployment:
             if placement.actor is not None:
                 placement.check(self.endpoints, dict(restarts))
 
+    def _nodes_of(self, index: int, settings: Settings) -> list[Placement]:
+        nodes = [first := Placement("worker", index, settings)]
+        if (count := settings.nodes.nnodes) == 1:
+            return nodes
+        for rank in range(1, count):
+            own = replace(settings, nodes=replace(settings.nodes, node_rank=rank))
+            nodes.append(Placement("worker", index, own, first))
+        # All or none, or two workers could each hold a half of what one needs.
+        bundle = {"CPU": 1.0, "GPU": self._needs["num_gpus"]}
+        group = ray.util.placement_group([bundle] * count, strategy="SPREAD")
+        for rank, node in enumerate(nodes):
+            node.strategy = PlacementGroupSchedulingStrategy(group, rank)
+        return nodes
+
     def _place(self, placement: Placement) -> None:
+        if placement.first:
+            if not (meeting := placement.first.status.meeting):
+                return
+            nodes = replace(placement.settings.nodes, dist_init_addr=meeting)
+            placement.settings = replace(placement.settings, nodes=nodes)
         if placement.kind == "worker":
-            placement.place(scheduling_strategy="SPREAD", **self._needs)
+            placement.place(scheduling_strategy=placement.strategy, **self._needs)
             return
         own = ray.get_runtime_context().get_node_id()
         free = _nodes() - {own} - {other.node for other in self._gateways}
@@ -170,6 +209,12 @@ class RayDeployment:
         if placement.node:
             on_node = NodeAffinitySchedulingStrategy(placement.node, soft=False)
             placement.place(scheduling_strategy=on_node, num_cpus=0)
+
+
+def fewest_nodes(ranks: int, gpus: int) -> int:
+    """That divide the ranks evenly, with so many GPUs each. One, while no node has any."""
+    counts = (count for count in range(1, ranks + 1) if ranks % count == 0)
+    return next((count for count in counts if ranks // count <= gpus), 1)
 
 
 def _nodes() -> set[str]:

@@ -1,10 +1,14 @@
-"""Which of a command's workers prefill, which decode, and where they listen."""
+"""Which of a command's workers prefill or decode, where they listen, and what they span."""
 
 from dataclasses import replace
 
 from trunkline.shared.child import StartupError
 from trunkline.shared.settings import Settings
 from trunkline.supervision.port import Port
+
+
+class NodesError(StartupError):
+    """The nodes did not meet, which other settings for the model would not mend."""
 
 
 def with_worker_count(settings: Settings) -> Settings:
@@ -50,3 +54,38 @@ def worker_endpoints(settings: Settings) -> list[str]:
     endpoints = [f"tcp://{port.authority}" for port in ports]
     WorkerKeys(settings.pool, parse_address(endpoints[0]))
     return endpoints
+
+
+def check_nodes(settings: Settings) -> None:
+    """Raises StartupError."""
+    nodes, ranks = settings.nodes, settings.model.ranks
+    if nodes.node_rank >= nodes.nnodes:
+        raise StartupError(
+            f"--node-rank {nodes.node_rank} must be below --nnodes {nodes.nnodes}, since nodes "
+            "count from 0"
+        )
+    if ranks % nodes.nnodes:
+        raise StartupError(
+            f"--nnodes {nodes.nnodes} must divide the worker's {ranks} rank{'s' * (ranks > 1)} "
+            "(--tp-size times --pp-size)"
+        )
+    if settings.server.ray_address:
+        if nodes.node_rank:
+            raise StartupError("Ray starts every node's ranks; leave --node-rank out")
+    elif nodes.nnodes > 1:
+        try:
+            port = nodes.meeting_point[1]
+        except ValueError as error:
+            raise StartupError(str(error)) from None
+        if not port:
+            raise StartupError("--dist-init-addr needs a port that the other nodes know, not 0")
+        if settings.server.dp_size > 1:
+            raise StartupError(
+                "--nnodes makes one worker, so it cannot go with --prefill-workers; run each role "
+                "with --disaggregation-mode, or on Ray"
+            )
+        if settings.disaggregation.enabled and not settings.pool.worker_secret_key:
+            raise StartupError(
+                "With --nnodes, pages pass between machines, so --disaggregation-mode needs "
+                "--worker-secret-key on every node; `trunkline keys` makes one"
+            )

@@ -122,13 +122,13 @@ class Service:
 
 
 class WorkerService(Service):
-    """A worker's ranks."""
+    """A worker's ranks on this machine."""
 
     kind = "worker"
     module = "trunkline.workers"
 
     def __init__(self, ranks: Sequence[WorkerLaunch]) -> None:
-        super().__init__(ranks[0].name, ranks[0].settings.server)
+        super().__init__(f"worker-{ranks[0].index}", ranks[0].settings.server)
         self._ranks = ranks
 
     def _launches(self) -> Sequence[WorkerLaunch]:

@@ -1,8 +1,7 @@
 """The ranks of one worker: collectives on their devices, and rank 0's messages on the host."""
 
-import os
-import socket
 from collections.abc import Sequence
+from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
@@ -13,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trunkline.shared.launch import WorkerLaunch
-from trunkline.workers.device.streams import make_current
 from trunkline.workers.device.traits import HOST, traits_of
+from trunkline.workers.parallel.rendezvous import Rendezvous
 
 Whole = TypeVar("Whole", bound=np.signedinteger)
 
@@ -24,7 +23,7 @@ class RankLost(ConnectionError):
 
 
 class Group:
-    """Every rank makes the same calls in the same order. All ranks are on one host."""
+    """Every rank makes the same calls in the same order."""
 
     def __init__(
         self,
@@ -33,6 +32,7 @@ class Group:
         device: torch.device,
         peers: Sequence[Connection],
         members: dist.ProcessGroup | None = None,
+        timeout: timedelta | None = None,
     ) -> None:
         self.rank = rank
         self.size = size
@@ -40,6 +40,7 @@ class Group:
         self._device = device  # where collectives run: gloo takes GPU tensors through the host
         self._peers = peers  # rank 0's followers, or a follower's rank 0
         self._members = members  # None: all of the worker's ranks
+        self._timeout = timeout  # of a collective
 
     @classmethod
     def single(cls) -> "Group":
@@ -48,23 +49,11 @@ class Group:
     @classmethod
     def join(cls, launch: WorkerLaunch) -> "Group":
         """Wait for the worker's other ranks."""
-        size = launch.settings.model.ranks
-        if size == 1:
+        if launch.settings.model.ranks == 1:
             return cls.single()
-        device = HOST if launch.ranks_share_device else torch.device(launch.device)
-        address = launch.rendezvous.removeprefix("file://") + ".sock"  # in a private folder
-        with socket.socket(socket.AF_UNIX) as own:
-            if launch.rank == 0:
-                own.bind(address)
-                own.listen(size)
-            _connect_collectives(launch, size, device)  # past this, rank 0 is listening
-            if launch.rank == 0:
-                peers = [Connection(own.accept()[0].detach()) for _ in range(size - 1)]
-                os.unlink(address)
-            else:
-                own.connect(address)
-                peers = [Connection(own.detach())]
-        return cls(launch.rank, size, device, peers)
+        place = Rendezvous(launch)
+        peers = [place.connect("rpc")] if place.rank else place.accept("rpc", place.size - 1)
+        return cls(place.rank, place.size, place.device, peers, timeout=place.timeout)
 
     def split(self, parts: Sequence[Sequence[int]]) -> "Group":
         """Of a whole worker: the part that this rank is in, or else itself alone.
@@ -73,7 +62,7 @@ class Group:
         """
         own = Group.single()
         for part in (each for each in parts if len(each) > 1):
-            members = dist.new_group([*part])
+            members = dist.new_group([*part], self._timeout)
             if self.rank in part:
                 own = Group(part.index(self.rank), len(part), self._device, (), members)
         return own
@@ -82,7 +71,8 @@ class Group:
         """A whole worker again, with collectives that wait for nothing on a GPU."""
         if self._device == HOST:
             return self
-        return Group(self.rank, self.size, HOST, self._peers, dist.new_group(backend="gloo"))
+        members = dist.new_group(timeout=self._timeout, backend="gloo")
+        return Group(self.rank, self.size, HOST, self._peers, members, self._timeout)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over ranks. `tensor` may be overwritten."""
@@ -144,6 +134,13 @@ class Group:
         dist.all_reduce(least, dist.ReduceOp.MIN, self._members)
         return least.cpu().numpy()
 
+    def texts(self, own: str) -> list[str]:
+        """Every rank's, in order."""
+        data = own.encode(errors="replace")
+        table = np.full((self.size, -self.minimum(-len(data)) + 1), 255, np.int32)  # not in UTF-8
+        table[self.rank, : len(data)] = [*data]
+        return [bytes(row.tolist()).rstrip(b"\xff").decode() for row in self.minima(table)]
+
     def send(self, data: bytes) -> None:
         """From rank 0 to every follower."""
         try:
@@ -158,18 +155,3 @@ class Group:
             return self._peers[0].recv_bytes()
         except (EOFError, OSError) as error:
             raise RankLost("Rank 0 of this worker has gone.") from error
-
-
-def _connect_collectives(launch: WorkerLaunch, size: int, device: torch.device) -> None:
-    # Neither library authenticates its peers, and both would listen on a public interface.
-    loopback = socket.if_indextoname(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = loopback
-    os.environ["NCCL_SOCKET_IFNAME"] = loopback
-    make_current(device)
-    dist.init_process_group(
-        traits_of(device).collectives,
-        init_method=launch.rendezvous,
-        rank=launch.rank,
-        world_size=size,
-        device_id=None if device == HOST else device,  # connects now, not in a graph's capture
-    )

@@ -19,13 +19,14 @@ TIMEOUT = timedelta(seconds=300)  # to meet the trainer, and for each of its bro
 class TrainerGroup:
     """Every call may block, or raise RuntimeError. Only tensors' bytes are ever exchanged."""
 
-    def __init__(self, join: Join, own: Group, device: torch.device) -> None:
+    def __init__(self, join: Join, own: Group, device: torch.device, *, spans: bool) -> None:
+        """`spans`: the worker's ranks are on several machines."""
         if join.backend == "nccl" and device == HOST:
             raise ValueError('A worker on the CPU needs "backend": "gloo"')
-        if own.size > 1 and not _is_local(join.host):
+        if torch.distributed.is_initialized() and not spans and not _is_local(join.host):
             raise ValueError(
-                "With --tp-size, a worker's collectives use only loopback, so the trainer must be "
-                "on its machine; update from a folder instead"
+                "Several ranks on one machine use only loopback, so the trainer must be on that "
+                "machine; update from a folder instead"
             )
         self._device = device if join.backend == "nccl" else HOST
         store: dist.Store = dist.TCPStore(join.host, join.port, join.size, timeout=TIMEOUT)

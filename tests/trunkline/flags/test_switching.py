@@ -21,6 +21,7 @@ STEPS, PATH = "speculative_num_steps", "speculative_draft_model_path"
 EAGLE = {"speculative_algorithm": "EAGLE"}
 HEAD = {"speculative_algorithm": "EAGLE3", PATH: "org/head"}
 
+SECOND_NODE = {"tp_size": 16, "nnodes": 2, "node_rank": 1, "dist_init_addr": "h:5000"}
 SGLANG = [
     ("--host 0.0.0.0 --port 8000 --trust-remote-code", {"host": "0.0.0.0", "port": 8000}),
     ("--tp 2 --dp 3 --enable-p2p-check", {"tp_size": 2, "dp_size": 3}),
@@ -32,7 +33,8 @@ SGLANG = [
     ),
     ("--tp 8 --dp 8 --enable-dp-attention --moe-a2a-backend deepep", {"tp_size": 8}),
     ("--enable-priority-scheduling --schedule-low-priority-values-first", {}),
-    ("--nnodes 1 --node-rank 0 --dist-init-addr h:5000 --load-format auto", {}),
+    ("--nnodes 1 --node-rank 0 --load-format auto", {}),
+    ("--tp 16 --nnodes 2 --node-rank 1 --dist-init-addr h:5000", SECOND_NODE),
     (
         "--reasoning-parser deepseek-r1 --tool-call-parser qwen25",
         {"reasoning_parser": "deepseek-r1", "tool_call_parser": "qwen25"},
@@ -96,6 +98,8 @@ SGLANG = [
 
 VLLM = [
     ("--tensor-parallel-size 2 --data_parallel_size=3 -pp 1", {"tp_size": 2, "dp_size": 3}),
+    ("-tp 16 --nnodes 2 --node-rank 1 --master-addr h --master-port 5000 --headless", SECOND_NODE),
+    ("-n 2 -r 0 --master-addr ::1", {"nnodes": 2, "dist_init_addr": "[::1]:29501"}),
     ("-tp 8 --enable-expert-parallel", {"tp_size": 8, "enable_expert_parallel": True}),
     (
         "--gpu-memory-utilization 0.90 --max-num-seqs 512 --max-num-batched-tokens 8192",

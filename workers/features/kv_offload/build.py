@@ -73,7 +73,7 @@ def host_slots(settings: Settings, pages: int, page_bytes: int) -> int:
     check_host_size(settings)
     slots = int((settings.kv_offload.hicache_size or 0) * GB) // page_bytes
     if not settings.kv_offload.hicache_size:
-        ranks = settings.server.dp_size * settings.model.ranks
+        ranks = settings.server.dp_size * settings.node_ranks
         room = int(host_memory() * MEMORY_SHARE) // (ranks * page_bytes)
         slots = min(room, int(settings.kv_offload.hicache_ratio * pages))
     if not slots:
@@ -86,7 +86,7 @@ def host_slots(settings: Settings, pages: int, page_bytes: int) -> int:
 
 def check_host_size(settings: Settings) -> None:
     size, available = settings.kv_offload.hicache_size, host_memory()
-    if size and size * GB * settings.model.ranks > available:
+    if size and size * GB * settings.node_ranks > available:
         raise StartupError(
             f"--hicache-size asks for {size:g} GB for each rank, but the host has "
             f"{available / GB:.1f} GB available; lower it."

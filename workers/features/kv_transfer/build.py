@@ -93,8 +93,7 @@ def _listen(
 ) -> tuple[zmq.asyncio.Socket, str]:
     """This rank's socket, and the addresses of all ranks."""
     group = rank.group
-    addresses = [_address(launch, index, group.size) for index in range(group.size)]
-    own = addresses[group.rank]
+    own = _address(launch, group.rank, group.size)
     router = frames.open_socket(context, zmq.ROUTER, own)
     router.set(zmq.MAXMSGSIZE, 2**16 + rank.limits.context_length * (DIGEST_BYTES + 1))
     keys.admit(router, own)
@@ -105,11 +104,8 @@ def _listen(
             f"Cannot offer pages at {own}: {error.strerror}; check --disaggregation-bootstrap-port"
         ) from error
     if own.scheme == "tcp":
-        port = int(router.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-        for index in range(group.size):
-            theirs = group.minimum(port if index == group.rank else _PORTS)
-            addresses[index] = own._replace(port=theirs)
-    return router, "\n".join(map(str, addresses))
+        own = own._replace(port=int(router.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2]))
+    return router, "\n".join(group.texts(str(own)))
 
 
 def _address(launch: WorkerLaunch, rank: int, ranks: int) -> Address:
@@ -117,7 +113,8 @@ def _address(launch: WorkerLaunch, rank: int, ranks: int) -> Address:
     port = bootstrap_port(launch.settings, launch.index * ranks + rank, networked=networked)
     if port is None:
         return Address("ipc", f"{launch.folder}/pages-{launch.index}.{rank}")
-    return Address("tcp", parse_address(launch.endpoint).host if networked else "127.0.0.1", port)
+    host = parse_address(launch.endpoint).host if networked else "127.0.0.1"
+    return Address("tcp", launch.host or host, port)
 
 
 def bootstrap_port(settings: Settings, rank: int, *, networked: bool) -> int | None:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
 import torch
 from msgspec import Struct
 
@@ -18,7 +17,7 @@ from trunkline.workers.parallel.rpc import RankRPC
 from trunkline.workers.parallel.tasks import RankTasks
 
 _KEY = b"rollouts"
-_ERROR_BYTES = 1000
+_ERROR_LENGTH = 1000
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +61,7 @@ class RolloutTasks:
         self._filling = False
         self._tasks = RankTasks(rpc, _Wrapped, self._begin, self._rank_if_failed)
         self._fail = rpc.on_every_rank(int, self._on_fail)
+        self._compare = rpc.on_every_rank(int, self._on_compare)
 
     def start(self, task: Task, wake: Callable[[], None]) -> None:
         self._tasks.start(_KEY, _Wrapped(task))
@@ -75,8 +75,12 @@ class RolloutTasks:
     def poll(self) -> Outcome | None:
         if (failed := self._tasks.poll(_KEY)) is None:
             return None
-        rank = failed.item()
-        return self._future.result() if rank == self.ranks else Outcome(self._fail(rank), "")
+        if (rank := failed.item()) < self.ranks:
+            return Outcome(self._fail(rank), "")
+        outcome = self._future.result()
+        if outcome.fingerprint and not self._compare(0):
+            return Outcome("The worker's nodes find different weights in that folder", "")
+        return outcome
 
     def _begin(self, wrapped: _Wrapped) -> Future[Outcome]:
         self._filling = isinstance(wrapped.task, Fill)
@@ -86,15 +90,15 @@ class RolloutTasks:
     def _rank_if_failed(self, future: Future[Outcome]) -> int:
         return self._group.rank if future.result().error else self.ranks
 
+    def _on_compare(self, _: int) -> bool:
+        return len({*self._group.texts(self._future.result().fingerprint)}) == 1
+
     def _on_fail(self, rank: int) -> str:
         """What one rank may have left half written, no rank trusts. Returns that rank's error."""
         untouched = int(not self.updater.written)
         if self._filling and self.ranks > 1 and not self._group.minimum(untouched):
             self.updater.distrust()
-        text = self._future.result().error.encode(errors="replace")[:_ERROR_BYTES]
-        own = text.ljust(_ERROR_BYTES) if rank == self._group.rank else b"\xff" * _ERROR_BYTES
-        least = self._group.minima(np.array([*own], np.int32))
-        return bytes(least.tolist()).decode(errors="replace").rstrip()
+        return self._group.texts(self._future.result().error[:_ERROR_LENGTH])[rank]
 
     @torch.inference_mode()
     def _attempt(self, task: Task) -> Outcome:

@@ -43,6 +43,7 @@ class Updater:
         self.written: set[str] = set()  # by the last `write`, even if it failed
         self._parameters = parameters
         self._group = group
+        self._spans = bool(launch.host)
         self._device = torch.device(launch.device)
         self._config = config
         overrides = launch.settings.checkpoint.json_model_override_args
@@ -54,7 +55,9 @@ class Updater:
 
     def join(self, join: Join) -> None:
         self.leave(join.group)
-        self._trainers[join.group] = TrainerGroup(join, self._group, self._device)
+        self._trainers[join.group] = TrainerGroup(
+            join, self._group, self._device, spans=self._spans
+        )
 
     def leave(self, name: str) -> None:
         if trainer := self._trainers.pop(name, None):
