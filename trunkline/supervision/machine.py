@@ -1,7 +1,10 @@
 """What this machine has, and how the processes divide it. Found without importing torch."""
 
+import importlib.util
 import math
 import os
+import subprocess
+import sys
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +16,8 @@ import psutil
 
 from trunkline.shared.child import StartupError
 from trunkline.shared.settings import Settings
+
+_HIP_LIBRARY = "libtorch_hip.so"
 
 
 class Driver(NamedTuple):
@@ -41,10 +46,13 @@ class Machine:
     @classmethod
     def detect(cls, device: str) -> "Machine":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        driver = None if device == "cpu" else read_driver()
-        gpus = visible_gpus(driver.gpus, visible) if driver else 0
+        gpus, tool = 0, "nvidia-smi"
+        if device != "cpu" and _torch_is_for_rocm():
+            gpus, tool = _rocm_gpus(), "amd-smi"
+        elif device != "cpu" and (driver := read_driver()):
+            gpus = visible_gpus(driver.gpus, visible)
         if device == "cuda" and not gpus:
-            hint = "nvidia-smi" if visible is None else f"CUDA_VISIBLE_DEVICES={visible!r}"
+            hint = tool if visible is None else f"CUDA_VISIBLE_DEVICES={visible!r}"
             raise StartupError(f"--device is cuda but no GPU is visible; check {hint}")
         return cls(_usable_cores(), gpus)
 
@@ -106,6 +114,21 @@ def read_driver() -> Driver | None:
         return Driver(problem=f"{error}; reboot, to load the updated driver")
     except pynvml.NVMLError as error:
         return Driver(problem=str(error))
+
+
+def _torch_is_for_rocm() -> bool:
+    torch = importlib.util.find_spec("torch")
+    return bool(torch and Path(str(torch.origin)).with_name("lib").joinpath(_HIP_LIBRARY).exists())
+
+
+def _rocm_gpus() -> int:
+    """torch is asked, in a process of its own: three variables and the container may hide some."""
+    script = "import torch; print(torch.cuda.device_count())"
+    asked = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True)
+    if asked.returncode:
+        cause = asked.stderr.strip().rpartition("\n")[2]
+        raise StartupError(f"torch for ROCm does not load ({cause}); mend it, or pass --device cpu")
+    return int(asked.stdout.split()[-1])
 
 
 def _usable_cores() -> int:

@@ -59,6 +59,15 @@ def test_the_driver_is_read_through_its_library(tmp_path, status, expected):
     assert expected in output
 
 
+def test_a_torch_for_rocm_counts_the_gpus(tmp_path):
+    (tmp_path / "torch/lib").mkdir(parents=True)
+    (tmp_path / "torch/lib/libtorch_hip.so").touch()
+    (tmp_path / "torch/__init__.py").write_text("class cuda:\n    device_count = lambda: 8")
+    script = "from trunkline.supervision.machine import *; print(Machine.detect('auto').gpus)"
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    assert subprocess.check_output([sys.executable, "-c", script], env=variables) == b"8\n"
+
+
 def test_asking_for_cuda_without_a_gpu_names_the_variable(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(StartupError, match="CUDA_VISIBLE_DEVICES=''"):

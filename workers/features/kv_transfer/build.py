@@ -13,6 +13,7 @@ from trunkline.shared.settings import Settings
 from trunkline.shared.transport import frames
 from trunkline.shared.transport.addresses import Address, parse_address
 from trunkline.shared.transport.keys import PeerKeys
+from trunkline.workers.device.traits import traits_of
 from trunkline.workers.features.kv_transfer.decode import KVFetcher
 from trunkline.workers.features.kv_transfer.inline import LANES, InlineTransport
 from trunkline.workers.features.kv_transfer.messages import VERSION, Terms
@@ -35,9 +36,7 @@ def build_kv_transfer(launch: WorkerLaunch, rank: Rank) -> KVExporter | KVFetche
     settings, group = launch.settings.disaggregation, rank.group
     mover = PageMover(rank.cache)
     terms = Terms(**asdict(rank.identity), version=VERSION)
-    transports = _transports(
-        settings.disaggregation_transfer_backend, mover, launch.device != "cpu"
-    )
+    transports = _transports(settings.disaggregation_transfer_backend, mover)
     timeout = settings.disaggregation_timeout
     with ExitStack() as cleanup:
         context = zmq.asyncio.Context(LANES)
@@ -63,10 +62,14 @@ def build_kv_transfer(launch: WorkerLaunch, rank: Rank) -> KVExporter | KVFetche
         return exporter
 
 
-def _transports(backend: str, mover: PageMover, gpu: bool) -> list[Transport]:
+def _transports(backend: str, mover: PageMover) -> list[Transport]:
     """The best first."""
-    transports: list[Transport] = []
-    if backend != "tcp" and gpu:
+    transports, traits = list[Transport](), traits_of(mover.device)
+    if traits.rocm and backend == "cuda_ipc":
+        raise StartupError(
+            "--disaggregation-transfer-backend cuda_ipc needs NVIDIA's GPUs; use auto"
+        )
+    if backend != "tcp" and traits.asynchronous and not traits.rocm:
         from trunkline.workers.features.kv_transfer.cuda_ipc import CudaIpcTransport
 
         transports.append(CudaIpcTransport(mover))
