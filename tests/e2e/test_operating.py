@@ -84,6 +84,12 @@ def test_every_route_needs_its_key(http, tiny_model, tmp_path):
         path for _, path in routes
     }
 
+    described = http.get("/openapi.json", headers=bearer(ALICE)).json()["paths"]
+    for_trainers = {
+        path for path, uses in described.items() for x in uses.values() if x["tags"] == ["Trainers"]
+    }
+    assert {"/update_weights_from_disk", "/sleep"} <= for_trainers
+
     for method, template in [*routes, ("GET", "/metrics")]:
         path = re.sub(r"\{.*?\}", "x", template)
 
@@ -97,12 +103,13 @@ def test_every_route_needs_its_key(http, tiny_model, tmp_path):
             assert status(wrong) == 401, path
         assert status({}, path=f"{http.base_url}/{path}/") == 401, path
         assert status({}, path=f"/team/llm{path}") == 401, path
-        if path.startswith(FOR_ADMINS) or path.endswith("_lora_adapter"):
+        if path.startswith(FOR_ADMINS) or path.endswith("_lora_adapter") or path in for_trainers:
             assert status(bearer(ALICE)) == 403, path
             assert status(bearer(ALICE), path=f"{http.base_url}/{path}/") == 403, path
             assert status(bearer(ALICE), path=f"/team/llm{path}") == 403, path
             assert status(bearer(ALICE), path=f"/team/llm/team/llm{path}") == 404, path
-            assert status(bearer(ADMIN)) not in (401, 403), path
+            if method == "GET" or path not in for_trainers:  # or the server would pause
+                assert status(bearer(ADMIN)) not in (401, 403), path
         else:
             assert status(bearer(ALICE)) not in (401, 403), path
             assert status({"x-api-key": BOB}) not in (401, 403), path
