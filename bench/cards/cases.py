@@ -126,6 +126,9 @@ def cases() -> dict[str, Callable[[], None]]:
         found[f"{name}, cached in FP8"] = partial(_start, config, cache="fp8")
     found |= {name: partial(_start, config) for name, config in MODELS.items()}
     found["LoRA"] = partial(_start, {}, lora=True)
+    for name, config in (ATTENTION | MODELS).items():
+        if name != "sparse attention":
+            found[f"{name}, deterministic"] = partial(_start, config, deterministic=True)
     found["other operators"] = _other_operators
     for scheme in SCHEMES:
         found[scheme] = partial(_quantized_layers, scheme)
@@ -137,7 +140,9 @@ def _empty(*shape: int, dtype: torch.dtype = DTYPE) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=DEVICE)
 
 
-def _start(config: Json, *, cache: str = "auto", lora: bool = False) -> None:
+def _start(
+    config: Json, *, cache: str = "auto", lora: bool = False, deterministic: bool = False
+) -> None:
     engine = EngineSettings(kernels="portable", disable_cuda_graph=True, max_total_tokens=32768)
     if cache == "fp8":
         has_e4m3 = traits_of(DEVICE).capability >= (8, 9)
@@ -145,11 +150,15 @@ def _start(config: Json, *, cache: str = "auto", lora: bool = False) -> None:
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(RandomTensors, "read"):
         Path(folder, "config.json").write_text(json.dumps(LLAMA | config))
         settings = Settings(
-            model=ModelSettings(folder, load_format="dummy"),
+            model=ModelSettings(
+                folder, load_format="dummy", enable_deterministic_inference=deterministic
+            ),
             engine=engine,
             lora=LoraSettings(enable_lora=lora, max_lora_rank=64 if lora else None),
         )
-        build_rank(WorkerLaunch(settings, folder, 0, "", device=str(DEVICE)), Group.single())
+        launch = WorkerLaunch(settings, folder, 0, "", device=str(DEVICE))
+        with mock.patch.object(torch.Tensor, "equal", return_value=False):  # so every tile is tried
+            build_rank(launch, Group.single())
 
 
 def _other_operators() -> None:

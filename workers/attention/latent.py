@@ -70,7 +70,12 @@ class PagedLatentAttention:
     graphable = True
 
     def __init__(
-        self, layers: Sequence[AttentionLayer], caches: Caches, limits: Limits, dtype: torch.dtype
+        self,
+        layers: Sequence[AttentionLayer],
+        caches: Caches,
+        limits: Limits,
+        dtype: torch.dtype,
+        work_list: type[WorkList] = WorkList,
     ) -> None:
         heads, spec, cache = layers[0].heads, layers[0].cache, caches[layers[0].index]
         latent, device = spec.latent, cache.pages.device
@@ -79,7 +84,7 @@ class PagedLatentAttention:
         self._caches = caches
         self._group = min(heads, tilings[0].rows)
         self._pdl = traits_of(device).pdl
-        self._list = WorkList(tilings, self._group, (heads, latent), limits, dtype, cache, None)
+        self._list = work_list(tilings, self._group, (heads, latent), limits, dtype, cache, None)
 
     def prepare(self, plan: Plan) -> None:
         self._list.prepare(plan)
@@ -111,6 +116,7 @@ class PagedLatentAttention:
                 STAGES=launch.tiling.stages,
                 PDL=self._pdl,
                 ALONGSIDE=launch.alongside,
+                enable_fp_fusion=not launch.invariant,
                 num_warps=launch.tiling.warps,
                 num_stages=launch.tiling.stages,
                 **dependent(self._pdl),

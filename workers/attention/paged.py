@@ -69,6 +69,7 @@ class PagedAttention:
         limits: Limits,
         dtype: torch.dtype,
         long_prefill: LongPrefill | None = None,
+        work_list: type[WorkList] = WorkList,
     ) -> None:
         heads, spec, cache = layers[0].heads, layers[0].cache, caches[layers[0].index]
         group, dim, device = heads // spec.kv_heads, spec.head_dim, cache.pages.device
@@ -78,7 +79,7 @@ class PagedAttention:
         self._long_spans: slice | None = None
         narrow, wide = _tilings(dim, cache.pages.dtype, traits_of(device).hopper)
         tilings = _fitted(narrow, group, dim, device), _fitted(wide, group, dim, device)
-        self._list = WorkList(tilings, group, (heads, dim), limits, dtype, cache, spec.window)
+        self._list = work_list(tilings, group, (heads, dim), limits, dtype, cache, spec.window)
 
     @property
     def graphable(self) -> bool:
@@ -164,6 +165,8 @@ class PagedAttention:
             BLOCK_D=max(triton.next_power_of_2(spec.head_dim), 16),
             PDL=self._pdl,
             ALONGSIDE=launch.alongside,
+            INVARIANT=launch.invariant,
+            enable_fp_fusion=not launch.invariant,
             num_warps=launch.tiling.warps,
             num_stages=launch.tiling.stages,
             **dependent(self._pdl),

@@ -153,7 +153,7 @@ class WorkPlanner:
         return _Cuts(wide, height, tiles, length, -(-lengths // length))
 
 
-def _runs(lengths: Indices) -> tuple[Indices, Indices]:
+def runs(lengths: Indices) -> tuple[Indices, Indices]:
     """For runs of these lengths laid end to end: each element's run, and its place in the run."""
     run = np.arange(len(lengths)).repeat(lengths)
     return run, np.arange(len(run)) - (lengths.cumsum() - lengths)[run]
@@ -173,7 +173,7 @@ def _segments(
         first = len(queries) + sizes.cumsum() - sizes
         row = plan.rows[level.spans[level.firsts]]
         columns.append(np.array((first, sizes, row, level.start, level.end, level.end)))
-        span, place = _runs(counts)
+        span, place = runs(counts)
         queries = np.concatenate((queries, first_token[level.spans][span] + place))
     return _Segments(*np.concatenate(columns, axis=1)), queries
 
@@ -196,7 +196,7 @@ def _items(
 
     The longest start first. Tiles that read the same KV stay neighbours, for L2.
     """
-    segment, place = _runs(cuts.tiles * cuts.pieces)
+    segment, place = runs(cuts.tiles * cuts.pieces)
     columns = np.array((*segments, *cuts, first_part))[:, segment]
     first, count, row, start, end, common, wide, height, tiles, length, pieces, part = columns
     piece, tile = np.divmod(place, tiles)

@@ -36,9 +36,12 @@ class Launch(NamedTuple):
     tiling: Tiling
     programs: int  # a guess: they loop if there are more jobs, and leave if there are fewer
     alongside: bool  # the other list's kernel comes just before
+    invariant: bool = False  # a query's bits must not depend on the others in its tile
 
 
 class WorkList:
+    planner = WorkPlanner
+
     def __init__(
         self,
         tilings: tuple[Tiling, Tiling],  # narrow and wide
@@ -57,7 +60,7 @@ class WorkList:
         self._rows = limits.rows
         self._pdl = traits_of(device).pdl
         narrow, wide = (self._tile(tiling, group, sms) for tiling in tilings)
-        self._planner = WorkPlanner(narrow, wide, window)
+        self._planner = self.planner(narrow, wide, window)
         words = self._planner.most_words(limits.step_tokens)
         partials = self._planner.most_partials(limits.step_tokens)
         self.work = torch.zeros(words, dtype=torch.int32, device=device)

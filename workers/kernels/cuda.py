@@ -145,13 +145,17 @@ class CudaKernels:
         quantized: QuantActivation | None = None,
     ) -> Tensor:
         count, hidden, size = experts.down.shape
-        load = ids.numel() / count
+        load = self._expert_load(ids.numel(), count)
         large = self._sgl and self._hopper and load > block_experts.LEAST_LOAD
         if large and (both := block_experts.suited(experts)):
             return block_experts.run(x, quantized, ids, weights, *both)
         tiles = nearest(self._tuning, hidden, size, load)
-        pairs = Pairs(ids, experts)
+        pairs = Pairs(ids, experts, load)
         return pairs.combine(pairs.down(pairs.up(x, tiles.up, quantized), tiles.down), weights)
+
+    def _expert_load(self, pairs: int, experts: int) -> float:
+        """By which their tiles are chosen."""
+        return pairs / experts
 
     @cached_property
     def _tuning(self) -> Tuning:

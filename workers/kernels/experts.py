@@ -83,8 +83,10 @@ def _grouped_product(
 class Pairs:
     """A step's pairs, listed by expert."""
 
-    def __init__(self, ids: Tensor, experts: Experts) -> None:
+    def __init__(self, ids: Tensor, experts: Experts, load: float | None = None) -> None:
+        """Quantized weights' tiles are for `load` pairs an expert: by default, the step's own."""
         self._ids, self._experts = ids, experts
+        self._load = load or ids.numel() / len(experts.down)
         self._counts, self._lists = list_pairs(ids, len(experts.down))
 
     def up(self, x: Tensor, tile: Tile, quantized: QuantActivation | None = None) -> Tensor:
@@ -115,7 +117,8 @@ class Pairs:
         outputs, pairs = rows >> gated, self._ids.numel()
         out = x.new_empty((pairs, outputs))
         if isinstance(weight, Stacks):  # which have tiles of their own
-            multiply(x, quantized, weight, bias, out, (self._counts, self._lists), activation)
+            listed = self._counts, self._lists
+            multiply(x, quantized, weight, bias, out, listed, activation, self._load)
             return out
         most_tiles = min(pairs, count + pairs // tile.rows)
         _grouped_product[(most_tiles * triton.cdiv(outputs, tile.outputs),)](

@@ -14,7 +14,7 @@ from trunkline.workers.kernels.interface import Activation
 from trunkline.workers.kernels.pdl import let_next_start, prefetch, wait
 
 
-class _Tiling(NamedTuple):
+class Tiling(NamedTuple):
     tokens: int
     outputs: int
     inputs: int
@@ -22,10 +22,10 @@ class _Tiling(NamedTuple):
 
 
 # Chosen by timing whole layers on an H100. Beyond 64 tokens, cuBLAS is as fast.
-FEW = _Tiling(16, 32, 256, 5)
-MANY = _Tiling(64, 32, 128, 5)
-MANY_WIDE = _Tiling(64, 64, 128, 4)  # where there are outputs enough to fill the GPU even so
-MANY_DEEP = _Tiling(64, 32, 128, 8)  # where there are not, and a program has its SM to itself
+FEW = Tiling(16, 32, 256, 5)
+MANY = Tiling(64, 32, 128, 5)
+MANY_WIDE = Tiling(64, 64, 128, 4)  # where there are outputs enough to fill the GPU even so
+MANY_DEEP = Tiling(64, 32, 128, 8)  # where there are not, and a program has its SM to itself
 WIDE_OUTPUTS, LARGE_WEIGHTS = 6144, 8 << 20
 OUTPUTS, WARPS = 32, 4
 PREFETCH_BYTES = 8 << 20  # of a weight, pulled into L2 while earlier kernels run
@@ -66,7 +66,7 @@ def _matvec(
 
 
 @triton.jit
-def _prefetch(
+def prefetch_rows(
     rows: tl.tensor, K: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, THREADS: tl.constexpr
 ) -> None:
     """Ask L2 for the first WIDTH 16-bit values of ROWS rows, a piece per thread."""
@@ -97,9 +97,9 @@ def _linear(
     weight += first.to(tl.int64) * K
     let_next_start(True)
     if PREFETCH_K:
-        _prefetch(weight, K, BLOCK_N, PREFETCH_K, THREADS)
+        prefetch_rows(weight, K, BLOCK_N, PREFETCH_K, THREADS)
         if GATED:
-            _prefetch(weight + N * K, K, BLOCK_N, PREFETCH_K, THREADS)
+            prefetch_rows(weight + N * K, K, BLOCK_N, PREFETCH_K, THREADS)
     wait(True)
 
     m, n, k = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
@@ -140,7 +140,7 @@ def linear(
             num_warps=warps, launch_pdl=True,
         )  # fmt: skip
         return out
-    tiling = _tiling(tokens, outputs, inputs, gated)
+    tiling = tiling_for(tokens, outputs, inputs, gated)
     if tiling is None:
         return None
     block_k = min(tiling.inputs, inputs & -inputs)
@@ -154,7 +154,7 @@ def linear(
     return out
 
 
-def _tiling(tokens: int, outputs: int, inputs: int, gated: bool) -> _Tiling | None:
+def tiling_for(tokens: int, outputs: int, inputs: int, gated: bool) -> Tiling | None:
     if tokens <= FEW.tokens:
         return FEW
     if tokens > MANY.tokens:

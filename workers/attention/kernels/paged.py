@@ -75,18 +75,24 @@ def _fold(
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
     MASKED: tl.constexpr,
+    ALIGNED: tl.constexpr,  # blocks begin at multiples of BLOCK_N, wherever `start` lies
 ) -> tl.tuple:
     """Online softmax, in base 2, over KV tokens `start` to `end`."""
     weighted, peak, total = state
     VALUES: tl.constexpr = KV_HEADS * PAGE * DIM
     n, d = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)
     within = (n % PAGE * DIM)[:, None] + d[None, :]
+    oldest = start
+    if ALIGNED:
+        start = start // BLOCK_N * BLOCK_N
     # Pages are looked up a block ahead, so that the pipeline's stages all go to K and V.
     page = tl.load(pages + start // PAGE + n // PAGE, mask=start + n < end, other=0)
     for block in range(start, end, BLOCK_N):
         cells = keys + page.to(tl.int64)[:, None] * PAGE_STRIDE + within
         if MASKED:
             present = (block + n < end)[:, None] & (d[None, :] < DIM)
+            if ALIGNED:  # a window has let go of the pages before
+                present &= (block + n >= oldest)[:, None]
             scores = _scores(q, tl.load(cells, mask=present, other=0.0), scale, CAP)
             seen = (block + n)[None, :] <= tl.minimum(last, end - 1)[:, None]
             if CHUNKED:
@@ -138,6 +144,7 @@ def attend(
     BLOCK_D: tl.constexpr,
     PDL: tl.constexpr,
     ALONGSIDE: tl.constexpr,  # the previous kernel is the other list's, which began after Q and KV
+    INVARIANT: tl.constexpr,  # a query takes the same blocks through the same loop, in any tile
 ) -> None:
     """A program takes an item and a KV head. A tile's rows are (query, head of the group)."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -180,17 +187,20 @@ def attend(
             start = tl.maximum(start, tl.min(position) // WINDOW * WINDOW // PAGE * PAGE)
         elif WINDOW:
             start = tl.maximum(start, (tl.min(position) - WINDOW + 1) // PAGE * PAGE)
-        elif BLOCK_M >= 64 and BLOCK_D == DIM:  # bound by arithmetic, so masks are worth avoiding
+        elif BLOCK_M >= 64 and BLOCK_D == DIM and not INVARIANT:
+            # Bound by arithmetic, so masks are worth avoiding.
             seen_by_all = tl.minimum(end, tl.min(position) + 1)
             clear = start + tl.maximum(seen_by_all - start, 0) // BLOCK_N * BLOCK_N
             state = _fold(
                 state, q, position, last, keys, pages, start, clear, factor,
                 PAGE_STRIDE, KV_HEADS, DIM, WINDOW, CHUNKED, CAP, BLOCK_N, BLOCK_D, MASKED=False,
+                ALIGNED=False,
             )  # fmt: skip
             start = clear
         weighted, peak, total = _fold(
             state, q, position, last, keys, pages, start, end, factor,
             PAGE_STRIDE, KV_HEADS, DIM, WINDOW, CHUNKED, CAP, BLOCK_N, BLOCK_D, MASKED=True,
+            ALIGNED=INVARIANT and WINDOW > 0,
         )  # fmt: skip
 
         if kv_scales is not None:

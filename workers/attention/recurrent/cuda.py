@@ -84,12 +84,8 @@ class CudaRecurrence:
         return out
 
     def _scan(self, layer: RecurrentLayer, scan: Scan, mixed: Tensor, gates: Tensor) -> Tensor:
-        spec, (run, table, _, layout), tokens = layer.state, self._caches[layer.index], len(mixed)
+        spec, state, tokens = layer.state, self._state(layer, mixed.dtype), len(mixed)
         out = mixed.new_empty(tokens, spec.heads * spec.value_dim)
-        fields = layout.matrix, layout.keys, layout.updates, layout.decays
-        views = run.view(torch.float32), run.view(mixed.dtype)
-        state = *views, table, table.shape[1], run.shape[1], *(field.first for field in fields)
-        state += len(run), run.shape[2]
         constants = scan.rates, scan.step_bias, *scan.step_limits
         shape = spec.heads, spec.key_heads, spec.key_dim, spec.value_dim, scan.delta
 
@@ -122,6 +118,14 @@ class CudaRecurrence:
             **self._options(SCAN if roomy else SCAN._replace(stages=2)),
         )  # fmt: skip
         return out
+
+    def _state(self, layer: RecurrentLayer, dtype: torch.dtype) -> tuple[object, ...]:
+        """As a scan's kernels take it."""
+        run, table, _, layout = self._caches[layer.index]
+        fields = layout.matrix, layout.keys, layout.updates, layout.decays
+        views = run.view(torch.float32), run.view(dtype)
+        state = *views, table, table.shape[1], run.shape[1], *(field.first for field in fields)
+        return *state, len(run), run.shape[2]
 
     def _programs(self, tiling: Tiling, jobs: int) -> int:
         return min(jobs, tiling.programs_per_sm * self._gpu.multiprocessors)

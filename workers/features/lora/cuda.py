@@ -7,7 +7,7 @@ from torch import Tensor
 from trunkline.workers.device.streams import Stream
 from trunkline.workers.device.traits import traits_of
 from trunkline.workers.device.transfer import upload_into
-from trunkline.workers.features.lora.kernels import expand, shrink
+from trunkline.workers.features.lora.kernels import expand, shrink, tiling_for
 from trunkline.workers.features.lora.stack import Stack, segment_table
 from trunkline.workers.layers.parts import Projection
 from trunkline.workers.runner.interface import Switch
@@ -19,7 +19,9 @@ FORK_TOKENS = 256
 
 
 class CudaLoRA:
-    def __init__(self, slots: int, device: torch.device) -> None:
+    def __init__(self, slots: int, device: torch.device, tiled_for: int = 0) -> None:
+        """`tiled_for`: treat all steps as of this size."""
+        self._tiled_for = tiled_for
         self.switch = Switch((False, True))
         self._slots = slots
         self._pdl = traits_of(device).pdl
@@ -35,12 +37,13 @@ class CudaLoRA:
 
     def run(self, base: Projection, stack: Stack, x: Tensor, *, gated: bool) -> Tensor:
         segments, side = self._segments, self._side
+        tiling = tiling_for(self._tiled_for or len(x))
         if len(x) > FORK_TOKENS:
             out = base(x)
-            low = shrink(x, stack, segments, pdl=self._pdl)
+            low = shrink(x, stack, segments, tiling, pdl=self._pdl)
         else:
             with side.fork():
-                low = shrink(x, stack, segments, pdl=False)
+                low = shrink(x, stack, segments, tiling, pdl=False)
             out = base(x)
             side.join()
-        return expand(out, low, stack, segments, gated=gated, pdl=self._pdl)
+        return expand(out, low, stack, segments, tiling, gated=gated, pdl=self._pdl)

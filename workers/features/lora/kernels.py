@@ -18,7 +18,7 @@ from trunkline.workers.features.lora.stack import RANKS, TOKENS, Stack, most_seg
 from trunkline.workers.kernels.pdl import dependent, let_next_start, wait
 
 
-class _Tiling(NamedTuple):
+class Tiling(NamedTuple):
     tokens: float  # the most in a step that it is for
     shares: int  # programs that divide the inputs
     inputs: int  # in a block
@@ -26,7 +26,7 @@ class _Tiling(NamedTuple):
 
 
 # Chosen by timing whole layers of an 8B model on an H100.
-TILINGS = (_Tiling(256, 8, 256, 3), _Tiling(float("inf"), 4, 128, 5))
+TILINGS = (Tiling(256, 8, 256, 3), Tiling(float("inf"), 4, 128, 5))
 OUTPUTS = 256
 LINE = tl.constexpr(64)  # 16-bit values in a cache line
 
@@ -187,10 +187,10 @@ def _expand(
     tl.store(cells, result, mask=live & inside)
 
 
-def shrink(x: Tensor, stack: Stack, segments: Tensor, *, pdl: bool) -> Tensor:
+def shrink(x: Tensor, stack: Stack, segments: Tensor, tiling: Tiling, *, pdl: bool) -> Tensor:
     """A(x) for each token that has an adapter, in a form for `expand`."""
     tokens, (slots, ranks, parts, inputs) = len(x), stack.a.shape
-    tiling, chunks = _tiling(tokens), ranks // RANKS
+    chunks = ranks // RANKS
     low = x.new_empty((tokens, ranks * tiling.shares * parts), dtype=torch.float32)
     _shrink[chunks * tiling.shares, most_segments(tokens, slots)](
         x, stack.a, low, segments, stack.chunks, tokens,
@@ -201,11 +201,18 @@ def shrink(x: Tensor, stack: Stack, segments: Tensor, *, pdl: bool) -> Tensor:
 
 
 def expand(
-    base: Tensor, low: Tensor, stack: Stack, segments: Tensor, *, gated: bool, pdl: bool
+    base: Tensor,
+    low: Tensor,
+    stack: Stack,
+    segments: Tensor,
+    tiling: Tiling,
+    *,
+    gated: bool,
+    pdl: bool,
 ) -> Tensor:
     """`base` + B(low), in place; or if `gated`, silu(its first half) * its second half."""
     tokens, (slots, ranks, _) = len(base), stack.b.shape
-    tiling, widths = _tiling(tokens), stack.widths
+    widths = stack.widths
     block = OUTPUTS >> gated
     out = base.new_empty((tokens, widths[0])) if gated else base
     blocks = sum(-(-width // block) for width in widths) >> gated
@@ -217,5 +224,5 @@ def expand(
     return out
 
 
-def _tiling(tokens: int) -> _Tiling:
+def tiling_for(tokens: int) -> Tiling:
     return next(tiling for tiling in TILINGS if tokens <= tiling.tokens)

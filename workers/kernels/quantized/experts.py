@@ -201,11 +201,12 @@ def multiply(
     out: Tensor,  # [pairs, outputs]
     listed: tuple[Tensor, Tensor],
     activation: tuple[float, float, float, bool],
+    load: float,
 ) -> None:
     pairs, outputs = out.shape
     for stack in matrices.stacks:
         weight, stacked, kind = stack.weight, len(stack.members), kind_of(stack.weight)
-        tile = quant_tile(kind, pairs / len(matrices))
+        tile = quant_tile(kind, load)
         inputs, x_scales, step = x, None, tile.inputs
         if isinstance(weight, QuantWeight) and kind not in ("widened", "4 bits"):
             group = weight.inputs

@@ -53,12 +53,15 @@ _LEAST_SPLIT = 512  # inputs
 
 
 class CudaQuantKernels:
-    def __init__(self, plain: Kernels, gpu: Traits, *, sgl: bool = False) -> None:
-        """`sgl`: whether sgl-kernel is loaded."""
+    def __init__(
+        self, plain: Kernels, gpu: Traits, *, sgl: bool = False, tiled_for: int = 0
+    ) -> None:
+        """`sgl`: whether sgl-kernel is loaded. `tiled_for`: treat all steps as of this size."""
         self._plain = plain
         self._gpu = gpu
         self._capability = gpu.capability
         self._sgl = sgl
+        self._tiled_for = tiled_for
 
     def check(self, weight: QuantWeight) -> None:
         needed = (8, 9) if weight.element == "e4m3" else (8, 0)
@@ -72,7 +75,7 @@ class CudaQuantKernels:
     def quantizes_input(self, weight: QuantWeight, tokens: int, *, experts: bool) -> bool:
         """8-bit products need both sides alike, and one scale for each step of their loop."""
         return (
-            (tokens > 1 or experts)
+            ((self._tiled_for or tokens) > 1 or experts)
             and weight.activations == weight.element
             and weight.zeros is None
             and weight.order is None
@@ -96,7 +99,7 @@ class CudaQuantKernels:
             return self._in_8_bits(x, weight, bias, gated)
         if weight.order is not None:
             x = gather(x, weight.order)
-        if len(x) == 1 and weight.inputs <= MOST_INPUTS:
+        if (self._tiled_for or len(x)) == 1 and weight.inputs <= MOST_INPUTS:
             return matvec(x, weight, bias, gated)
         if tiling := self._tiling(_UNPACKING, weight, len(x)):
             return product(x, weight, bias, gated, tiling)
@@ -141,6 +144,7 @@ class CudaQuantKernels:
     def _tiling(
         self, choices: tuple[_Choice, ...], weight: QuantWeight, tokens: int
     ) -> Tiling | None:
+        tokens = self._tiled_for or tokens
         choice = next((choice for choice in choices if tokens <= choice.most_tokens), None)
         if choice is None:
             return None

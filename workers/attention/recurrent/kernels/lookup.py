@@ -10,8 +10,8 @@ SPANS, PIECES, LONG, CHUNKS = (tl.constexpr(int(each)) for each in layout.Header
 
 
 @triton.jit
-def item(work: tl.tensor, LIST: tl.constexpr, index: tl.tensor) -> tl.tuple:
-    at = work + tl.load(work + LIST + 1) + index * ITEM_SIZE
+def item(work: tl.tensor, listed: tl.tensor, index: tl.tensor) -> tl.tuple:
+    at = work + tl.load(work + listed + 1) + index * ITEM_SIZE
     first = tl.load(at).to(tl.int64)
     return first, tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4)
 

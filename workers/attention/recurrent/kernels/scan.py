@@ -25,7 +25,7 @@ DOUBLINGS = tl.constexpr(layout.CHUNK.bit_length() - 1)
 
 
 @triton.jit
-def _gates(
+def load_gates(
     gates: tl.tensor,  # some tokens' rows
     head: tl.tensor,
     constants: tl.tuple,  # rates, the steps' biases, and their two limits
@@ -116,7 +116,7 @@ def step(
             v = tl.load(qkv + 2 * KEY_HEADS * K + head * V + top + b).to(tl.float32)
             constants = rates, step_bias, least_step, most_step
             own = gates + (first + at) * GATE_STRIDE
-            decay, strength = _gates(own, head, constants, HEADS, DELTA)
+            decay, strength = load_gates(own, head, constants, HEADS, DELTA)
             total += decay
             fading, u = tl.exp(decay), strength * v
             if DELTA:
@@ -187,7 +187,7 @@ def relate(
         q = tl.load(rows[:, None] + d[None, :], mask=real[:, None], other=0.0)
         k = tl.load(rows[:, None] + KEY_HEADS * K + d[None, :], mask=real[:, None], other=0.0)
         constants = rates, step_bias, least_step, most_step
-        decays, strengths = _gates(gates + token * GATE_STRIDE, head, constants, HEADS, DELTA)
+        decays, strengths = load_gates(gates + token * GATE_STRIDE, head, constants, HEADS, DELTA)
         sums = tl.cumsum(tl.where(real, decays, 0.0), 0)
         own = token * HEADS + head
         tl.store(scalars + 2 * own, sums, mask=real)
