@@ -272,6 +272,7 @@ def _refuse_features(pooling: PoolingConfig, settings: Settings) -> None:
         "--speculative-algorithm": settings.speculation.speculative_algorithm,
         "--disaggregation-mode": split.enabled,
         "--prefill-workers": split.prefill_workers,
+        "--pp-size": model.pp_size > 1,
         "--enable-lora": settings.lora.enabled,
         "--enable-hierarchical-cache": settings.kv_offload.enabled,
         "--enable-return-routed-experts": model.enable_return_routed_experts,

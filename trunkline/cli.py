@@ -126,10 +126,19 @@ def _bench(name: str, words: list[str]) -> int:
 
 
 def _doctor(name: str, words: list[str]) -> int:
-    from trunkline.doctor import command
+    from trunkline.doctor import cards, command
 
-    offer_help(_parser(name), "[MODEL]", words)
-    return command.run(read_settings(read_words(words)[1], os.environ))
+    parser = _parser(name)
+    summary = "List the layouts that fit these GPUs, such as 8xH100, and check no machine."
+    parser.add_argument("--gpus", metavar="NxCARD", help=summary)
+    offer_help(parser, "[MODEL]", words)
+    own, words = parser.parse_known_args(words)
+    reading = read_settings(read_words(words)[1], os.environ)
+    if own.gpus is None:
+        return command.run(reading)
+    if not reading.settings.model.model_path:
+        raise UsageError("--gpus needs a model: trunkline doctor MODEL --gpus 8xH100")
+    return command.run(reading, cards.Gpus.parse(own.gpus))
 
 
 def _parser(name: str) -> argparse.ArgumentParser:

@@ -51,6 +51,7 @@ class CudaBackend:
         self._device = torch.device(launch.device)
         self._settings = launch.settings.engine
         self._group = group
+        self._has_head = launch.rank < launch.settings.model.tp_size  # only the first stage has
         torch.cuda.set_device(self._device)
         torch.set_num_threads(1)  # the host's tensors are tiny, and idle threads spin
         sgl, self._flashinfer = self._loads(SGL_KERNEL), self._loads(FLASHINFER)
@@ -76,12 +77,13 @@ class CudaBackend:
         attention = NetworkAttention(model.attention_layers, caches, build, recurrence)
         runner = CudaRunner(model, attention, limits, last_tokens, switch, feed)
         log.info("Compiling kernels")
-        runner.compile()
-        params = np.zeros(1, SAMPLE_PARAMS)
-        params["mask"] = NO_MASK
-        logits = runner.logits(np.zeros(1, np.int32))
-        for variant in (logits, logits.float()):  # adjusted logits are float32
-            fused_sample(variant, params, None, last_tokens)
+        runner.compile(logits=self._has_head)
+        if self._has_head:
+            params = np.zeros(1, SAMPLE_PARAMS)
+            params["mask"] = NO_MASK
+            logits = runner.logits(np.zeros(1, np.int32))
+            for variant in (logits, logits.float()):  # adjusted logits are float32
+                fused_sample(variant, params, None, last_tokens)
         if self._group.graphable and not self._settings.disable_cuda_graph:
             runner.capture(show_progress=self._group.rank == 0)
         torch.cuda.synchronize()

@@ -31,17 +31,20 @@ from trunkline.workers.models.decoder import Model
 from trunkline.workers.models.loader import ModelConfig, load_model
 from trunkline.workers.parallel.group import Group
 from trunkline.workers.parallel.rpc import RankRPC
+from trunkline.workers.parallel.stages import Pipeline
 from trunkline.workers.runner.images import ImageFeed
-from trunkline.workers.runner.interface import Switch
+from trunkline.workers.runner.interface import Network, Switch
 from trunkline.workers.runner.ranks import RankedRunner
+from trunkline.workers.runner.stages import StageNetwork, StageRunner
 from trunkline.workers.sampling.logprobs import Scoring
 from trunkline.workers.scheduler.plan import PageChanges
 from trunkline.workers.sizing import Memory, check_sizes, size_worker
 
 
 def build_rank(launch: WorkerLaunch, group: Group) -> Rank:
+    pipeline = Pipeline.join(group, launch.settings.model.pp_size)
     try:
-        return _build_rank(launch, group, build_backend(launch, group))
+        return _build_rank(launch, pipeline, build_backend(launch, pipeline.peers))
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"{launch.device} ran out of memory while the worker started, perhaps to another "
@@ -59,8 +62,9 @@ def build_engine(rank: Rank, grammars: Grammars) -> Engine:
     return Engine(rank, grammars, overlap=traits_of(rank.cache.device).asynchronous)
 
 
-def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
-    settings, device, rpc = launch.settings, torch.device(launch.device), RankRPC(group)
+def _build_rank(launch: WorkerLaunch, pipeline: Pipeline, backend: Backend) -> Rank:
+    settings, device = launch.settings, torch.device(launch.device)
+    group, stage, rpc = pipeline.peers, pipeline.stage, RankRPC(pipeline.worker)
     lora_pool = build_lora_pool(launch, backend.lora) if settings.lora.enabled else None
     config = ModelConfig.read(Path(launch.model_folder), settings.model)
     sleeps = settings.engine.enable_sleep_mode and launch.device != "cpu"
@@ -76,6 +80,7 @@ def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
             predicts=settings.speculation.speculative_algorithm == "NEXTN",
             sees=settings.media.max_images > 0,
             config=config,
+            stage=stage,
         )
     check_model(settings, model)
     if lora_pool:
@@ -83,13 +88,16 @@ def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
     with region(regions, "weights", kept=True):
         drafter = load_drafter(launch, model, predictor, backend.kernels, group)
     memory = measure_memory(launch)
-    limits, layout = sizes = size_worker(settings, model, drafter, memory, group, tower)
+    limits, layout = sizes = size_worker(settings, model, drafter, memory, pipeline.worker, tower)
     check_sizes(sizes, launch, model)
     if routes := model.routes if isinstance(model, Model) else None:
         routes.reserve(limits.step_tokens, device)
     with region(regions, "kv_cache", kept=False):
         cache = KVCache(layout, limits, device, backend.page_operators)
-    served = drafter.watch(model, limits.step_tokens, device) if drafter else model
+    staged = StageNetwork(model, stage, limits.step_tokens, device) if stage.count > 1 else None
+    served: Network = staged or model
+    if drafter:
+        served = drafter.watch(model, limits.step_tokens, device)
     cells = torch.zeros(limits.rows * (1 + limits.draft_depth), dtype=torch.int32, device=device)
     switch = lora_pool.backend.switch if lora_pool else Switch()
     feed = build_feed(tower, limits.rows)
@@ -97,7 +105,9 @@ def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
     if drafter:  # it reads an image's tokens as text, which can cost only drafts
         own = drafter.switch, ImageFeed()
         runners.append(backend.runner(drafter, *_caches(cache, 1), limits, cells, *own))
-    if group.size > 1:
+    if ring := staged and StageRunner(runners[0], staged, pipeline, rpc):
+        runners = [ring]
+    elif group.size > 1:
         runners = [RankedRunner(runner, group, rpc) for runner in runners]
     invariant = settings.model.enable_deterministic_inference
     sleeper = Sleeper(parameters, backend.kernels, cache, regions)
@@ -111,7 +121,8 @@ def _build_rank(launch: WorkerLaunch, group: Group, backend: Backend) -> Rank:
         cache=cache,
         identity=identify(launch, cache, model.dtype, native=isinstance(model, Model)),
         change_pages=rpc.on_every_rank(PageChanges, cache.apply),
-        rollouts=RolloutTasks(Updater(launch, config, parameters, group), sleeper, rpc, device),
+        rollouts=RolloutTasks(Updater(launch, config, parameters, rpc.group), sleeper, rpc, device),
+        collect=ring.collect if ring else None,
     )
 
     # In the order in which a new request passes them.

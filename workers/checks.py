@@ -10,6 +10,13 @@ _FP8_E4M3 = (8, 9)
 
 def check_settings(settings: Settings, capability: tuple[int, int] | None) -> None:
     """For a GPU of this compute capability, or the CPU. Raises StartupError."""
+    if settings.model.pp_size > 1:
+        for flag, given in (
+            ("--speculative-algorithm", settings.speculation.speculative_algorithm),
+            ("--enable-return-routed-experts", settings.model.enable_return_routed_experts),
+        ):
+            if given:
+                raise StartupError(f"{flag} does not work with --pp-size; leave one out.")
     if settings.kv_offload.enabled and settings.engine.disable_radix_cache:
         raise StartupError(
             "The hierarchical cache extends the prefix cache; leave out --disable-radix-cache."
@@ -44,7 +51,7 @@ def check_model(settings: Settings, model: LanguageModel) -> None:
             "--enable-deterministic-inference does not work with a model that runs transformers' "
             "code; leave it out."
         )
-    if any(layer.top for layer in model.attention_layers):
+    if any(layer.top for layer in model.all_layers.attention):
         raise StartupError(
             "--enable-deterministic-inference does not work with sparse attention, whose indexer "
             "chooses tokens; leave it out."

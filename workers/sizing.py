@@ -18,9 +18,15 @@ from trunkline.shared.settings.engine import EngineSettings
 from trunkline.workers.attention.sharing import MAX_LEVELS
 from trunkline.workers.attention.sparse import SCORE_BYTES
 from trunkline.workers.features.images.limits import ImageLimits
-from trunkline.workers.kv_cache.layout import CachedLayer, CacheLayout, StatefulLayer, plan_layout
+from trunkline.workers.kv_cache.layout import (
+    CachedLayer,
+    CacheLayout,
+    StatefulLayer,
+    plan_layout,
+    stage_layout,
+)
 from trunkline.workers.kv_cache.state import MOST_DRAFTS
-from trunkline.workers.models.interface import LanguageModel
+from trunkline.workers.models.interface import Declared, LanguageModel
 from trunkline.workers.models.vision.interface import Tower
 from trunkline.workers.parallel.group import Group
 from trunkline.workers.runner.graphs import TILE_TOKENS
@@ -92,25 +98,21 @@ def size_worker(
     cheap_tokens = (GPU_CHEAP_TOKENS if gpu else CPU_CHEAP_TOKENS) if depth else 0
 
     networks: list[Network] = [model, drafter] if drafter else [model]
-    layers = [
-        CachedLayer(layer.cache, _CACHE_DTYPES.get(engine.cache_type, network.dtype), index)
-        for index, network in enumerate(networks)
-        for layer in network.attention_layers
-    ]
-    stateful = [
-        StatefulLayer(layer.state, network.dtype, index)
-        for index, network in enumerate(networks)
-        for layer in network.recurrent_layers
-    ]
+    own = [Declared(each.attention_layers, each.recurrent_layers) for each in networks]
+    declared = [model.all_layers, *own[1:]]
+    layers, stateful = _cached(declared, networks, engine)
     if stateful and depth > MOST_DRAFTS:
         raise StartupError(
             f"With recurrent state, --speculative-num-steps is at most {MOST_DRAFTS}; lower it."
         )
     layout, wanted = plan_layout(layers, model.context_length, stateful), engine.max_total_tokens
+    if settings.model.pp_size > 1:
+        layout = stage_layout(layout, *_cached(own, networks, engine))
     state_pages = -group.minimum(-layout.state_pages) if stateful else 0
     for_states = _least_for_states(state_pages)
     if gpu:
-        step_bytes = _step_bytes(networks, model.vocab_size, max(rows, cheap_tokens), step_tokens)
+        samples = max(rows, cheap_tokens)
+        step_bytes = _step_bytes(networks, declared, model.vocab_size, samples, step_tokens)
         if tower:
             images = ImageLimits.of(tower, model.dtype, step_tokens, memory.share, gpu=True)
             step_bytes += images.device_bytes
@@ -139,6 +141,7 @@ def size_worker(
         cheap_tokens=cheap_tokens,
         windows=layout.windows,
         state_pages=state_pages,
+        stages=settings.model.pp_size,
     )
     return Sizes(limits, layout)
 
@@ -162,7 +165,7 @@ def check_sizes(sizes: Sizes, launch: WorkerLaunch, model: LanguageModel) -> Non
     if not limits.context_length:
         raise StartupError(
             f"The weights leave no room for a KV cache on {launch.device}; free its memory, raise "
-            "--mem-fraction-static or --tp-size, or lower --max-running-requests."
+            "--mem-fraction-static, --tp-size or --pp-size, or lower --max-running-requests."
         )
     if limits.context_length < model.context_length:
         longest = f"{limits.context_length:,}"
@@ -177,6 +180,17 @@ def check_sizes(sizes: Sizes, launch: WorkerLaunch, model: LanguageModel) -> Non
         more = f", less {limits.state_pages * PAGE_SIZE:,} for each request's state or snapshot"
     size = (limits.pages - 1) * sizes.layout.page_bytes / GIB
     log.info("KV cache: %s tokens%s, %.1f GiB", f"{sizes.tokens:,}", more, size)
+
+
+def _cached(
+    declared: list[Declared], networks: list[Network], engine: EngineSettings
+) -> tuple[list[CachedLayer], list[StatefulLayer]]:
+    layers, stateful = [], []
+    for index, (own, network) in enumerate(zip(declared, networks, strict=True)):
+        dtype = _CACHE_DTYPES.get(engine.cache_type, network.dtype)
+        layers += [CachedLayer(layer.cache, dtype, index) for layer in own.attention]
+        stateful += [StatefulLayer(layer.state, network.dtype, index) for layer in own.recurrent]
+    return layers, stateful
 
 
 def _default_rows(memory: Memory) -> int:
@@ -199,13 +213,19 @@ def _longest_request(layout: CacheLayout, pages: int, step_tokens: int, most: in
     return bisect.bisect_right(range(1, most + 1), pages, key=peak)
 
 
-def _step_bytes(networks: list[Network], vocab_size: int, samples: int, step_tokens: int) -> int:
+def _step_bytes(
+    networks: list[Network],
+    declared: list[Declared],
+    vocab_size: int,
+    samples: int,
+    step_tokens: int,
+) -> int:
     """A generous bound on all that is neither weights nor cache."""
     graphs_and_libraries = GIB
     widths = sum(network.hidden_size for network in networks)
     activations = step_tokens * widths * 160  # in a graph's pool, and once more outside
     # Latent attention's results are wider than the model, and have a part for each shared prefix.
-    firsts = [network.attention_layers[0] for network in networks]
+    firsts = [each.attention[0] for each in declared]
     results = sum(2 * layer.heads * layer.cache.latent for layer in firsts)
     activations += step_tokens * (MAX_LEVELS + 1) * results
     activations += sum(SCORE_BYTES + 4 * step_tokens * layer.top for layer in firsts if layer.top)

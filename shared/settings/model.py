@@ -65,8 +65,6 @@ class ModelSettings:
     )
 
     def __post_init__(self) -> None:
-        if self.pp_size > 1:
-            raise ValueError("--pp-size above 1 is not supported; divide a model with --tp-size")
         if self.tp_size % self.ep_size:
             raise ValueError(
                 f"--ep-size {self.ep_size} must divide --tp-size {self.tp_size}, which counts all "

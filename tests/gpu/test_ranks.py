@@ -1,4 +1,4 @@
-"""Two ranks of one worker. On a single card they use gloo, and so run without graphs."""
+"""Two ranks of one worker. On a single card they use gloo, so only stages keep their graphs."""
 
 import httpx
 import pytest
@@ -10,7 +10,17 @@ from tests.harness.server import Server
 from tests.harness.tokenizer import write_byte_tokenizer
 
 
-@pytest.mark.parametrize(("family", "more"), [("llama", ()), ("qwen3_moe", ("--ep-size", 2))])
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [
+        ("llama", ("--tp-size", 2)),
+        ("qwen3_moe", ("--tp-size", 2, "--ep-size", 2)),
+        ("llama", ("--pp-size", 2)),
+        ("llama", ("--pp-size", 2, "--tp-size", 2)),
+        ("gpt_oss", ("--pp-size", 2)),  # one stage has the window, and one has none
+    ],
+    ids=str,
+)
 def test_two_ranks_give_the_references_greedy_tokens(device, tmp_path, family, more):
     tokenizer = write_byte_tokenizer(tmp_path)
     folder = tiny_checkpoint(
@@ -19,7 +29,7 @@ def test_two_ranks_give_the_references_greedy_tokens(device, tmp_path, family, m
     reference = Reference(folder, tolerance=0.2)
     prompts = [reference.prompt(length, length) for length in (3, 50, 170)]
     sampling = {"temperature": 0, "max_new_tokens": 24, "ignore_eos": True}
-    flags = "--device", device.type, "--tp-size", 2, "--max-total-tokens", 4096, *more
+    flags = "--device", device.type, "--max-total-tokens", 4096, *more
     with Server(
         folder, *flags, "--chunked-prefill-size", 64, "--tokenizer-worker-num", 1
     ) as server:

@@ -36,18 +36,19 @@ def job(
     return Job(tokens, len(prompt), sampling, constraint, salt, boundaries=boundaries)
 
 
-@contextmanager
-def open_engine(folder, device="cpu", *, overlap=True, **values):
+def settings_of(folder, **values):
     """`values` are settings of any group, by name."""
     groups = defaultdict(dict, model={"model_path": str(folder)})
     for item in declared(Settings):
         if item.name in values:
             groups[item.group][item.name] = values.pop(item.name)
     assert not values
-    settings = Settings(
-        **{name: replace(getattr(Settings(), name), **groups[name]) for name in groups}
-    )
-    launch = WorkerLaunch(settings, str(folder), 0, "", device=device)
+    return Settings(**{name: replace(getattr(Settings(), name), **groups[name]) for name in groups})
+
+
+@contextmanager
+def open_engine(folder, device="cpu", *, overlap=True, **values):
+    launch = WorkerLaunch(settings_of(folder, **values), str(folder), 0, "", device=device)
     with torch.inference_mode():
         rank = build_rank(launch, Group.single())
         with closing(Engine(rank, build_grammars(launch, rank), overlap=overlap)) as engine:

@@ -1,6 +1,7 @@
 """The scheduler against a stand-in device that checks every KV read."""
 
 import random
+from collections import deque
 
 import numpy as np
 
@@ -117,7 +118,8 @@ class Device:
             if index and plan.sample_rows[index - 1] == row:
                 stands.append(stands[-1] and STOP != tokens[index - 1] == texts[index][-1])
             else:
-                self.last[row] = tokens[index]
+                if self.limits.stages == 1:  # or else it is sampled some steps later
+                    self.last[row] = tokens[index]
                 stands.append(True)
         return np.array(tokens, np.int32), np.array(stands, np.bool_)
 
@@ -131,6 +133,7 @@ class Simulation:
         self.device = Device(limits)
         self.open = {}  # request: its answer so far
         self.done = {}
+        self.launched = deque()
         self.inflight = None
         self.keys = 0
 
@@ -154,11 +157,21 @@ class Simulation:
         if step := scheduler.schedule():
             if step.changes:
                 self.device.change(step.changes)
-            inflight = step, *self.device.run(step.plan, scheduler.rows.requests)
+            self.launched.append((step, *self.device.run(step.plan, scheduler.rows.requests)))
             if step.snapshots:
                 self.device.change(step.snapshots)
+        if len(self.launched) >= (scheduler.limits.stages if step else 1):
+            inflight = self.collect(*self.launched.popleft())
         self.process_output()
         self.inflight = inflight
+
+    def collect(self, step, tokens, stands):
+        if self.scheduler.limits.stages == 1:
+            return step, tokens, stands
+        alive, step = self.scheduler.still_running(step), self.scheduler.sampling(step)
+        for row, token in zip(step.plan.sample_rows, tokens[alive].tolist(), strict=True):
+            self.device.last[row] = token
+        return step, tokens[alive], stands[alive]
 
     def process_output(self):
         if self.inflight:

@@ -20,12 +20,13 @@ from trunkline.shared.child import StartupError
 from trunkline.shared.settings import Settings
 from trunkline.supervision.model_folder import REFUSED
 from trunkline.workers.parallel.group import Group
+from trunkline.workers.parallel.stages import Stage
 
 
 def check_architecture(settings: Settings) -> tuple[Finding, ListedModel | None]:
     """On one rank and at the model's own length: the flags are judged apart."""
     files = settings.checkpoint
-    plain = replace(settings.model, tp_size=1, ep_size=1, context_length=None)
+    plain = replace(settings.model, tp_size=1, pp_size=1, ep_size=1, context_length=None)
     try:
         model = ListedModel.read(plain, files.download_dir, files.json_model_override_args)
         model.allocate(plain, Group.single(), None)
@@ -50,8 +51,8 @@ def _judge(settings: Settings) -> None:
         model = ListedModel.read(
             settings.model, files.download_dir, files.json_model_override_args, headers=False
         )
-        group = LastRank(settings.model.tp_size)
-        loaded = model.allocate(settings.model, group, None, predicts=predicts)
+        group, stage = LastRank(settings.model.tp_size), Stage(0, settings.model.pp_size)
+        loaded = model.allocate(settings.model, group, None, predicts=predicts, stage=stage)
         if draft := ListedDraft.read(settings, headers=False):
             draft.allocate(settings.model, loaded.model, group, None)
     except UnlistedError:  # the weights themselves will tell

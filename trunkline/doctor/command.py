@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trunkline.doctor import packages
+from trunkline.doctor.cards import Gpus
 from trunkline.doctor.driver import EXTRA, check_build, check_driver
 from trunkline.doctor.finding import GIB, Finding, first_line
 from trunkline.doctor.launch import check_launch, check_port
@@ -26,10 +27,10 @@ if TYPE_CHECKING:
 _OLDEST_GPU = (8, 0)  # the kernels use bfloat16
 
 
-def run(reading: Reading) -> int:
-    """The exit status: 1 if a server with these settings would not start."""
+def run(reading: Reading, gpus: Gpus | None = None) -> int:
+    """The exit status: 1 if a server with these settings would not start, here or on `gpus`."""
     levels = []
-    for finding in examine(reading):
+    for finding in _lay_out(reading, gpus) if gpus else examine(reading):
         print(finding, flush=True)
         levels.append(finding.level)
     print(f"Failures: {levels.count('FAILED')}. Warnings: {levels.count('warning')}.")
@@ -74,6 +75,13 @@ def examine(reading: Reading) -> Iterator[Finding]:
     yield from refusals
     if settings.model.model_path:
         yield from _check_start(settings, None if refusals else device)
+
+
+def _lay_out(reading: Reading, gpus: Gpus) -> Iterator[Finding]:
+    from trunkline.doctor.layouts import check_layouts
+
+    yield from (Finding("warning", "flags", warning) for warning in reading.warnings)
+    yield from check_layouts(with_verifier(reading.settings), gpus)
 
 
 def _check_torch(driver: Driver) -> Finding:

@@ -1,13 +1,15 @@
 """One line of the doctor's report."""
 
 import textwrap
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 GIB = 2**30
+# A warning's server can start. `no` is for one of several choices.
+Level: TypeAlias = Literal["ok", "warning", "no", "FAILED"]
 
 
 class Finding(NamedTuple):
-    level: Literal["ok", "warning", "FAILED"]  # a warning's server can start
+    level: Level
     topic: str
     fact: str
     advice: str = ""

@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from trunkline.doctor.draft import ListedDraft
 from trunkline.doctor.finding import GIB, Finding
@@ -21,10 +24,12 @@ from trunkline.workers.features.lora.reader import read_factors
 from trunkline.workers.features.speculation.prediction import PredictionNetwork
 from trunkline.workers.models.interface import LanguageModel
 from trunkline.workers.models.vision.interface import Tower
+from trunkline.workers.parallel.group import Whole
+from trunkline.workers.parallel.stages import Stage
 from trunkline.workers.runner.interface import Network
 from trunkline.workers.sizing import Memory, Sizes, size_worker
 
-_USEFUL_TOKENS = 8192
+USEFUL_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -46,11 +51,26 @@ class _Networks(NamedTuple):
     tower: Tower | None
 
 
-class _Sizer:
+class _AfterEarlierStages(LastRank):
+    """Agrees with the stages that were sized before it, so the last one gets the worker's sizes."""
+
+    def __init__(self, ranks: int, least: dict[int, NDArray[Any]]) -> None:
+        super().__init__(ranks)
+        self._least = least  # by call
+        self._calls = 0
+
+    def minima(self, values: NDArray[Whole]) -> NDArray[Whole]:
+        self._calls += 1
+        least: NDArray[Whole] = np.minimum(self._least.get(self._calls, values), values)
+        self._least[self._calls] = least
+        return least
+
+
+class Sizer:
     """Sizes a worker under other settings. It builds the model again only if that would differ."""
 
     def __init__(self, listed: ListedModel, settings: Settings, device: Device) -> None:
-        self.networks = cache(self._allocate)
+        self._networks = cache(self._allocate)
         self._listed = listed
         self._capability = device.capability
         self._predicts = settings.speculation.speculative_algorithm == "NEXTN"
@@ -64,20 +84,35 @@ class _Sizer:
 
     def sizes(self, settings: Settings, device: Device) -> Sizes:
         check_settings(settings, device.capability)
-        model, drafter, weights, _, tower = self.networks(settings.model)
-        check_model(settings, model)
-        free, gpu = max(device.free - device.sharers * weights, 0), device.capability is not None
-        memory = Memory(gpu, device.total, free, weights, device.sharers)
-        return size_worker(
-            settings, model, drafter, memory, LastRank(settings.model.tp_size), tower
-        )
+        gpu, least = device.capability is not None, dict[int, NDArray[Any]]()
+        for model, drafter, weights, _, tower in self.stages(settings.model):
+            check_model(settings, model)
+            free = max(device.free - device.sharers * weights, 0)
+            memory = Memory(gpu, device.total, free, weights, device.sharers)
+            group = _AfterEarlierStages(settings.model.tp_size, least)
+            sizes = size_worker(settings, model, drafter, memory, group, tower)
+            if not sizes.limits.context_length:  # which no later stage can mend
+                break
+        return sizes
 
-    def _allocate(self, settings: ModelSettings) -> _Networks:
+    def stages(self, settings: ModelSettings) -> Iterator[_Networks]:
+        count = settings.pp_size
+        return (self._networks(settings, Stage(index, count)) for index in range(count))
+
+    def heaviest(self, settings: ModelSettings) -> _Networks:
+        return max(self.stages(settings), key=lambda stage: stage.nbytes)
+
+    def _allocate(self, settings: ModelSettings, stage: Stage) -> _Networks:
         rank = LastRank(settings.tp_size), self._capability
         slots, adapters = self._slots, self._adapters
         lora = LoRAPool(slots, adapters, PlainLoRA(slots), META) if adapters else None
         model, predictor, parameters, tower = self._listed.allocate(
-            settings, *rank, lora.adapt if lora else None, predicts=self._predicts, sees=self._sees
+            settings,
+            *rank,
+            lora.adapt if lora else None,
+            predicts=self._predicts,
+            sees=self._sees,
+            stage=stage,
         )
         nbytes = parameters.nbytes
         if lora:
@@ -92,10 +127,10 @@ class _Sizer:
 
 def check_fit(listed: ListedModel, settings: Settings, device: Device) -> Finding:
     try:
-        sizer = _Sizer(listed, settings, device)
+        sizer = Sizer(listed, settings, device)
         sizes = sizer.sizes(settings, device)
-        model, _, weights, lora, _ = sizer.networks(settings.model)
-        if lora:
+        model, _, weights, _, _ = sizer.heaviest(settings.model)
+        for lora in filter(None, (stage.lora for stage in sizer.stages(settings.model))):
             _check_adapters(lora)
         if settings.kv_offload.enabled and sizes.limits.context_length:
             host_slots(settings, sizes.limits.pages - 1, sizes.layout.page_bytes)
@@ -113,7 +148,7 @@ def check_fit(listed: ListedModel, settings: Settings, device: Device) -> Findin
     if longest >= context:
         return Finding("ok", "memory", f"{fact}; the context is {context:,}")
     wanted = settings.model.context_length
-    needed = context if longest or wanted else min(context, _USEFUL_TOKENS)
+    needed = context if longest or wanted else min(context, USEFUL_TOKENS)
     remedies = list(_remedies(sizer, settings, device, needed))
     if longest and wanted:
         remedies.insert(0, f"--context-length {longest // 1024 * 1024 or longest}")
@@ -133,7 +168,7 @@ def _check_adapters(lora: LoRAPool) -> None:
             raise StartupError(refusal(adapter.name, error)) from None
 
 
-def _remedies(sizer: _Sizer, settings: Settings, device: Device, needed: int) -> Iterator[str]:
+def _remedies(sizer: Sizer, settings: Settings, device: Device, needed: int) -> Iterator[str]:
     model, engine = settings.model, settings.engine
 
     def fits(changed: Settings, where: Device = device) -> bool:
@@ -165,6 +200,6 @@ def _remedies(sizer: _Sizer, settings: Settings, device: Device, needed: int) ->
         ep_size = 1 if model.enable_expert_parallel else model.ep_size
         spread = replace(settings, model=replace(model, tp_size=ranks, ep_size=ep_size))
         if fits(spread, replace(device, sharers=1)):
-            gpus = ranks * settings.server.dp_size
+            gpus = spread.model.ranks * settings.server.dp_size
             yield f"--tp-size {ranks}" + (f" on {gpus} such GPUs" if gpus > device.gpus else "")
             return

@@ -21,6 +21,7 @@ from trunkline.workers.kernels.plain import PlainKernels
 from trunkline.workers.layers.factory import Adapt
 from trunkline.workers.models.loader import Loaded, ModelConfig, allocate_model
 from trunkline.workers.parallel.group import Group, Whole
+from trunkline.workers.parallel.stages import SOLE_STAGE, Stage
 from trunkline.workers.weights.allocator import Allocator
 from trunkline.workers.weights.checkpoint import Listing
 from trunkline.workers.weights.dummy import RandomTensors
@@ -87,12 +88,15 @@ class ListedModel:
         *,
         predicts: bool = False,
         sees: bool = False,
+        stage: Stage = SOLE_STAGE,
     ) -> Loaded:
         """For a GPU of this compute capability, or the CPU. Raises StartupError as loading does."""
         dtype = self.config.dtype(settings, half_precision=capability is not None)
         source, weights = self.allocator(settings, capability, dtype)
         family, tower = self.config.family, self.config.tower
-        loaded = allocate_model(family, settings, weights, group, adapt, predicts=predicts)
+        loaded = allocate_model(
+            family, settings, weights, group, adapt, predicts=predicts, stage=stage
+        )
         if sees and tower and not tower.obstacle(source):
             loaded = loaded._replace(tower=tower.allocate(weights))
         loaded.parameters.used(source, source.stored.tensors)

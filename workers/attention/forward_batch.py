@@ -54,7 +54,8 @@ class ForwardBatch:
     rows: Tensor  # int32 [tokens] whose page table each uses; negative for padding
     cache_positions: Tensor  # int32 [tokens] its place in that row, which decides what it sees
     attention: Attend
-    embeddings: Tensor | None = None  # [tokens, hidden] in place of the tokens' own
+    # [tokens, hidden] in place of the tokens' own. Past a pipeline's first stage: the stream.
+    embeddings: Tensor | None = None
     # Layers whose inputs are wanted too. They follow the last hidden state, side by side.
     hidden_layers: tuple[int, ...] = ()
     images: ImageInputs | None = None

@@ -1,6 +1,7 @@
 """Jobs in, tokens out: joins the scheduler, the runner, the sampler and the features."""
 
 import itertools
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,7 +23,7 @@ from trunkline.workers.sampling.prompts import PromptScorer
 from trunkline.workers.sampling.sample import NO_TOKEN
 from trunkline.workers.sampling.sampler import PendingTokens, Sampler
 from trunkline.workers.scheduler.plan import Ints
-from trunkline.workers.scheduler.request import Request
+from trunkline.workers.scheduler.request import NO_ROW, Request
 from trunkline.workers.scheduler.scheduler import Scheduler, Step
 
 
@@ -35,7 +36,10 @@ class _InflightStep:
 
 
 class Engine:
-    """With `overlap`, step N+1 is launched before step N's tokens are read."""
+    """A step is launched, sampled once it has passed every stage, and then read.
+
+    With `overlap`, one more step is launched before it is read.
+    """
 
     def __init__(self, rank: Rank, grammars: Grammars, *, overlap: bool) -> None:
         limits, runner = rank.limits, rank.runner
@@ -48,6 +52,7 @@ class Engine:
         self._runner = runner
         self._grammars = grammars
         self._change_pages = rank.change_pages
+        self._collect = rank.collect
         self._speculator = speculator
         self._overlap = overlap
         self._sampler = Sampler(
@@ -64,7 +69,8 @@ class Engine:
         self._keys = itertools.count()
         self._requests: dict[tuple[str, int], Request] = {}
         self._pending = PendingRequests(self.features)
-        self._inflight: _InflightStep | None = None
+        self._launched: deque[Step] = deque()  # and not yet sampled
+        self._inflight: _InflightStep | None = None  # sampled, and not yet read
         self._stalled = False  # the last turn could run nothing, and nothing was in flight
         self._computed_tokens = self._output_tokens = 0
         for feature in self.features:
@@ -72,19 +78,22 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not (self._requests or self._inflight or any(each.busy for each in self.features))
+        return not (self._requests or self._busy)
 
     @property
     def quiet(self) -> bool:
         """Whether it is idle but for the requests at the gate, so that weights and pages may go."""
-        busy = self._inflight or any(each.busy for each in self.features)
-        return len(self._requests) == len(self.gate.held) and not busy
+        return len(self._requests) == len(self.gate.held) and not self._busy
+
+    @property
+    def _busy(self) -> bool:
+        return bool(self._launched or self._inflight or any(each.busy for each in self.features))
 
     @property
     def runnable(self) -> bool:
         """Whether `step` has more to do than poll the features."""
         queued = len(self._requests) > len(self._pending)
-        return self._inflight is not None or (queued and not self._stalled)
+        return bool(self._launched or self._inflight) or (queued and not self._stalled)
 
     def submit(self, gateway: str, number: int, job: Job) -> None:
         limits = self.scheduler.limits
@@ -188,34 +197,47 @@ class Engine:
         if self._inflight and self._inflight.step.depths is not None:
             self._process_output()  # where its rows go on depends on how many drafts hold
         step = self.scheduler.schedule()
-        self._stalled = step is None and self._inflight is None
-        inflight = self._launch(step) if step else None
+        self._stalled = not (step or self._launched or self._inflight)
+        if step:
+            self._launch(step)
+        due = len(self._launched) >= (self.scheduler.limits.stages if step else 1)
+        inflight = self._follow_up(self._launched.popleft()) if due else None
+        if step and step.snapshots:
+            self._change_pages(step.snapshots)
         self._process_output()
         self._inflight = inflight
         if not self._overlap:
             self._process_output()
         return self._outputs.take(self.load())
 
-    def _launch(self, step: Step) -> _InflightStep:
+    def _launch(self, step: Step) -> None:
         for request in step.admitted:
             self._admit(request)
         for feature in self.features:
             feature.prepare(step)
         if step.changes:
             self._change_pages(step.changes)
-        speculator, rows = self._speculator, self.scheduler.rows
-        if speculator:
-            speculator.draft(step, rows, self._sampler)
+        if self._speculator:
+            self._speculator.draft(step, self.scheduler.rows, self._sampler)
         self._runner.forward(step.plan)
         self._computed_tokens += len(step.plan.tokens)
+        self._launched.append(step)
+
+    def _follow_up(self, step: Step) -> _InflightStep:
+        """All that reads the step's hidden states."""
+        if self._collect:
+            self._collect(step.plan)
+            step = self.scheduler.sampling(step)
+        speculator, rows = self._speculator, self.scheduler.rows
+        for request in step.admitted:
+            if request.row != NO_ROW:  # only now: earlier steps had its row's last request
+                self._scorer.admit(request)
         self._scorer.score(step.plan)
         routes = self._experts.download(step.plan) if self._experts else None
         drafts = speculator.drafts(step, rows) if speculator else None
         pending = self._sample(step, drafts)
         if speculator:
             speculator.observe(step, rows)
-        if step.snapshots:
-            self._change_pages(step.snapshots)
         return _InflightStep(step, pending, drafts, routes)
 
     def _sample(self, step: Step, drafts: Ints | None) -> PendingTokens:
@@ -232,7 +254,7 @@ class Engine:
             masks = self._masks.fill(step, wanted, drafts)
         state = self.scheduler.rows
         pending = self._sampler.sample(logits, step, state, drafts, masks)
-        if masks and self._overlap and drafts is None:
+        if masks and self._overlap and drafts is None and not self._collect:  # same rows next
             going_on = wanted & (plan.sample_positions + 1 < state.limit[plan.sample_rows])
             self._masks.fill_ahead(plan.sample_rows, going_on, pending.tokens)
         return pending
@@ -253,7 +275,6 @@ class Engine:
     def _admit(self, request: Request) -> None:
         self._sampler.admit(request)
         self._masks.admit(request)
-        self._scorer.admit(request)
         self._outputs.admit(request)
         if request.cached_tokens:
             self._outputs.to(request.gateway).cached_tokens[request.number] = request.cached_tokens

@@ -13,7 +13,7 @@ from trunkline.workers.runner.interface import Runner
 from trunkline.workers.sampling.logprobs import Scoring
 from trunkline.workers.sampling.sample import SampleFunction
 from trunkline.workers.scheduler.limits import Limits
-from trunkline.workers.scheduler.plan import PageChanges
+from trunkline.workers.scheduler.plan import PageChanges, Plan
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Rank:
     rollouts: RolloutTasks
     features: tuple[Feature, ...] = ()
     pages_at: str = ""  # where other workers may fetch its pages
+    collect: Callable[[Plan], None] | None = None  # a step's output, from a pipeline's last stage
 
     @property
     def group(self) -> Group:

@@ -31,12 +31,14 @@ class CacheIdentity(msgspec.Struct, frozen=True):
     # A peer of the first release names neither.
     dtype: str | None = None  # of the computation, which an 8-bit cache's layout does not show
     draft: str | None = None  # the fingerprint of a draft model or a head; empty without one
+    stages: int = 1  # which divide the `ranks`
 
     def difference(self, other: "CacheIdentity") -> tuple[str, object, object] | None:
         """What makes the two incompatible, with this one's value and the other's."""
         for what, own, theirs in (
             ("model's fingerprint", self.model, other.model),
-            ("--tp-size", self.ranks, other.ranks),
+            ("--pp-size", self.stages, other.stages),
+            ("--tp-size", self.ranks // self.stages, other.ranks // other.stages),
             ("rank", self.rank, other.rank),
             ("layout of a page", self.layout, other.layout),
             ("--context-length", self.context_length or "unset", other.context_length or "unset"),
@@ -57,7 +59,8 @@ class CacheIdentity(msgspec.Struct, frozen=True):
     def digest(self) -> bytes:
         """Equal for two ranks of this release just when they have no `difference`."""
         fields = self.model, self.layout, self.dtype, self.context_length or 0
-        lines = *fields, f"{self.rank}/{self.ranks}", self.draft
+        stages = f" in {self.stages} stages" if self.stages > 1 else ""
+        lines = *fields, f"{self.rank}/{self.ranks}{stages}", self.draft
         return hashlib.sha256("\n".join(map(str, lines)).encode()).digest()
 
 
@@ -85,6 +88,7 @@ def identify(
         context_length=settings.model.context_length,
         dtype=str(dtype).removeprefix("torch."),
         draft=draft,
+        stages=settings.model.pp_size,
     )
 
 

@@ -96,6 +96,20 @@ def plan_layout(
     return min(choices, key=cost)
 
 
+def stage_layout(
+    whole: CacheLayout, layers: Sequence[CachedLayer], stateful: Sequence[StatefulLayer]
+) -> CacheLayout:
+    """For a stage that has only some of the layers. It keeps the groups, which all stages share."""
+    windows, groups = whole.windows, []
+    by_size = sorted(range(len(layers)), key=lambda index: -layers[index].page_bytes)
+    for group, window in enumerate(windows):
+        alike = [at for at in by_size if len(windows) == 1 or layers[at].spec.window == window]
+        groups.append((window, alike[windows[:group].count(window) :: windows.count(window)]))
+    layout = _pack(layers, groups)
+    # States lie in pages, so even a stage without attention needs a plane.
+    return _with_states(replace(layout, widths=layout.widths or whole.widths[:1]), stateful)
+
+
 def _with_states(layout: CacheLayout, layers: Sequence[StatefulLayer]) -> CacheLayout:
     states, end = [], 0
     for layer in layers:

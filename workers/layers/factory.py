@@ -1,6 +1,7 @@
 """Builds layers, and names the tensors that feed them. Sharding happens here, unseen by models."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
@@ -40,10 +41,11 @@ from trunkline.workers.parallel.shares import (
     feature_share,
     vocabulary_share,
 )
-from trunkline.workers.weights.allocator import Allocator
+from trunkline.workers.weights.allocator import Allocator, OtherStages
 from trunkline.workers.weights.checkpoint import Part
 
 # Wraps a projection whose outputs are these layers' rows, one below the other, then reordered.
+# Those of another stage's projection have no rows.
 Adapt: TypeAlias = Callable[[Projection, Sequence[Part], Reorder | None], Projection]
 
 
@@ -57,9 +59,11 @@ class Factory:
         ep_groups: int,
         adapt: Adapt | None = None,
         routes: RouteLog | None = None,
+        layers: range | None = None,
     ) -> None:
+        self.layers = layers  # of this rank's stage. None: all
         self.positions = positions  # that the model must serve
-        self.weights = weights
+        self.weights = self._own = weights
         self._kernels = weights.kernels
         self.group = group
         self.hidden = hidden_size
@@ -67,6 +71,14 @@ class Factory:
         self._adapt = adapt
         self._routes = routes
         self._tables: dict[Rope | Temperature, Tensor] = {}
+
+    def at(self, layer: int) -> "Factory":
+        """For this layer's parts. Every stage builds all, but those of others have no memory."""
+        if self.layers is None or layer in self.layers:
+            return self
+        other = copy(self)
+        other.weights = OtherStages(self._own)
+        return other
 
     def norm(self, name: str, eps: float, offset: float = 0) -> Norm:
         """It multiplies by its weight plus `offset`."""
@@ -93,7 +105,7 @@ class Factory:
     def table(self, of: Rope | Temperature) -> Tensor:
         """A row for each position. Layers that ask for the same one share it."""
         if of not in self._tables:
-            self._tables[of] = self.weights.constant(of.table(self.positions, self.weights.device))
+            self._tables[of] = self._own.constant(of.table(self.positions, self._own.device))
         return self._tables[of]
 
     def moe(self, mixture: Mixture, shared_mlp: DenseMlp | None = None) -> Moe:
@@ -201,6 +213,8 @@ class Factory:
             self.weights, reordered(parts, reorder) if reorder else parts, bias=bias
         )
         reader = product.input if isinstance(product, QuantLinear) else None
+        if self._adapt and self.weights is not self._own:
+            layers = [replace(layer, rows=range(0)) for layer in layers]
         return product if self._adapt is None else self._adapt(product, layers, reorder), reader
 
     def vector(self, name: str, size: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -13,6 +13,7 @@ from trunkline.workers.attention.recurrent.layer import RecurrentLayer
 from trunkline.workers.layers.parts import Norm, VocabLayers
 from trunkline.workers.layers.quant import QuantInput
 from trunkline.workers.layers.routes import RouteLog
+from trunkline.workers.models.interface import Declared
 
 
 class Mlp(Protocol):
@@ -106,12 +107,11 @@ class MlpBlock:
         return self.mlp(x), residual
 
 
-def declared_by(layers: Sequence[Mixing]) -> tuple[list[AttentionLayer], list[RecurrentLayer]]:
-    """The layers that need room in the cache."""
+def declared_by(layers: Sequence[Mixing]) -> Declared:
     declared = [mixer.layer for layer in layers for mixer in layer.mixers]
     attention = [each for each in declared if isinstance(each, AttentionLayer) and each.stores]
     attention += [each.indexer for each in attention if each.indexer]  # together, as one run
-    return attention, [each for each in declared if isinstance(each, RecurrentLayer)]
+    return Declared(attention, [each for each in declared if isinstance(each, RecurrentLayer)])
 
 
 class Model:
@@ -126,32 +126,43 @@ class Model:
         embedding_scale: float,
         stream_scale: float,
         logit_scale: float,
+        own: range | None = None,
     ) -> None:
-        """`norm` is the one outside the layers, which carry the stream over `stream_scale`."""
+        """`norm` is the one outside the layers, which carry the stream over `stream_scale`.
+
+        A pipeline's stage runs only its `own` layers, and only the first has the vocabulary.
+        """
+        self._own = own or range(len(layers))
+        self._layers = layers[self._own.start : self._own.stop]
         self.vocab_size = vocabulary.size
         self.hidden_size = vocabulary.embedding.shape[1]
         self.dtype = vocabulary.embedding.dtype
         self.context_length = context_length
         self.depth = len(layers)
-        self.attention_layers, self.recurrent_layers = declared_by(layers)
+        self.attention_layers, self.recurrent_layers = declared_by(self._layers)
+        self.all_layers = declared_by(layers)
         self.vocabulary = vocabulary
         self.routes: RouteLog | None = None  # which its sparse layers write, if asked to
-        self._layers = layers
         self._norm = norm
         self._embedding_scale = embedding_scale
         self._stream_scale = stream_scale
         self._logit_scale = logit_scale
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        """[tokens, hidden], and as much again for each of `batch.hidden_layers`."""
+        """[tokens, hidden], and as much again for each of `batch.hidden_layers`.
+
+        A stage that is not the last returns the stream instead.
+        """
         x, deepstack = self._inputs(batch)
         residual, wanted = None, []
-        for index, layer in enumerate(self._layers):
+        for index, layer in enumerate(self._layers, self._own.start):
             if index in batch.hidden_layers:
                 wanted.append((x if residual is None else x + residual) * self._stream_scale)
             x, residual = layer(x, residual, batch)
             if index < len(deepstack):
                 residual.add_(deepstack[index], alpha=1 / self._stream_scale)
+        if self._own.stop < self.depth:
+            return x if residual is None else x + residual
         hidden = self._norm(x, residual)[0]
         return torch.cat([hidden, *wanted], dim=1) if wanted else hidden
 
@@ -168,6 +179,10 @@ class Model:
     def _inputs(self, batch: ForwardBatch) -> tuple[Tensor, Sequence[Tensor]]:
         """A new stream, and what images add to it after each of the first layers."""
         scale = self._stream_scale
+        if self._own.start:
+            assert batch.embeddings is not None
+            x = batch.embeddings.clone()  # the layers add to it
+            return x, batch.images.merge(x)[1] if batch.images is not None else ()
         if batch.images is not None:
             x, deepstack = batch.images.merge(self.embed(batch.tokens))
             return x if scale == 1 else x.div_(scale), deepstack

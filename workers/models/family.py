@@ -124,6 +124,10 @@ class Family(Struct, kw_only=True):
             self.mlp(make, index),
         )
 
+    def may_begin_stage(self, index: int) -> bool:
+        """Whether the layers from this one on need nothing of earlier ones but the stream."""
+        return True
+
     def ignores(self, tensor: str) -> bool:
         """Whether a checkpoint may hold this tensor although the model does not read it."""
         # RoPE's frequencies follow from the config.
@@ -144,11 +148,11 @@ class Family(Struct, kw_only=True):
         stream_scale: float = 1,
         logit_scale: float = 1,
     ) -> Model:
-        vocabulary = self.vocabulary(make)
-        layers = [self.layer(make, index, eps) for index in range(self.num_hidden_layers)]
-        final_norm = self.norm(make, self.final_norm_name, eps)
+        vocabulary, depth = self.vocabulary(make.at(0)), self.num_hidden_layers
+        layers = [self.layer(make.at(index), index, eps) for index in range(depth)]
+        final_norm = self.norm(make.at(depth - 1), self.final_norm_name, eps)
         scales = embedding_scale, stream_scale, logit_scale
-        return Model(vocabulary, layers, final_norm, make.positions, *scales)
+        return Model(vocabulary, layers, final_norm, make.positions, *scales, make.layers)
 
     def predictor(self, make: Factory, model: Model) -> Predictor:
         raise StartupError("Those of DeepSeek-V3, GLM, Qwen3.5, Qwen3-Next and Nemotron are read.")

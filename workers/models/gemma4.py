@@ -148,11 +148,12 @@ class Gemma4(Gemma3, kw_only=True):
         latest: dict[bool, AttentionLayer] = {}  # that stores, with a window and without
         for index in range(self.num_hidden_layers):
             slides, scalar = self.slides(index), f"model.layers.{index}.layer_scalar"
+            own = make.at(index)
             if index < self.first_sharing:
-                latest[slides] = (attention := self.attention(make, index)).layer
+                latest[slides] = (attention := self.attention(own, index)).layer
             else:
-                attention = self.attention(make, index, latest[slides])
-            experts = self.experts(make, index) if self.enable_moe_block else None
+                attention = self.attention(own, index, latest[slides])
+            experts = self.experts(own, index) if self.enable_moe_block else None
             blocks.append(parts.block(index, attention, experts, None if size else scalar))
             if size:
                 ends.append(parts.end(index, "post_per_layer_input_norm", scalar))
@@ -161,6 +162,11 @@ class Gemma4(Gemma3, kw_only=True):
             per_layer = per_layer_embeddings(make, tokens, size, self.rms_norm_eps, ends, padding)
         cap = self.final_logit_softcapping
         return SandwichModel(parts, blocks, self.hidden_size**0.5, cap, per_layer)
+
+    def may_begin_stage(self, index: int) -> bool:
+        read = {*map(self.slides, range(self.first_sharing, self.num_hidden_layers))}
+        stored = {*map(self.slides, range(index, self.first_sharing))}
+        return read <= stored and not self.hidden_size_per_layer_input
 
     def ignores(self, tensor: str) -> bool:
         """Layers that read another's KV were published with weights for their own."""

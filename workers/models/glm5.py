@@ -55,6 +55,9 @@ class Glm5(DeepseekV32, kw_only=True):
             return listed[index]
         return max(index - self.index_skip_topk_offset + 1, 0) % max(self.index_topk_freq, 1) == 0
 
+    def may_begin_stage(self, index: int) -> bool:
+        return self.has_indexer(index)
+
     def ignores(self, tensor: str) -> bool:
         """A layer that reuses a choice may have been stored with an indexer of its own."""
         own = re.match(r"model\.layers\.(\d+)\.self_attn\.indexer\.", tensor)

@@ -1,6 +1,6 @@
 """What the rest of a worker asks of a model, whether a file of ours or transformers built it."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -8,6 +8,13 @@ from torch import Tensor
 from trunkline.workers.attention.forward_batch import ForwardBatch
 from trunkline.workers.attention.layer import AttentionLayer
 from trunkline.workers.attention.recurrent.layer import RecurrentLayer
+
+
+class Declared(NamedTuple):
+    """The layers that need room in the cache."""
+
+    attention: list[AttentionLayer]
+    recurrent: list[RecurrentLayer]
 
 
 class LanguageModel(Protocol):
@@ -19,6 +26,7 @@ class LanguageModel(Protocol):
     dtype: torch.dtype
     attention_layers: list[AttentionLayer]
     recurrent_layers: list[RecurrentLayer]
+    all_layers: Declared  # those two, with the other stages'
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         """[tokens, hidden]"""

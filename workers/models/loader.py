@@ -27,6 +27,7 @@ from trunkline.workers.models.registry import FAMILIES
 from trunkline.workers.models.vision.interface import Tower
 from trunkline.workers.models.vision.loader import DeclaredTower
 from trunkline.workers.parallel.group import Group
+from trunkline.workers.parallel.stages import SOLE_STAGE, Stage
 from trunkline.workers.weights.allocator import Allocator
 from trunkline.workers.weights.checkpoint import Listing, open_checkpoint
 from trunkline.workers.weights.dummy import DummySource, RandomTensors
@@ -161,35 +162,37 @@ def load_model(
     predicts: bool = False,
     sees: bool = False,
     config: ModelConfig | None = None,
+    stage: Stage = SOLE_STAGE,
 ) -> Loaded:
-    """`adapt` wraps each projection.
+    """`group` has the ranks of this `stage`. `adapt` wraps each projection.
 
     `predicts` also loads the family's layer for drafting, and `sees` any tower that can be served.
     """
     config, began = config or ModelConfig.read(Path(folder), settings), time.monotonic()
     dtype = config.dtype(settings, half_precision=traits_of(device).half_precision)
-    if group.rank == 0 and not isinstance(config.family, Family):
+    logs = group.rank == 0 and stage.first
+    if logs and not isinstance(config.family, Family):
         log.info("%s runs through transformers' modelling code", config.architecture)
     with open_source(folder, settings, device, config) as source:
         weights = Allocator(source, kernels, dtype, device, config.family.ignores)
         try:
             loaded = allocate_model(
-                config.family, settings, weights, group, adapt, predicts=predicts
+                config.family, settings, weights, group, adapt, predicts=predicts, stage=stage
             )
             if sees and config.tower:
                 if not (obstacle := config.tower.obstacle(source)):
                     loaded = loaded._replace(tower=config.tower.allocate(weights))
-                elif group.rank == 0:
+                elif logs:
                     log.warning("The model takes only text. %s", obstacle)
-            loaded.parameters.fill(source, show_progress=group.rank == 0)
+            loaded.parameters.fill(source, show_progress=logs)
         except torch.OutOfMemoryError as error:
             raise StartupError(
                 f"The weights do not fit in the free memory of {device}. Free it, or spread them "
-                "over more GPUs with --tp-size."
+                "over more GPUs with --tp-size or --pp-size."
             ) from error
-    if group.rank == 0 and settings.dummy:
+    if logs and settings.dummy:
         log.warning("--load-format dummy: the weights are random, and answers mean nothing")
-    elif group.rank == 0:
+    elif logs:
         stored = sum(tensor.size for tensor in source.stored.tensors.values())
         log.info("Loaded %.2f GiB of weights in %.1f s", stored / 2**30, time.monotonic() - began)
     return loaded
@@ -219,9 +222,12 @@ def allocate_model(
     adapt: Adapt | None = None,
     *,
     predicts: bool = False,
+    stage: Stage = SOLE_STAGE,
 ) -> Loaded:
     """With parameters that are yet to be filled."""
     if not isinstance(family, Family):
+        if stage.count > 1:
+            raise StartupError("--pp-size does not work through transformers' code; use --tp-size.")
         if predicts:
             raise StartupError(
                 "--speculative-algorithm NEXTN does not work through transformers' code; for this "
@@ -235,11 +241,12 @@ def allocate_model(
     positions = _context_length(family, settings.context_length)
     make = partial(Factory, weights, group, family.hidden_size, positions, settings.ep_groups)
     routes = RouteLog(family.num_hidden_layers) if settings.enable_return_routed_experts else None
-    model = family.build(make(adapt, routes))
+    layers = stage.layers(family.num_hidden_layers, family.may_begin_stage)
+    model = family.build(make(adapt, routes, layers))
     if routes and not routes.top_k:
         raise StartupError("--enable-return-routed-experts needs a model with experts.")
     model.routes = routes
-    if not model.attention_layers:
+    if not model.all_layers.attention:
         raise StartupError("The model has no attention layer, and only hybrids are served.")
     own = weights.parameters.names()
     try:

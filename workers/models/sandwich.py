@@ -60,15 +60,15 @@ class Sandwiches:
     def block(
         self, index: int, attention: Mixer, beside: Beside | None = None, scalar: str | None = None
     ) -> SandwichBlock:
-        name, norms = f"model.layers.{index}", self.norms
+        name, norms, make = f"model.layers.{index}", self.norms, self.make.at(index)
         names = f"{name}.{norms.after_attention}", f"{name}.{norms.before_mlp}"
-        middle = self.make.sandwich_norm(names, self.family.rms_norm_eps, norms.offset)
-        mlp, end = self.family.mlp(self.make, index), self.end(index, norms.after_mlp, scalar)
+        middle = make.sandwich_norm(names, self.family.rms_norm_eps, norms.offset)
+        mlp, end = self.family.mlp(make, index), self.end(index, norms.after_mlp, scalar)
         return SandwichBlock(attention, middle, mlp, beside, end)
 
     def blocks(self) -> list[SandwichBlock]:
-        layers = range(self.family.num_hidden_layers)
-        return [self.block(index, self.family.attention(self.make, index)) for index in layers]
+        family, layers = self.family, range(self.family.num_hidden_layers)
+        return [self.block(index, family.attention(self.make.at(index), index)) for index in layers]
 
     def end(self, index: int, norm: str, scalar: str | None) -> SandwichNorm:
         """`scalar` is the tensor that then scales the stream."""
@@ -76,7 +76,8 @@ class Sandwiches:
         if index + 1 == family.num_hidden_layers:
             following = family.final_norm_name
         names = f"model.layers.{index}.{norm}", following
-        return self.make.sandwich_norm(names, family.rms_norm_eps, self.norms.offset, scalar)
+        make = self.make.at(index)
+        return make.sandwich_norm(names, family.rms_norm_eps, self.norms.offset, scalar)
 
 
 class SandwichModel(Model):
@@ -89,9 +90,12 @@ class SandwichModel(Model):
         per_layer: PerLayerEmbeddings | None = None,
     ) -> None:
         family, make = parts.family, parts.make
-        first = make.norm("model.layers.0.input_layernorm", family.rms_norm_eps, parts.norms.offset)
-        scales = embedding_scale, 1, 1
-        super().__init__(family.vocabulary(make), layers, first, make.positions, *scales)
+        eps, offset = family.rms_norm_eps, parts.norms.offset
+        first = make.at(0).norm("model.layers.0.input_layernorm", eps, offset)
+        if make.layers and make.layers.start:
+            first = make.norm(f"model.layers.{make.layers.start}.input_layernorm", eps, offset)
+        vocabulary, scales = family.vocabulary(make.at(0)), (embedding_scale, 1, 1)
+        super().__init__(vocabulary, layers, first, make.positions, *scales, make.layers)
         self._logit_cap = logit_cap
         self._per_layer = per_layer
 
@@ -99,12 +103,14 @@ class SandwichModel(Model):
         stream, _ = self._inputs(batch)
         inputs = self._per_layer.inputs(batch, stream) if self._per_layer else ()
         x, wanted = self._norm.apply(stream), []
-        for index, layer in enumerate(self._layers):
+        for index, layer in enumerate(self._layers, self._own.start):
             if index in batch.hidden_layers:
                 wanted.append(stream.clone())
             x, stream = layer(x, stream, batch)
             if self._per_layer:
                 x, stream = self._per_layer.branches[index](inputs[index], stream)
+        if self._own.stop < self.depth:
+            return stream
         return torch.cat([x, *wanted], dim=1) if wanted else x
 
     def logits(self, hidden: Tensor) -> Tensor:

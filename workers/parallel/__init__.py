@@ -1,1 +1,1 @@
-"""Tensor parallelism: the ranks of a worker, and the share of the model that each holds."""
+"""The ranks of a worker, and the share of the model that each holds."""

@@ -44,12 +44,13 @@ class CudaRunner:
         shape = limits.step_tokens, model.hidden_size
         self.hidden = last_tokens.new_zeros(shape, dtype=model.dtype)
 
-    def compile(self) -> None:
+    def compile(self, *, logits: bool = True) -> None:
         """Launch each variant of each kernel once, on a step that has no real token."""
         for tokens in {*capture_sizes(self._step_tokens), self._step_tokens}:
             for _ in self._switch.sweep():
                 self._forward(tokens)
-            self._model.logits(self.hidden[: min(tokens, LOGITS_BLOCK)])
+            if logits:
+                self._model.logits(self.hidden[: min(tokens, LOGITS_BLOCK)])
         for tokens in self._feed.rehearse(self._step_tokens, self.hidden.device):
             self._forward(tokens)
 

@@ -23,6 +23,7 @@ class Limits:
     cheap_tokens: int = 0  # drafts may fill a step up to this size, which costs little more than 1
     windows: tuple[int | None, ...] = (None,)  # of each cache group; those with none come first
     state_pages: int = 0  # for a row's recurrent state. A model that has some has one group
+    stages: int = 1  # of its pipeline: so many steps may be launched before the first is sampled
 
     @cached_property
     def groups(self) -> tuple[CacheGroup, ...]:

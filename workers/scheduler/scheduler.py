@@ -8,7 +8,7 @@ With several tenants, `fairness` says how much of a step, the rows and the cache
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
 from typing import TypeAlias
@@ -19,6 +19,7 @@ from trunkline.shared.pages import PAGE_SIZE
 from trunkline.workers.scheduler.fairness import Holdings, chunk_size
 from trunkline.workers.scheduler.groups import pages_for
 from trunkline.workers.scheduler.limits import Limits
+from trunkline.workers.scheduler.microbatches import Microbatches
 from trunkline.workers.scheduler.page_tables import PageTables
 from trunkline.workers.scheduler.pages import PagePool
 from trunkline.workers.scheduler.plan import Flags, Ints, PageChanges, Plan
@@ -63,6 +64,7 @@ class Scheduler:
         self.snapshots = Snapshots(limits, self.pool, self.rows, self.tables)
         self.waiting = WaitingQueue(limits.queued_requests, limits.queued_tokens)
         self.preemptions = 0
+        self._microbatches = Microbatches(limits, self.rows) if limits.stages > 1 else None
         self._copies: dict[int, int] = {}  # destination page: source page, for the next plan
         self._tenants: Counter[str] = Counter()  # their requests, waiting or running
         self._short_of_pages = False  # for the last request whose turn it was
@@ -87,7 +89,7 @@ class Scheduler:
             del self._tenants[tenant]
 
     def schedule(self) -> Step | None:
-        """Plan the next step, which must then run. The one before may still be in flight."""
+        """Plan the next step, which must then run. Earlier ones may still be in flight."""
         state = self.rows
         self.pool.settle()
         favoured = self._reclaim() if len(self._tenants) > 1 and self.waiting.requests else None
@@ -142,6 +144,12 @@ class Scheduler:
         """Which of the step's samples belong to a request that still has its row."""
         alive: Flags = self.rows.epoch[step.plan.sample_rows] == step.sample_epochs
         return alive
+
+    def sampling(self, step: Step) -> Step:
+        """With stages, call just before a step is sampled. Some rows may have changed hands."""
+        assert self._microbatches is not None
+        plan = self._microbatches.sample(step.plan, alive := self.still_running(step))
+        return replace(step, plan=plan, sample_epochs=step.sample_epochs[alive])
 
     def confirm(self, rows: Ints, tokens: Ints, depths: Ints | None = None) -> tuple[Flags, Flags]:
         """Record sampled tokens. Says which are stop tokens, and which reach the limit."""
@@ -212,10 +220,11 @@ class Scheduler:
 
         If pages run out, it preempts the newest row of the tenant that holds most.
         """
-        state, tables, rows = self.rows, self.tables, self._working()
+        state, tables, working = self.rows, self.tables, self._working()
         if tables.sliding:
-            self._slide(rows)
+            self._slide(working)
         while True:
+            rows = self._microbatches.choose(working) if self._microbatches else working
             starts = state.computed[rows]
             gaps = np.minimum(state.known[rows], self.snapshots.next[rows]) - starts
             unfinished = self._chunk(rows, gaps, favoured) if gaps.sum() > len(gaps) else set()
@@ -225,10 +234,10 @@ class Scheduler:
                 return rows, gaps, unfinished
             row = None
             if len(self._tenants) > 1:
-                holdings = Holdings(state, tables, rows)
+                holdings = Holdings(state, tables, working)
                 row = holdings.take(by_rows=False, for_batch=holdings.only_batches)
-            self._preempt(row := rows.item(-1) if row is None else row)
-            rows = rows[rows != row]
+            self._preempt(row := working.item(-1) if row is None else row)
+            working = working[working != row]
 
     def _chunk(self, rows: Ints, gaps: Ints, favoured: Request | None) -> set[str]:
         """Cut the prompts' `gaps` to their shares of a step. Returns the tenants of those cut."""
@@ -385,6 +394,8 @@ class Scheduler:
             sample_tokens=sample_tokens,
             admits=bool(admitted),
         )
+        if self._microbatches:
+            self._microbatches.launch(plan.sample_rows)
         epochs = state.epoch[plan.sample_rows]
         return Step(
             plan, self._take_changes(), admitted, epochs, *self.snapshots.take(), drafts, depths

@@ -6,7 +6,7 @@ declared, the groups of act-order, and whether a head that is stored beside its 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import torch
@@ -126,12 +126,8 @@ class Allocator:
             self.add(Plain(parts, self._empty(parts)))
 
     def tied(self, embedding: Part, head: Part) -> tuple[Tensor, Matrix]:
-        if embedding.name in self._source and head.name in self._source:
-            for part in (embedding, head):
-                self._source.check(part)
-            # Fine-tuning may have parted the two without a change to the config.
-            if not self._source.equal(embedding, head, self._empty([embedding], rows=0)):
-                return self.tensor([embedding]), self.matrix([head])
+        if self._parted(embedding, head):
+            return self.tensor([embedding]), self.matrix([head])
         table = self._empty([embedding])
         matrix = Matrix(table)
         self.add(Tied([embedding, head], table, matrix, self.kernels))
@@ -146,6 +142,14 @@ class Allocator:
                 self.add(CacheScales(parts, scales))
                 return scales
         return None
+
+    def _parted(self, embedding: Part, head: Part) -> bool:
+        """Fine-tuning may have parted the two without a change to the config."""
+        if embedding.name not in self._source or head.name not in self._source:
+            return False
+        for part in (embedding, head):
+            self._source.check(part)
+        return not self._source.equal(embedding, head, self._empty([embedding], rows=0))
 
     def _stacks(self, role: Role, members: Sequence[Member]) -> list[Stack]:
         kinds: dict[object, list[int]] = defaultdict(list)
@@ -191,3 +195,41 @@ class Allocator:
     ) -> Tensor:
         shape = sum(len(part.rows) for part in parts) if rows is None else rows, *parts[0].row_shape
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+
+
+class OtherStages(Allocator):
+    """For layers that this rank never runs. It learns their names, and reads and holds nothing."""
+
+    def __init__(self, own: Allocator) -> None:
+        self.parameters, self.kernels, self.dtype = own.parameters, own.kernels, own.dtype
+        self.device = torch.device("meta")
+        self._source = own._source
+
+    def add(self, parameter: Parameter) -> None:
+        self.parameters.add(_Unheld(parameter))
+
+    def _parted(self, embedding: Part, head: Part) -> bool:
+        return False
+
+    def _shard(self, part: Part) -> None:
+        return None
+
+    def _converts(self, parts: Sequence[Part]) -> bool:
+        return False
+
+
+class _Unheld(Parameter):
+    """The stage that holds it checks and fills it. Here its parts only count as used."""
+
+    def __init__(self, theirs: Parameter) -> None:
+        super().__init__(theirs.parts, 0)
+        self._theirs = theirs
+
+    def check(self, source: Source, names: Container[str]) -> None:
+        pass
+
+    def fill(self, source: Source, names: Container[str]) -> None:
+        pass
+
+    def filled(self, names: Container[str]) -> Iterable[str]:
+        return self._theirs.filled(names)

@@ -12,6 +12,38 @@ WINDOWS = [(None, 20), (17,), (None, None, 40, 2), (50, 16)]
 
 @pytest.mark.parametrize("seed", range(72))
 def test_no_wrong_read_no_leaked_page_and_no_starved_request(seed):
+    run_traffic(seed)
+
+
+@pytest.mark.parametrize("case", [1, 11, 22, 29, 37, 43, 50, 61])
+def test_the_same_holds_with_a_step_in_each_of_several_stages(seeds, case):
+    for seed in seeds(1, case):
+        run_traffic(seed % 72, stages=2 + seed % 5 % 3)
+
+
+@pytest.mark.parametrize(("stages", "requests"), [(2, 8), (3, 7), (4, 4), (4, 13)])
+def test_decoding_rows_are_spread_so_that_every_stage_has_a_step(stages, requests):
+    simulation = Simulation(limits(rows=16, stages=stages))
+    for first in range(requests):
+        simulation.add([first + 1], 100, (VOCAB,))  # which all begin in one step
+    for turn in range(60):
+        simulation.step()
+        if turn > 2 * stages:
+            assert len(simulation.launched) == stages - 1
+            assert len(simulation.launched[-1][0].plan.rows) <= -(-requests // stages)
+    lengths = [len(answer) for answer in simulation.open.values()]
+    assert min(lengths) >= 60 // stages - 3
+
+
+def test_a_prompts_chunks_do_not_wait_for_one_another():
+    simulation = Simulation(limits(stages=4))
+    simulation.add([7] * 300, 1)
+    for _ in range(3):
+        simulation.step()
+    assert [step.plan.starts.item() for step, *_ in simulation.launched] == [0, 64, 128]
+
+
+def run_traffic(seed, stages=1):
     rng = random.Random(seed)
     windows = WINDOWS[seed // 7 % 4] if 20 <= seed < 48 else (None,)
     state_pages = rng.choice([1, 3, 11]) if seed >= 48 else 0
@@ -29,8 +61,9 @@ def test_no_wrong_read_no_leaked_page_and_no_starved_request(seed):
             state_pages=state_pages,
             prefix_cache=seed % 6 != 0,
             tile_tokens=rng.choice([1, 8]),
-            draft_depth=(0, 4, 0, 15)[seed % 4],
+            draft_depth=(0, 4, 0, 15)[seed % 4] * (stages == 1),
             cheap_tokens=32,
+            stages=stages,
         )
     )
     scheduler = simulation.scheduler
@@ -50,7 +83,7 @@ def test_no_wrong_read_no_leaked_page_and_no_starved_request(seed):
                 batch=tenant in "xy",
                 boundaries=(len(prompt) - len(own) - 3, len(prompt) - 1) if len(own) % 2 else (),
             )
-            deadlines[request] = now + 12 * (128 + 128 // scheduler.limits.step_tokens)
+            deadlines[request] = now + 12 * stages * (128 + 128 // scheduler.limits.step_tokens)
         if rng.random() < 0.03:
             victim = rng.choice(list(simulation.open))
             scheduler.remove(victim)

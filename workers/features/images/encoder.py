@@ -56,7 +56,7 @@ class Encoder:
         self._batch_patches = batch_patches
         self._dtype, self._device = model.dtype, device
         self._outputs: dict[TileKey, Tensor] = {}
-        self._rope = model.attention_layers[0].rope
+        self._rope = model.all_layers.attention[0].rope
         axes = tower.mrope.axes if tower.mrope else ()
         self._axes = torch.tensor(axes * 2, device=device)  # for the cosines, then the sines
 

@@ -71,6 +71,7 @@ class LoRAPool:
         self._max_rank = preloaded.max_rank
         self._device = device
         self._projections: list[Adapted] = []
+        self._shapes: dict[str, tuple[int, ...]] = {}  # of every stage's projections
         self._chunks = torch.empty(0)  # [projections, slots + 1 or more]
 
     @property
@@ -78,6 +79,9 @@ class LoRAPool:
         return sum(each.stack.a.nbytes + each.stack.b.nbytes for each in self._projections)
 
     def adapt(self, base: Projection, parts: Sequence[Part], reorder: Reorder | None) -> Projection:
+        self._shapes |= {part.name: part.shape for part in parts}
+        if not any(part.rows for part in parts):
+            return base
         self._projections.append(Adapted(base, parts, reorder, self.backend))
         return self._projections[-1]
 
@@ -96,7 +100,7 @@ class LoRAPool:
 
     def stage(self, factors: Mapping[str, Factors]) -> dict[int, Staged]:
         """This rank's share of an adapter, by projection. Any thread may call it."""
-        shapes = {part.name: part.shape for each in self._projections for part in each.parts}
+        shapes = self._shapes
         for name, (a, b, _) in factors.items():
             if name not in shapes:
                 raise AdapterError(

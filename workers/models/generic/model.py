@@ -15,6 +15,7 @@ from trunkline.workers.layers.attention import Attention
 from trunkline.workers.models.generic import skeleton
 from trunkline.workers.models.generic.outline import Outline
 from trunkline.workers.models.generic.skeleton import Asked, Halves
+from trunkline.workers.models.interface import Declared
 from trunkline.workers.parallel.group import Group
 
 
@@ -53,6 +54,7 @@ class GenericModel:
         self.dtype = dtype
         self.attention_layers: list[AttentionLayer] = []
         self.recurrent_layers: list[RecurrentLayer] = []
+        self.all_layers = Declared(self.attention_layers, self.recurrent_layers)
         self._halves = halves
         self._hidden_dtype = outline.hidden.dtype
         self._behind_interface: list[AttentionLayer] = []
