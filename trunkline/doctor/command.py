@@ -11,7 +11,7 @@ from trunkline.doctor.cards import Gpus
 from trunkline.doctor.driver import EXTRA, check_build, check_driver
 from trunkline.doctor.finding import GIB, Finding, first_line
 from trunkline.doctor.launch import check_launch, check_port
-from trunkline.doctor.toolchain import check_toolchain
+from trunkline.doctor.toolchain import check_c_compiler, check_flashinfer_tools
 from trunkline.flags.read import Reading
 from trunkline.shared.checkpoint import tokenizer_file
 from trunkline.shared.child import StartupError
@@ -23,8 +23,6 @@ from trunkline.supervision.roles import with_worker_count
 
 if TYPE_CHECKING:
     from trunkline.doctor.fit import Device
-
-_OLDEST_GPU = (8, 0)  # the kernels use bfloat16
 
 
 def run(reading: Reading, gpus: Gpus | None = None) -> int:
@@ -70,7 +68,7 @@ def examine(reading: Reading) -> Iterator[Finding]:
         yield Finding("FAILED", "GPU", first_line(error), advice)
         return
     if machine.gpus:
-        yield from _check_gpus(placements)
+        yield from _check_gpus(placements, portable=settings.engine.kernels == "portable")
     refusals = list(check_launch(settings, device.capability))
     yield from refusals
     if settings.model.model_path:
@@ -90,21 +88,29 @@ def _check_torch(driver: Driver) -> Finding:
     return check_build(torch.__version__, torch.version.cuda, driver, torch.cuda.is_available())
 
 
-def _check_gpus(placements: list[RankPlacement]) -> Iterator[Finding]:
+def _check_gpus(placements: list[RankPlacement], *, portable: bool) -> Iterator[Finding]:
     import torch
 
+    from trunkline.workers.device.traits import traits_of
+    from trunkline.workers.device.usable import check_gpu
+    from trunkline.workers.kernels.libraries import FLASHINFER, SGL_KERNEL
+
     for device in dict.fromkeys(placement.device for placement in placements):
-        gpu = torch.cuda.get_device_properties(device)
-        fact = f"{gpu.name}, {gpu.total_memory / GIB:.0f} GiB, sm_{gpu.major}{gpu.minor}"
-        if (gpu.major, gpu.minor) < _OLDEST_GPU:
-            advice = "Use Ampere (sm_80) or newer, or pass --device cpu."
-            yield Finding("FAILED", device, f"{fact}, is too old for the kernels", advice)
-        else:
-            yield Finding("ok", device, fact)
-    for module, distribution in packages.KERNEL_PACKAGES.items():
-        yield packages.check_package(module, distribution, EXTRA)
-    yield from check_toolchain(str(torch.version.cuda), os.environ)
-    yield packages.try_kernels(placements[0].device)
+        try:
+            check_gpu(torch.device(device))
+        except StartupError as error:
+            yield Finding("FAILED", device, str(error))
+            return
+        gpu, traits = torch.cuda.get_device_properties(device), traits_of(torch.device(device))
+        kind = gpu.gcnArchName if traits.rocm else f"sm_{gpu.major}{gpu.minor}"
+        yield Finding("ok", device, f"{gpu.name}, {gpu.total_memory / GIB:.0f} GiB, {kind}")
+    yield packages.check_package("triton", "triton", "Install torch again, with its own Triton.")
+    libraries = () if portable else (SGL_KERNEL, FLASHINFER)
+    yield from (packages.check_library(library, traits) for library in libraries)
+    yield check_c_compiler(os.environ)
+    if libraries and FLASHINFER.obstacle(traits) is None:
+        yield from check_flashinfer_tools(str(torch.version.cuda), os.environ)
+    yield packages.try_kernels(placements[0].device, portable=portable)
 
 
 def _tightest(placements: list[RankPlacement], gpus: int) -> "Device":
@@ -112,13 +118,14 @@ def _tightest(placements: list[RankPlacement], gpus: int) -> "Device":
 
     from trunkline.doctor.fit import Device
     from trunkline.workers.device.memory import host_memory
+    from trunkline.workers.device.traits import traits_of
 
     if not gpus:
         return Device(host_memory(), host_memory(), len(placements))
     found = []
     for name, sharers in {placement.device: placement.sharers for placement in placements}.items():
         free, total = torch.cuda.mem_get_info(name)
-        found.append(Device(total, free, sharers, gpus, torch.cuda.get_device_capability(name)))
+        found.append(Device(total, free, sharers, gpus, traits_of(torch.device(name)).capability))
     return min(found, key=lambda one: one.free / one.sharers)
 
 

@@ -6,15 +6,17 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata
+from typing import TYPE_CHECKING
 
+from trunkline.doctor.driver import EXTRA
 from trunkline.doctor.finding import Finding, first_line
 from trunkline.shared.settings import Settings
 
-KERNEL_PACKAGES = {
-    "triton": "triton",
-    "sgl_kernel": "sglang-kernel",
-    "flashinfer": "flashinfer-python",
-}
+if TYPE_CHECKING:
+    from trunkline.workers.device.traits import Traits
+    from trunkline.workers.kernels.libraries import Library
+
+_KERNEL_PACKAGES = "triton", "sgl_kernel", "flashinfer"
 
 
 def check_package(module: str, distribution: str, advice: str) -> Finding:
@@ -28,9 +30,16 @@ def check_package(module: str, distribution: str, advice: str) -> Finding:
     version, tested = "of unknown version", _pins().get(distribution)
     with suppress(metadata.PackageNotFoundError):
         version = metadata.version(distribution)
-    if module in KERNEL_PACKAGES and tested and version.partition("+")[0] != tested:
+    if module in _KERNEL_PACKAGES and tested and version.partition("+")[0] != tested:
         return Finding("warning", module, f"{version}, and {tested} is the tested one", advice)
     return Finding("ok", module, version)
+
+
+def check_library(library: "Library", gpu: "Traits") -> Finding:
+    if obstacle := library.obstacle(gpu):
+        advice = f"A GPU serves without it. It speeds up {library.speeds_up}."
+        return Finding("warning", library.module, obstacle, advice)
+    return check_package(library.module, library.distribution, EXTRA)
 
 
 def check_extras(settings: Settings, *, gpu: bool = False) -> Iterator[Finding]:
@@ -48,8 +57,8 @@ def check_extras(settings: Settings, *, gpu: bool = False) -> Iterator[Finding]:
             yield Finding("FAILED", extra, f"{flag} needs the package {module}", advice)
 
 
-def try_kernels(device: str) -> Finding:
-    """Run one of sgl-kernel's operators and one of ours, which Triton has to compile."""
+def try_kernels(device: str, *, portable: bool) -> Finding:
+    """Run a norm, which is sgl-kernel's if that loads, and a kernel that Triton has to compile."""
     import torch
 
     try:
@@ -57,7 +66,7 @@ def try_kernels(device: str) -> Finding:
         from trunkline.workers.kernels.interface import Routing
 
         torch.cuda.set_device(device)
-        kernels = CudaKernels(torch.device(device))
+        kernels = CudaKernels(torch.device(device), portable=portable)
         x = torch.randn(4, 256, dtype=torch.bfloat16, device=device)
         normed = kernels.norm(x, torch.ones_like(x[0]), 1e-6)
         torch.testing.assert_close(normed, torch.rms_norm(x, [256], eps=1e-6), atol=0.05, rtol=0.02)
@@ -65,9 +74,9 @@ def try_kernels(device: str) -> Finding:
         chosen, _ = kernels.route(logits, Routing(top_k=1), None)
         torch.testing.assert_close(chosen.item(), 7)
     except Exception as error:
-        advice = "Mend what is named above. If nothing is, install the `cuda` extra afresh."
+        advice = "Mend what is named above. If nothing is, try --kernels portable."
         return Finding("FAILED", "kernels", f"fail on {device}: {first_line(error)}", advice)
-    return Finding("ok", "kernels", f"sgl-kernel and Triton give right results on {device}")
+    return Finding("ok", "kernels", f"give right results on {device}")
 
 
 def _pins() -> dict[str, str]:

@@ -15,31 +15,32 @@ _WITHOUT = (
 )
 
 
-def check_toolchain(cuda: str, environment: Mapping[str, str]) -> Iterator[Finding]:
-    """`cuda` is the version that torch is built for."""
+def _which(environment: Mapping[str, str], *names: str) -> str | None:
+    found = (shutil.which(name, path=environment.get("PATH")) for name in names)
+    return next(filter(None, found), None)
 
-    def which(*names: str) -> str | None:
-        found = (shutil.which(name, path=environment.get("PATH")) for name in names)
-        return next(filter(None, found), None)
 
-    compiler = which(environment["CC"]) if environment.get("CC") else which("gcc", "clang")
-    if not compiler:
+def check_c_compiler(environment: Mapping[str, str]) -> Finding:
+    names = [environment["CC"]] if environment.get("CC") else ["gcc", "clang"]
+    if not (compiler := _which(environment, *names)):
         advice = "Install gcc, or name a compiler in CC."
-        yield Finding("FAILED", "C compiler", "none, and Triton needs one", advice)
-    elif not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return Finding("FAILED", "C compiler", "none, and Triton needs one", advice)
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
         advice = "Install Python's headers, such as python3-dev."
-        yield Finding("FAILED", "C compiler", "no Python.h, which Triton needs", advice)
-    else:
-        yield Finding("ok", "C compiler", compiler)
+        return Finding("FAILED", "C compiler", "no Python.h, which Triton needs", advice)
+    return Finding("ok", "C compiler", compiler)
 
-    on_path = which("nvcc")
+
+def check_flashinfer_tools(cuda: str, environment: Mapping[str, str]) -> Iterator[Finding]:
+    """`cuda` is the version that torch is built for."""
+    on_path = _which(environment, "nvcc")
     home = environment.get("CUDA_HOME") or environment.get("CUDA_PATH")
     home = home or str(Path(on_path).parents[1] if on_path else "/usr/local/cuda")
     yield _check_nvcc(environment.get("FLASHINFER_NVCC") or f"{home}/bin/nvcc", cuda)
 
     tools = {"ninja": "pip install ninja", environment.get("CXX", "c++"): "install g++"}
     for name, remedy in tools.items():
-        if path := which(name):
+        if path := _which(environment, name):
             yield Finding("ok", Path(name).name, path)
         else:
             advice = f"Put it on the PATH ({remedy}). {_WITHOUT}"

@@ -35,6 +35,10 @@ class Traits:
         """Whether a kernel may start while the one before it still runs."""
         return self.capability >= (9, 0)
 
+    def stages(self, wanted: int) -> int:
+        """Of a kernel's pipeline of loads. AMD's shared memory holds two."""
+        return min(wanted, 2) if self.rocm else wanted
+
 
 @cache
 def traits_of(device: torch.device) -> Traits:

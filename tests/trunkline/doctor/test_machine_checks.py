@@ -1,13 +1,19 @@
 """What the doctor says of drivers, compilers and packages that the tests make up."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 
 from tests.harness.flags import reading
-from trunkline.doctor import command
+from trunkline.doctor import command, packages
 from trunkline.doctor.driver import check_build, check_driver
+from trunkline.doctor.finding import Finding
 from trunkline.doctor.packages import check_package
-from trunkline.doctor.toolchain import check_toolchain
-from trunkline.supervision.machine import Driver
+from trunkline.doctor.toolchain import check_c_compiler, check_flashinfer_tools
+from trunkline.supervision.machine import Driver, RankPlacement
+from trunkline.workers.device.traits import traits_of
+from trunkline.workers.kernels import libraries
 
 OLD, NEW = Driver("550.1", (12, 4)), Driver("580.1", (13, 0))
 
@@ -36,7 +42,8 @@ def test_compilers_are_looked_for_as_flashinfer_and_triton_do(tmp_path):
     (folder := tmp_path / "bin").mkdir()
 
     def findings(**variables):
-        found = check_toolchain("13.0", {"PATH": str(folder), **variables})
+        variables["PATH"] = str(folder)
+        found = check_c_compiler(variables), *check_flashinfer_tools("13.0", variables)
         return {finding.topic: finding for finding in found}
 
     bare = findings(CUDA_HOME=str(tmp_path))
@@ -58,6 +65,28 @@ def test_a_package_that_lacks_a_system_library_names_it(tmp_path, monkeypatch):
     finding = check_package("broken_kernels", "broken-kernels", "usual")
     assert (finding.level, "system's libnuma" in finding.advice) == ("FAILED", True)
     assert check_package("absent_kernels", "absent-kernels", "usual").advice == "usual"
+
+
+@pytest.mark.parametrize(
+    ("hip", "major", "expected"),
+    [
+        (None, 7, {"cuda:0": "FAILED"}),
+        (None, 8, {"cuda:0": "ok", "sgl_kernel": "warning", "flashinfer": "warning", "nvcc": None}),
+        ("7.2", 9, {"cuda:0": "ok", "sgl_kernel": "warning", "nvcc": None}),
+    ],
+)
+def test_a_gpu_without_the_kernel_packages(monkeypatch, hip, major, expected):
+    gpu = SimpleNamespace(name="GPU", major=major, minor=5, gcnArchName="gfx950", total_memory=1)
+    gpu.multi_processor_count = gpu.shared_memory_per_block_optin = 1
+    monkeypatch.setattr(torch, "version", SimpleNamespace(cuda=None if hip else "13.0", hip=hip))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    monkeypatch.setattr(packages, "try_kernels", lambda *_, **__: Finding("ok", "kernels", ""))
+    monkeypatch.setattr(libraries, "_import", lambda _: "it is not installed")
+    found = command._check_gpus([RankPlacement("cuda:0", 1, 1)], portable=False)
+    levels = {finding.topic: finding.level for finding in found}
+    traits_of.cache_clear()
+    assert {topic: levels.get(topic) for topic in expected} == expected
 
 
 def test_a_report_on_this_machine(tiny_model, tmp_path, capsys):

@@ -112,10 +112,11 @@ class CudaRecurrence:
             **self._options(RELATE),
         )  # fmt: skip
         programs, block = tiles(SCAN, spans)
-        roomy = self._gpu.shared_memory >= 2**17 * spec.key_dim // 128
+        room = self._gpu.shared_memory // spec.key_dim
+        stages = SCAN.stages if room >= 1024 else 2 if room > 256 else 1
         kernels.scan[(programs,)](
             mixed, out, scalars, scores, solved, scan.skip, self._work, *state, *shape, block,
-            **self._options(SCAN if roomy else SCAN._replace(stages=2)),
+            **self._options(SCAN._replace(stages=stages)),
         )  # fmt: skip
         return out
 

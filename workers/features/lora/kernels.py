@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trunkline.workers.device.traits import traits_of
 from trunkline.workers.features.lora.stack import RANKS, TOKENS, Stack, most_segments
 from trunkline.workers.kernels.pdl import dependent, let_next_start, wait
 
@@ -195,7 +196,7 @@ def shrink(x: Tensor, stack: Stack, segments: Tensor, tiling: Tiling, *, pdl: bo
     _shrink[chunks * tiling.shares, most_segments(tokens, slots)](
         x, stack.a, low, segments, stack.chunks, tokens,
         inputs, parts, chunks, tiling.shares, TOKENS, RANKS, tiling.inputs, pdl,
-        num_stages=tiling.stages, **dependent(pdl),
+        num_stages=traits_of(x.device).stages(tiling.stages), **dependent(pdl),
     )  # fmt: skip
     return low
 

@@ -113,7 +113,7 @@ class CudaQuantKernels:
         tiling = self._tiling(_W8A8_GROUPS if grouped else _W8A8, weight, len(x.values))
         if tiling is None and (out := self._by_library(x, weight, bias)) is not None:
             return self._plain.gate(out) if gated else out
-        tiling = tiling or _W8A8_LARGE
+        tiling = tiling or _W8A8_LARGE._replace(stages=self._gpu.stages(_W8A8_LARGE.stages))
         if grouped:
             tiling = tiling._replace(inputs=weight.group)
         return product(x, weight, bias, gated, tiling)
@@ -151,7 +151,9 @@ class CudaQuantKernels:
         tiling = choice.tiling
         # Other GPUs have as little as 99 KB of shared memory, and 8 bits take more of it than 4.
         if not self._gpu.hopper or (tiling.tokens > 128 and weight.values.itemsize == 1):
-            tiling = tiling._replace(inputs=tiling.inputs // 2, stages=3)
+            tiling = tiling._replace(inputs=tiling.inputs // 2, stages=self._gpu.stages(3))
+        if self._gpu.rocm:  # where the whole tile of sums passes through shared memory
+            tiling = tiling._replace(tokens=min(tiling.tokens, 128), rows=min(tiling.rows, 128))
         tiles = triton.cdiv(len(weight), tiling.rows) * triton.cdiv(tokens, tiling.tokens)
         wanted = choice.programs * self._gpu.multiprocessors // tiles  # one more would start a wave
         return tiling._replace(splits=max(min(wanted, weight.inputs // _LEAST_SPLIT), 1))
