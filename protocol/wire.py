@@ -222,6 +222,7 @@ class WorkerInfo(Struct, frozen=True):
     routes: tuple[int, int] | None = None  # layers and top_k, if it heeds a job's `routes_from`
     rollout: WorkerState | None = None  # only of a worker that takes an `Order`
     nodes: int = 1  # machines that it spans
+    groups: tuple[str, ...] = ()  # where its other attention groups listen, each as a worker
     arithmetic: str = ""  # only of a deterministic worker: those with the same give the same bits
 
 

@@ -280,7 +280,10 @@ def _refuse_features(pooling: PoolingConfig, settings: Settings) -> None:
         "--skip-tokenizer-init": settings.checkpoint.skip_tokenizer_init,
     }
     if pooling.encoder:
-        flags |= {"--tp-size": model.tp_size > 1, "--quantization": model.quantization}
+        flags |= {
+            "--tp-size": model.tp_size > model.dp_attention_size,
+            "--quantization": model.quantization,
+        }
     if flag := next((flag for flag, given in flags.items() if given), None):
         kind = "an encoder" if pooling.encoder else "a pooling model"
         raise StartupError(

@@ -18,7 +18,13 @@ from trunkline.supervision.folder import private_folder
 from trunkline.supervision.local import LocalDeployment
 from trunkline.supervision.machine import Machine
 from trunkline.supervision.port import Port
-from trunkline.supervision.roles import NodesError, check_nodes, with_worker_count, worker_endpoints
+from trunkline.supervision.roles import (
+    NodesError,
+    check_nodes,
+    with_one_attention_group,
+    with_worker_count,
+    worker_endpoints,
+)
 from trunkline.supervision.supervisor import TICK
 
 if TYPE_CHECKING:
@@ -54,7 +60,7 @@ def serve(settings: Settings, announce: Announce | None = None) -> None:
             local.add_gateways(port, local.endpoints)
             return _run(local, settings, announce)
 
-    return _with_or_without_drafts(start, settings)
+    return _with_or_without_groups(start, settings)
 
 
 def gateway(settings: Settings) -> None:
@@ -77,7 +83,7 @@ def worker(settings: Settings) -> None:
             local.add_workers(endpoints)
             _run(local, settings)
 
-    _with_or_without_drafts(start, settings)
+    _with_or_without_groups(start, settings)
 
 
 def keys() -> None:
@@ -95,6 +101,16 @@ def keys() -> None:
 def reachable(url: str) -> str:
     """A URL to connect to from this machine, given the one that the gateways listen on."""
     return url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+
+
+def _with_or_without_groups(start: Callable[[Settings], None], settings: Settings) -> None:
+    try:
+        return _with_or_without_drafts(start, settings)
+    except StartupError as error:
+        if isinstance(error, NodesError) or (plain := with_one_attention_group(settings)) is None:
+            raise
+        log.warning("Starting again with one attention group, which changes no answer: %s", error)
+    return _with_or_without_drafts(start, plain)
 
 
 def _with_or_without_drafts(start: Callable[[Settings], None], settings: Settings) -> None:

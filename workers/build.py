@@ -1,5 +1,6 @@
 """Puts a worker's parts together. Every rank builds the same ones, in the same order."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,11 +35,14 @@ from trunkline.workers.parallel.rpc import RankRPC
 from trunkline.workers.parallel.stages import Pipeline
 from trunkline.workers.runner.images import ImageFeed
 from trunkline.workers.runner.interface import Network, Switch
+from trunkline.workers.runner.lockstep import LockstepRunner
 from trunkline.workers.runner.ranks import RankedRunner
 from trunkline.workers.runner.stages import StageNetwork, StageRunner
 from trunkline.workers.sampling.logprobs import Scoring
 from trunkline.workers.scheduler.plan import PageChanges
 from trunkline.workers.sizing import Memory, check_sizes, size_worker
+
+log = logging.getLogger(__name__)
 
 
 def build_rank(launch: WorkerLaunch, group: Group) -> Rank:
@@ -83,10 +87,14 @@ def _build_rank(launch: WorkerLaunch, pipeline: Pipeline, backend: Backend) -> R
             stage=stage,
         )
     check_model(settings, model)
+    if group.spread and not group.spread.token_bytes:
+        if group.spread.ranks.rank == 0:
+            log.warning("No experts are spread, so each attention group holds the whole model")
+        group.spread = None
     if lora_pool:
         lora_pool.reserve(model.dtype)
     with region(regions, "weights", kept=True):
-        drafter = load_drafter(launch, model, predictor, backend.kernels, group)
+        drafter = load_drafter(launch, model, predictor, backend.kernels, group.with_own_experts())
     memory = measure_memory(launch)
     limits, layout = sizes = size_worker(settings, model, drafter, memory, pipeline.worker, tower)
     check_sizes(sizes, launch, model)
@@ -103,10 +111,18 @@ def _build_rank(launch: WorkerLaunch, pipeline: Pipeline, backend: Backend) -> R
     feed = build_feed(tower, limits.rows)
     runners = [backend.runner(served, *_caches(cache, 0), limits, cells, switch, feed)]
     if drafter:  # it reads an image's tokens as text, which can cost only drafts
+        if group.spread and predictor:  # other groups count on its every pass to reach the experts
+            drafter.switch.positions = (True,)
         own = drafter.switch, ImageFeed()
         runners.append(backend.runner(drafter, *_caches(cache, 1), limits, cells, *own))
     if ring := staged and StageRunner(runners[0], staged, pipeline, rpc):
         runners = [ring]
+    elif group.spread:
+        runners[0] = LockstepRunner(runners[0], group.spread, rpc, switch, feed)
+        if predictor:
+            runners[1] = LockstepRunner(runners[1], group.spread, rpc, *own)
+        elif drafter:
+            runners[1] = RankedRunner(runners[1], group, rpc)
     elif group.size > 1:
         runners = [RankedRunner(runner, group, rpc) for runner in runners]
     invariant = settings.model.enable_deterministic_inference
@@ -163,19 +179,13 @@ def build_backend(launch: WorkerLaunch, group: Group) -> Backend:
     if launch.device == "cpu":
         check_settings(launch.settings, None)
         return InvariantPlainBackend(launch) if invariant else PlainBackend(launch)
-    if not torch.cuda.is_available():
-        raise StartupError(
-            f"torch {torch.__version__} cannot use a GPU here; install the `cuda` extra and check "
-            "the driver, or pass --device cpu."
-        )
     check_settings(launch.settings, traits_of(torch.device(launch.device)).capability)
-    if invariant:
-        raise StartupError("--enable-deterministic-inference needs --device cpu.")
     try:
         from trunkline.workers.backend_cuda import CudaBackend
+        from trunkline.workers.deterministic.cuda import InvariantCudaBackend
     except ImportError as error:
         raise StartupError(
             f"A GPU kernel package is missing ({error}); install the `cuda` extra, or pass "
             "--device cpu."
         ) from error
-    return CudaBackend(launch, group)
+    return (InvariantCudaBackend if invariant else CudaBackend)(launch, group)

@@ -26,6 +26,7 @@ from trunkline.protocol.rollouts import (
 from trunkline.workers.engine.engine import Engine
 from trunkline.workers.features.rollouts.tasks import Become, Fill, Outcome, Task
 from trunkline.workers.link import Link
+from trunkline.workers.parallel.lockstep import Lockstep, Standing
 
 T = TypeVar("T")
 Procedure: TypeAlias = Generator[None, None, T]
@@ -34,8 +35,21 @@ log = logging.getLogger(__name__)
 
 
 class Follower:
-    def __init__(self, engine: Engine, link: Link, fingerprint: str, folder: str) -> None:
-        """`folder` has the weights that it starts with. It is empty if they are random."""
+    def __init__(
+        self,
+        engine: Engine,
+        link: Link,
+        fingerprint: str,
+        folder: str,
+        lockstep: Lockstep | None = None,
+    ) -> None:
+        """`folder` has the weights that it starts with. It is empty if they are random.
+
+        The groups in `lockstep` use one another's experts. So none serves unless all have the same
+        weights, and none changes its own before all have halted.
+        """
+        self._lockstep = lockstep
+        self._heard: list[Standing] = []  # from those, when it last published
         self._engine = engine
         self._link = link
         self._tasks = engine.rollouts
@@ -79,6 +93,13 @@ class Follower:
             self._orders.append((gateway, Unlock()))
 
     def turn(self) -> None:
+        if self._lockstep and self._lockstep.standings != self._heard:
+            self._publish()
+        self._advance()
+        if self._lockstep:
+            self._lockstep.own.halted = self._engine.gate.closed and self._engine.quiet
+
+    def _advance(self) -> None:
         while self._procedure or self._orders or (self._due and not self._lockers):
             if self._procedure is None:
                 orders = self._orders
@@ -140,8 +161,7 @@ class Follower:
     def _fill(self, origin: Origin, fingerprint: str, missed: bool) -> Procedure[str]:
         holding, self._holding = self._holding, True
         self._publish()
-        yield from self._quieten("keep")
-        self._engine.flush_cache()
+        yield from self._vacate()
         fill = Fill(origin, fingerprint, missed, first=not self._pool.partial)
         error = (yield from self._run(fill)).error
         self._incomplete = min(self._tasks.updater.incomplete, default="")
@@ -153,14 +173,20 @@ class Follower:
             return ""
         before, self._asleep = self._asleep, (*self._asleep, *asleep)  # which keeps the gate closed
         self._publish()
-        yield from self._quieten("keep")
-        self._engine.flush_cache()
+        yield from self._vacate()
         error = (yield from self._run(Become(asleep))).error
         if not error:
             self._asleep = asleep
         elif not (yield from self._run(Become(before))).error:  # some ranks may have got there
             self._asleep = before
         return error
+
+    def _vacate(self) -> Procedure[None]:
+        """Until nothing reads its weights or its cache."""
+        yield from self._quieten("keep")
+        while not all(each.halted for each in self._heard):
+            yield
+        self._engine.flush_cache()
 
     def _quieten(self, mode: PauseMode, gateway: str = "") -> Procedure[None]:
         """Until no request runs, or the gateway that waits for that has gone."""
@@ -186,17 +212,33 @@ class Follower:
 
     def _publish(self) -> None:
         pool, gate = self._pool, self._engine.gate
+        sound = self._current and not (self._holding or self._asleep)
+        if self._lockstep:
+            sound = self._compare_groups(self._lockstep, sound)
         if not self._lockers:  # or the first to finish an update would get all waiting requests
             self._problem = self._find_problem()
-        gate.closed = bool(self._holding or self._asleep or pool.halted or not self._current)
+        gate.closed = bool(pool.halted) or not sound
+        if self._lockstep and not gate.closed:
+            self._lockstep.own.halted = False
         gate.weights = self._updated.encode()
         if self._current:
             self._version = pool.version or self._fingerprint
         own = self._fingerprint, self._version, self._tasks.ranks, self._problem, self._holding
         self._link.announce(WorkerState(pool, *own))
 
+    def _compare_groups(self, lockstep: Lockstep, lends: bool) -> bool:
+        """Whether all lend experts of the same weights. They hear of a change before gateways."""
+        own = lockstep.own
+        own.weights, own.lends = self._updated if self._current else None, lends
+        if lockstep.has_news:
+            lockstep.join()
+        self._heard = lockstep.standings
+        return all(each.lends and each.weights == own.weights for each in self._heard)
+
     def _find_problem(self) -> str:
         pool = self._pool
+        if self._current and any(each.weights != self._updated for each in self._heard):
+            return "it shares its experts with an attention group that has other weights"
         if self._current:
             stuck = self._asleep and self._sleep_error and not pool.asleep
             return f"it cannot wake: {self._sleep_error}" if stuck else ""

@@ -143,6 +143,10 @@ class Link:
             commands, self._commands = self._commands, []
         return commands
 
+    def watch(self, descriptor: int) -> None:
+        """Have a wait in `receive` end whenever this can be read."""
+        self._sleeper.register(descriptor, zmq.POLLIN)
+
     def wake(self) -> None:
         """End the present or the next wait in `receive`. Any thread may call it."""
         with contextlib.suppress(OSError):  # it rings already, or the link is closed

@@ -4,10 +4,11 @@ import math
 import time
 
 from trunkline.protocol.rollouts import Follow, Order
-from trunkline.protocol.wire import Abort, Drain, FlushCache, Pixels, Submit
+from trunkline.protocol.wire import HEARTBEAT_INTERVAL, Abort, Drain, FlushCache, Pixels, Submit
 from trunkline.workers.engine.engine import Engine
 from trunkline.workers.follower import Follower
 from trunkline.workers.link import Command, Gone, Link
+from trunkline.workers.parallel.lockstep import Lockstep
 from trunkline.workers.pooling.engine import PoolingEngine
 
 IDLE_WAIT = 1.0  # seconds; the link wakes sooner for a command or a heartbeat
@@ -22,12 +23,16 @@ class StepLoop:
         link: Link,
         drain_timeout: float,
         follower: Follower | None = None,
+        lockstep: Lockstep | None = None,
     ) -> None:
         self._engine = engine
         self._link = link
         self._drain_timeout = drain_timeout
         self._follower = follower
+        self._lockstep = lockstep
         self._deadline = math.inf
+        for peer in lockstep.peers if lockstep else ():
+            link.watch(peer.fileno())
 
     def drain(self) -> None:
         """Hand the requests on, or finish them, and then end `run`. Safe in a signal handler."""
@@ -50,7 +55,23 @@ class StepLoop:
                 engine.audit()
             for gateway, output in engine.step().items():
                 link.send(gateway, output)
+            if self._lockstep:
+                self._keep_in_step(self._lockstep)
             link.progress(engine.load())
+        if lockstep := self._lockstep:  # the other groups' last requests need its experts
+            lockstep.own.draining = lockstep.own.drained = True
+            while not all(each.drained for each in lockstep.standings):
+                lockstep.turn(HEARTBEAT_INTERVAL)
+                link.progress(engine.load())
+
+    def _keep_in_step(self, lockstep: Lockstep) -> None:
+        lockstep.own.draining = self._deadline != math.inf
+        before = lockstep.standings
+        lockstep.turn()
+        if lockstep.standings != before:
+            self._link.wake()  # for the follower
+        if any(each.draining for each in lockstep.standings):
+            self.drain()
 
     def _drained(self) -> bool:
         busy = any(feature.busy for feature in self._engine.features)

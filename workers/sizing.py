@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 GIB = 2**30
 CPU_ROWS, GPU_ROWS, GPU_ROWS_PER_GIB = 64, 512, 8
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 256, 2048
+SPREAD_TOKENS = 8192  # in a step of all attention groups, since each rank has room for all
 # A step of this size is still bound by reading the weights, so that drafts in it cost little.
 CPU_CHEAP_TOKENS, GPU_CHEAP_TOKENS = 16, 128
 CPU_CACHE_SHARE = 0.25  # of the available memory
@@ -87,8 +88,10 @@ def size_worker(
 ) -> Sizes:
     """Call on every rank. Raises StartupError for settings that contradict each other."""
     engine, gpu = settings.engine, memory.gpu
-    rows = engine.max_running_requests or group.minimum(_default_rows(memory))
-    usual = max(GPU_STEP_TOKENS if gpu else CPU_STEP_TOKENS, rows)
+    everyone = group.spread.ranks if group.spread else group  # all need the same graphs
+    rows = engine.max_running_requests or everyone.minimum(_default_rows(memory))
+    sharing = everyone.size // group.size
+    usual = max(min(GPU_STEP_TOKENS, SPREAD_TOKENS // sharing) if gpu else CPU_STEP_TOKENS, rows)
     if tower and tower.two_way != "none":  # an image's tokens share a step
         usual = max(usual, rows + (tower.tile_outputs or 0))
     step_tokens = engine.chunked_prefill_size or usual
@@ -113,6 +116,8 @@ def size_worker(
     if gpu:
         samples = max(rows, cheap_tokens)
         step_bytes = _step_bytes(networks, declared, model.vocab_size, samples, step_tokens)
+        if group.spread:  # in a graph's pool, and once more outside
+            step_bytes += 2 * sharing * step_tokens * group.spread.token_bytes
         if tower:
             images = ImageLimits.of(tower, model.dtype, step_tokens, memory.share, gpu=True)
             step_bytes += images.device_bytes

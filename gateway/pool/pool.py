@@ -91,6 +91,7 @@ class Pool:
         self._mesh = Mesh(context, settings, self._keys, gateway_index, tokenizer_fingerprint)
         self._workers: dict[Address, WorkerClient] = {}
         self._sources: dict[Address, Address] = {}
+        self._listed: dict[Address, Address] = {}  # as discovery has them
         self._dispatcher = Dispatcher(settings, gateway_index, metrics)
         self._ready = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -105,7 +106,7 @@ class Pool:
         if self._timer:
             self._timer.cancel()
         self.discovery.close()
-        workers, self._workers = self._workers, {}
+        workers, self._workers, self._listed = self._workers, {}, {}
         self.changed()
         error = ApiError("The gateway is shutting down.", status=503, code="shutting_down")
         for worker in workers.values():
@@ -236,6 +237,7 @@ class Pool:
         return None
 
     def changed(self) -> None:
+        self._update_members()
         self._refresh()
         self._dispatcher.resume()
 
@@ -287,12 +289,22 @@ class Pool:
         return [worker for worker in self._workers.values() if worker.connected]
 
     def _set_workers(self, sources: dict[Address, Address]) -> None:
+        self._listed = sources
+        self.changed()
+
+    def _update_members(self) -> None:
+        """The listed workers, and the attention groups that those name."""
+        sources = dict(self._listed)
+        for address in self._listed.keys() & self._workers.keys():
+            for index, group in enumerate(self._workers[address].groups, 1):
+                sources.setdefault(group, address)
+                if address in self._names:
+                    self._names[group] = f"{self._names[address]}.{index}"
         self._sources |= sources
         for address in sources.keys() - self._workers.keys():
             self._workers[address] = WorkerClient(address, self._mesh, self)
         for address, worker in self._workers.items():
             worker.leaving = address not in sources
-        self.changed()
 
     def _refresh(self) -> None:
         workers = list(self._workers.values())

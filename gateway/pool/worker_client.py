@@ -73,6 +73,8 @@ class Observer(Protocol):
     def objection(self, welcome: Welcome) -> str | None:
         """Why this worker must not join, if there is a reason."""
 
+    def check_url(self, url: str) -> Address: ...
+
     def changed(self) -> None: ...
 
     def follow(self, state: PoolState) -> None: ...
@@ -103,6 +105,7 @@ class WorkerClient:
         self.info: WorkerInfo | None = None  # kept while it restarts
         self.role = "whole"
         self.pages_at = ""  # as other workers can reach it
+        self.groups: list[Address] = []  # its other attention groups
         self.load = Load()
         self.inflight = InflightRequests(
             partial(observer.refused, self), partial(observer.prefilled, self)
@@ -313,6 +316,12 @@ class WorkerClient:
             self.pages_at = "\n".join(str(self._on_its_host(url, welcome.info)) for url in urls)
         except ValueError as error:
             self._lose(State.REFUSED, f"the address of its pages is wrong: {error}")
+            return
+        try:
+            groups = [self._on_its_host(url, welcome.info) for url in welcome.info.groups]
+            self.groups = [self._observer.check_url(str(group)) for group in groups]
+        except ValueError as error:
+            self._lose(State.REFUSED, f"one of its attention groups cannot be reached: {error}")
             return
         self.worker_id, self.info, self.load = welcome.worker_id, welcome.info, welcome.load
         self.role = welcome.info.role

@@ -1,6 +1,6 @@
 """Every setting, declared once, in groups."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trunkline.shared.settings.api import ApiSettings
 from trunkline.shared.settings.checkpoint import CheckpointSettings
@@ -45,3 +45,8 @@ class Settings:
     def node_ranks(self) -> int:
         """How many of a worker's ranks run on each of its machines."""
         return max(self.model.ranks // self.nodes.nnodes, 1)
+
+    def of_attention_group(self) -> "Settings":
+        """As if each group were a worker."""
+        server = replace(self.server, dp_size=self.server.dp_size * self.model.dp_attention_size)
+        return replace(self, model=self.model.of_attention_group(), server=server)

@@ -1,6 +1,6 @@
 """Settings that name the model and say how it is loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from trunkline.shared.settings.declare import setting
@@ -53,6 +53,12 @@ class ModelSettings:
         minimum=1,
     )
     enable_expert_parallel: bool = setting(False, "Make `--ep-size` equal to `--tp-size`.")
+    dp_attention_size: int = setting(
+        1,
+        "Divide a worker's `--tp-size` ranks into this many [attention groups]"
+        "(parallelism.md#data-parallel-attention), each with its own requests and cache.",
+        minimum=1,
+    )
     enable_return_routed_experts: bool = setting(
         False,
         "Let answers say [which experts](api.md#routed-experts) each token was routed to. Gateways "
@@ -70,6 +76,14 @@ class ModelSettings:
                 f"--ep-size {self.ep_size} must divide --tp-size {self.tp_size}, which counts all "
                 "of a stage's ranks"
             )
+        if self.tp_size % self.dp_attention_size:
+            raise ValueError(
+                f"--dp-attention-size {self.dp_attention_size} must divide --tp-size "
+                f"{self.tp_size}, which counts the ranks of all attention groups"
+            )
+        if self.dp_attention_size > 1 and (self.pp_size > 1 or self.enable_deterministic_inference):
+            flag = "--pp-size" if self.pp_size > 1 else "--enable-deterministic-inference"
+            raise ValueError(f"{flag} does not work with data-parallel attention; leave one out")
         if self.enable_expert_parallel and self.ep_size not in (1, self.tp_size):
             raise ValueError("--enable-expert-parallel contradicts --ep-size; leave one out")
         divided = self.ep_size > 1 or (self.enable_expert_parallel and self.tp_size > 1)
@@ -92,3 +106,20 @@ class ModelSettings:
     @property
     def ep_groups(self) -> int:
         return self.tp_size if self.enable_expert_parallel else self.ep_size
+
+    def of_attention_group(self) -> "ModelSettings":
+        """As if each group were a worker. The experts' layout is no longer in them."""
+        if self.dp_attention_size == 1:
+            return self
+        return self.on_ranks(self.tp_size // self.dp_attention_size)
+
+    def on_ranks(self, tp_size: int) -> "ModelSettings":
+        """With no other kind of parallelism."""
+        return replace(
+            self,
+            tp_size=tp_size,
+            pp_size=1,
+            ep_size=1,
+            dp_attention_size=1,
+            enable_expert_parallel=False,
+        )

@@ -6,6 +6,7 @@ YAML interpret. All workers share one pair; each gateway may have its own.
 
 import logging
 import re
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import zmq
@@ -13,6 +14,7 @@ from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
 
 from trunkline.shared.child import StartupError
+from trunkline.shared.settings import Settings
 from trunkline.shared.settings.pool import PoolSettings
 from trunkline.shared.transport.addresses import Address
 
@@ -27,6 +29,21 @@ class KeyPair(NamedTuple):
 def make_key_pair() -> KeyPair:
     public, secret = zmq.curve_keypair()
     return KeyPair(z85.decode(public).hex(), z85.decode(secret).hex())
+
+
+def with_keys(settings: Settings) -> Settings:
+    """Unless keys are given, make a set that lasts for this run."""
+    if settings.pool.worker_secret_key or settings.pool.gateway_secret_key:
+        return settings
+    worker, gateway = make_key_pair(), make_key_pair()
+    pool = replace(
+        settings.pool,
+        worker_secret_key=worker.secret,
+        worker_public_key=worker.public,
+        gateway_secret_key=gateway.secret,
+        gateway_public_keys=(*settings.pool.gateway_public_keys, gateway.public),
+    )
+    return replace(settings, pool=pool)
 
 
 class GatewayKeys:

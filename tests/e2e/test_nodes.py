@@ -22,11 +22,13 @@ from tests.harness.tokenizer import write_byte_tokenizer
 
 LAYOUTS = {
     "tensor": "--tp 2",
+    "stages": "--pp 2",
+    "groups": "--tp 2 --dp 2 --enable-dp-attention --load-balance-method round_robin",
 }
 FAMILIES = ["deepseek_v3", "llama", "qwen3_next"]
 COMMON = "--device cpu --chunked-prefill-size 64 --tokenizer-worker-num 1 --max-total-tokens 4096"
 LOAD = [(3, 40), (150, 4), (40, 12), (1, 1), (70, 25)]  # tokens of a prompt, and of its answer
-BY_DEFAULT = ("tensor", "deepseek_v3")
+BY_DEFAULT = ("groups", "deepseek_v3")
 
 
 @pytest.fixture

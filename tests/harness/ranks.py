@@ -23,7 +23,7 @@ from trunkline.workers.parallel.group import Group
 
 
 def run_ranks(module, size, folder, *numbers):
-    """What `module.main(group, folder, *numbers)` returns on each rank."""
+    """What `module.main(group, folder, *numbers)` returns on each rank. It may have a `join`."""
     command = [sys.executable, "-m", __name__, module.__name__, folder, *map(str, (size, *numbers))]
     with subprocess.Popen(command, cwd=ROOT, process_group=0) as parent:
         try:
@@ -37,7 +37,8 @@ def run_ranks(module, size, folder, *numbers):
 def _run_rank(module, folder, rank, size, *numbers):
     torch.set_num_threads(1)
     settings = Settings(model=ModelSettings(tp_size=size))
-    group = Group.join(WorkerLaunch(settings, "", 0, "", rank, f"file://{folder}/rendezvous"))
+    join = getattr(module, "join", Group.join)
+    group = join(WorkerLaunch(settings, "", 0, "", rank, f"file://{folder}/rendezvous"))
     torch.save(module.main(group, folder, *numbers), folder / f"rank-{rank}")
 
 

@@ -45,6 +45,8 @@ class Toy(msgspec.Struct):
     queue: int = 4096
     role: str = "whole"
     pages_at: str = ""
+    groups: tuple[str, ...] = ()
+    nodes: int = 1
     recurrent: bool = False
     arithmetic: str = ""
     images: bool = False  # it takes jobs with images, though it never asks for their pixels
@@ -64,7 +66,9 @@ class Loop:
         self.scheduler = Scheduler(limits)
         shape = (VOCAB, toy.context_length, PAGE_SIZE, toy.pages, toy.rows)
         traits = dict(role=toy.role, pages_at=toy.pages_at, lark=True, recurrent=toy.recurrent)
-        traits |= dict(images=toy.images, arithmetic=toy.arithmetic)
+        traits |= dict(
+            images=toy.images, arithmetic=toy.arithmetic, groups=toy.groups, nodes=toy.nodes
+        )
         info = WorkerInfo(toy.tokenizer, toy.weights, *shape, **traits)
         self.link = Link(toy.endpoint, toy.settings, info)
         self.requests = {}

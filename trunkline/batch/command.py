@@ -52,7 +52,7 @@ def run(parser: argparse.ArgumentParser, words: list[str]) -> int:
     if not own.url and (not settings.model.model_path or "://" in settings.model.model_path):
         raise UsageError("name a model to start, or a running server with --url")
     roles = settings.disaggregation
-    workers = roles.decode_workers or settings.server.dp_size
+    workers = (roles.decode_workers or settings.server.dp_size) * settings.model.dp_attention_size
     concurrency = within_file_limit(
         own.concurrency or (_SHARED if own.url else _PER_WORKER * workers)
     )

@@ -14,7 +14,7 @@ import msgspec
 
 from trunkline.doctor.draft import ListedDraft
 from trunkline.doctor.finding import Finding
-from trunkline.doctor.model import LastRank, ListedModel, UnlistedError
+from trunkline.doctor.model import ListedModel, UnlistedError, last_rank
 from trunkline.doctor.pooling import ListedPooling
 from trunkline.shared.child import StartupError
 from trunkline.shared.settings import Settings
@@ -26,7 +26,7 @@ from trunkline.workers.parallel.stages import Stage
 def check_architecture(settings: Settings) -> tuple[Finding, ListedModel | None]:
     """On one rank and at the model's own length: the flags are judged apart."""
     files = settings.checkpoint
-    plain = replace(settings.model, tp_size=1, pp_size=1, ep_size=1, context_length=None)
+    plain = replace(settings.model.on_ranks(1), context_length=None)
     try:
         model = ListedModel.read(plain, files.download_dir, files.json_model_override_args)
         model.allocate(plain, Group.single(), None)
@@ -45,16 +45,17 @@ def check_architecture(settings: Settings) -> tuple[Finding, ListedModel | None]
 def _judge(settings: Settings) -> None:
     files, predicts = settings.checkpoint, settings.speculation.speculative_algorithm == "NEXTN"
     try:
-        if pooling := ListedPooling.read(settings):
+        if pooling := ListedPooling.read(settings.of_attention_group()):
             pooling.allocate(None, headers=False)
             return
         model = ListedModel.read(
             settings.model, files.download_dir, files.json_model_override_args, headers=False
         )
-        group, stage = LastRank(settings.model.tp_size), Stage(0, settings.model.pp_size)
-        loaded = model.allocate(settings.model, group, None, predicts=predicts, stage=stage)
+        group, stage = last_rank(settings.model), Stage(0, settings.model.pp_size)
+        own = settings.model.of_attention_group()
+        loaded = model.allocate(own, group, None, predicts=predicts, stage=stage)
         if draft := ListedDraft.read(settings, headers=False):
-            draft.allocate(settings.model, loaded.model, group, None)
+            draft.allocate(own, loaded.model, group.with_own_experts(), None)
     except UnlistedError:  # the weights themselves will tell
         return
     except StartupError as error:

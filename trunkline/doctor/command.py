@@ -19,7 +19,7 @@ from trunkline.shared.settings import Settings
 from trunkline.shared.version import release
 from trunkline.supervision.drafts import with_verifier, without_drafts
 from trunkline.supervision.machine import Driver, Machine, RankPlacement, read_driver
-from trunkline.supervision.roles import with_worker_count
+from trunkline.supervision.roles import with_one_attention_group, with_worker_count
 
 if TYPE_CHECKING:
     from trunkline.doctor.fit import Device
@@ -129,19 +129,30 @@ def _tightest(placements: list[RankPlacement], gpus: int) -> "Device":
     return min(found, key=lambda one: one.free / one.sharers)
 
 
-def _check_start(settings: Settings, device: "Device | None") -> Iterator[Finding]:
-    """Like a start, it tries again without drafts."""
-    if (plain := without_drafts(settings)) is None:
-        yield from _check_model(settings, device)
-        return
+def _check_start(settings: Settings, device: "Device | None") -> list[Finding]:
+    """Like a start, it tries again without drafts, and then with one attention group."""
+    found = _check_drafts(settings, device)
+    if (failure := _failure(found)) and (plain := with_one_attention_group(settings)):
+        found = _check_drafts(plain, device)
+        if not _failure(found):
+            fact = f"it serves with one attention group: {failure.fact}"
+            found.append(Finding("warning", "layout", fact, failure.advice))
+    return found
+
+
+def _check_drafts(settings: Settings, device: "Device | None") -> list[Finding]:
     found = list(_check_model(settings, device))
-    if failure := next((each for each in found if each.level == "FAILED"), None):
+    if (failure := _failure(found)) and (plain := without_drafts(settings)):
         found = list(_check_model(plain, device))
-        if all(each.level != "FAILED" for each in found):
+        if not _failure(found):
             algorithm = settings.speculation.speculative_algorithm
             fact = f"it serves without --speculative-algorithm {algorithm}: {failure.fact}"
             found.append(Finding("warning", "drafts", fact, failure.advice))
-    yield from found
+    return found
+
+
+def _failure(findings: list[Finding]) -> Finding | None:
+    return next((each for each in findings if each.level == "FAILED"), None)
 
 
 def _check_model(settings: Settings, device: "Device | None") -> Iterator[Finding]:
@@ -154,7 +165,7 @@ def _check_model(settings: Settings, device: "Device | None") -> Iterator[Findin
     own = tokenizer_file(Path(settings.model.model_path).expanduser())
     has_tokenizer = own or settings.checkpoint.tokenizer_path
     try:
-        if pooling := ListedPooling.read(settings):
+        if pooling := ListedPooling.read(settings.of_attention_group()):
             yield from check_pooling(pooling, device)
             if not pooling.bare or has_tokenizer:
                 yield check_text(settings)

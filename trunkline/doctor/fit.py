@@ -1,8 +1,9 @@
 """Whether a model fits the devices, and which flags would make it, by the worker's own sizing."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from trunkline.doctor.draft import ListedDraft
 from trunkline.doctor.finding import GIB, Finding
-from trunkline.doctor.model import META, LastRank, ListedModel
+from trunkline.doctor.model import META, LastRank, ListedModel, last_rank
 from trunkline.shared.adapters import AdapterError, preload, refusal
 from trunkline.shared.child import StartupError
 from trunkline.shared.pages import PAGE_SIZE
@@ -24,7 +25,7 @@ from trunkline.workers.features.lora.reader import read_factors
 from trunkline.workers.features.speculation.prediction import PredictionNetwork
 from trunkline.workers.models.interface import LanguageModel
 from trunkline.workers.models.vision.interface import Tower
-from trunkline.workers.parallel.group import Whole
+from trunkline.workers.parallel.group import Spread, Whole
 from trunkline.workers.parallel.stages import Stage
 from trunkline.workers.runner.interface import Network
 from trunkline.workers.sizing import Memory, Sizes, size_worker
@@ -49,6 +50,7 @@ class _Networks(NamedTuple):
     nbytes: int
     lora: LoRAPool | None
     tower: Tower | None
+    spread: Spread | None  # if attention groups share its experts
 
 
 class _AfterEarlierStages(LastRank):
@@ -70,7 +72,7 @@ class Sizer:
     """Sizes a worker under other settings. It builds the model again only if that would differ."""
 
     def __init__(self, listed: ListedModel, settings: Settings, device: Device) -> None:
-        self._networks = cache(self._allocate)
+        self._networks = lru_cache(16)(self._allocate)
         self._listed = listed
         self._capability = device.capability
         self._predicts = settings.speculation.speculative_algorithm == "NEXTN"
@@ -85,12 +87,14 @@ class Sizer:
     def sizes(self, settings: Settings, device: Device) -> Sizes:
         check_settings(settings, device.capability)
         gpu, least = device.capability is not None, dict[int, NDArray[Any]]()
-        for model, drafter, weights, _, tower in self.stages(settings.model):
+        own = settings.of_attention_group()
+        for model, drafter, weights, _, tower, spread in self.stages(settings.model):
             check_model(settings, model)
             free = max(device.free - device.sharers * weights, 0)
             memory = Memory(gpu, device.total, free, weights, device.sharers)
-            group = _AfterEarlierStages(settings.model.tp_size, least)
-            sizes = size_worker(settings, model, drafter, memory, group, tower)
+            group = _AfterEarlierStages(own.model.tp_size, least)
+            group.spread = spread
+            sizes = size_worker(own, model, drafter, memory, group, tower)
             if not sizes.limits.context_length:  # which no later stage can mend
                 break
         return sizes
@@ -103,33 +107,35 @@ class Sizer:
         return max(self.stages(settings), key=lambda stage: stage.nbytes)
 
     def _allocate(self, settings: ModelSettings, stage: Stage) -> _Networks:
-        rank = LastRank(settings.tp_size), self._capability
+        group, own = last_rank(settings), settings.of_attention_group()
         slots, adapters = self._slots, self._adapters
         lora = LoRAPool(slots, adapters, PlainLoRA(slots), META) if adapters else None
         model, predictor, parameters, tower = self._listed.allocate(
-            settings,
-            *rank,
+            own,
+            group,
+            self._capability,
             lora.adapt if lora else None,
             predicts=self._predicts,
             sees=self._sees,
             stage=stage,
         )
         nbytes = parameters.nbytes
+        spread = group.spread if group.spread and group.spread.token_bytes else None
         if lora:
             lora.reserve(model.dtype)
             nbytes += lora.nbytes
         if self._draft is None:
             network = PredictionNetwork(predictor, model.dtype) if predictor else None
-            return _Networks(model, network, nbytes, lora, tower)
-        drafter, own = self._draft.allocate(settings, model, *rank)
-        return _Networks(model, drafter, nbytes + own, lora, tower)
+            return _Networks(model, network, nbytes, lora, tower, spread)
+        drafter, more = self._draft.allocate(own, model, group.with_own_experts(), self._capability)
+        return _Networks(model, drafter, nbytes + more, lora, tower, spread)
 
 
 def check_fit(listed: ListedModel, settings: Settings, device: Device) -> Finding:
     try:
         sizer = Sizer(listed, settings, device)
         sizes = sizer.sizes(settings, device)
-        model, _, weights, _, _ = sizer.heaviest(settings.model)
+        model, _, weights, *_ = sizer.heaviest(settings.model)
         for lora in filter(None, (stage.lora for stage in sizer.stages(settings.model))):
             _check_adapters(lora)
         if settings.kv_offload.enabled and sizes.limits.context_length:
@@ -196,7 +202,8 @@ def _remedies(sizer: Sizer, settings: Settings, device: Device, needed: int) -> 
         yield "--kv-cache-dtype fp8_e5m2"
     if fits(replace(settings, model=replace(model, quantization="fp8"))):
         yield "--quantization fp8"
-    for ranks in (size for size in (2, 4, 8) if size > model.tp_size and size % model.ep_size == 0):
+    unit = math.lcm(model.ep_size, model.dp_attention_size)
+    for ranks in (size for size in (2, 4, 8) if size > model.tp_size and size % unit == 0):
         ep_size = 1 if model.enable_expert_parallel else model.ep_size
         spread = replace(settings, model=replace(model, tp_size=ranks, ep_size=ep_size))
         if fits(spread, replace(device, sharers=1)):

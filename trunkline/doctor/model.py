@@ -20,7 +20,7 @@ from trunkline.workers.kernels.interface import QuantKernels
 from trunkline.workers.kernels.plain import PlainKernels
 from trunkline.workers.layers.factory import Adapt
 from trunkline.workers.models.loader import Loaded, ModelConfig, allocate_model
-from trunkline.workers.parallel.group import Group, Whole
+from trunkline.workers.parallel.group import Group, Spread, Whole
 from trunkline.workers.parallel.stages import SOLE_STAGE, Stage
 from trunkline.workers.weights.allocator import Allocator
 from trunkline.workers.weights.checkpoint import Listing
@@ -46,6 +46,14 @@ class LastRank(Group):
 
     def minima(self, values: NDArray[Whole]) -> NDArray[Whole]:
         return values
+
+
+def last_rank(settings: ModelSettings) -> LastRank:
+    """Of a stage, or of an attention group."""
+    group = LastRank(settings.tp_size // settings.dp_attention_size)
+    if settings.dp_attention_size > 1:
+        group.spread = Spread(LastRank(settings.tp_size), settings.ep_groups)
+    return group
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,8 @@ def _nodes(flags: dict[str, Given]) -> Iterator[Ignored]:
     """vLLM may also say how many of the groups run here, and which is the first."""
     local = flags.pop("--data-parallel-size-local", None)
     start = flags.pop("--data-parallel-start-rank", None)
-    if local and "--ray-address" not in flags:
+    executor = flags.get("--distributed-executor-backend")
+    if local and "--ray-address" not in flags and not (executor and executor.word == "ray"):
         groups, here = _count(flags, "--dp-size"), _whole(local)
         first = _whole(start) if start else 0
         if not here or groups % here or first % here:
@@ -65,10 +66,40 @@ def _nodes(flags: dict[str, Given]) -> Iterator[Ignored]:
 
 
 def _attention(flags: dict[str, Given]) -> Iterator[Ignored]:
-    if (attention := flags.pop("--enable-dp-attention", None)) and attention.on:
-        yield Ignored(attention.source)
-        if copies := flags.pop("--dp-size", None):
-            yield Ignored(copies.source, f"with {attention.source} it only divides --tp-size")
+    """In both servers' lines, `--dp-size` may count the attention groups of one worker."""
+    switch = flags.pop("--enable-dp-attention", None)
+    switch = switch if switch and switch.on else None
+    groups, ranks = _count(flags, "--dp-size"), _count(flags, "--tp-size")
+    if groups == 1 or "--dp-attention-size" in flags:
+        yield from [Ignored(switch.source)] if switch else ()
+        return
+    if switch:  # SGLang's --tp-size counts the ranks of all groups, and so do two of its limits
+        copies = flags.pop("--dp-size")
+        if ranks % groups:
+            yield Ignored(copies.source, f"with {switch.source} it must divide --tp-size")
+            return
+        for flag in ("--chunked-prefill-size", "--max-running-requests"):
+            if (total := _count(flags, flag)) > 0:
+                flags[flag] = flags[flag].meaning(flag, str(max(total // groups, 1)))
+    elif _spans_copies(flags):  # vLLM's counts those of each
+        copies = flags.pop("--dp-size")
+        flags["--tp-size"] = copies.meaning("--tp-size", str(ranks * groups))
+        if _count(flags, "--ep-size") == ranks and _is_on(flags, "--enable-expert-parallel"):
+            flags.pop("--ep-size", None)
+    else:
+        return
+    flags["--dp-attention-size"] = copies.meaning("--dp-attention-size", str(groups))
+
+
+def _spans_copies(flags: dict[str, Given]) -> bool:
+    if _count(flags, "--prefill-workers"):
+        return False
+    by_hand = _count(flags, "--nnodes") > 1 and "--ray-address" not in flags
+    return by_hand or _is_on(flags, "--enable-expert-parallel")
+
+
+def _is_on(flags: dict[str, Given], flag: str) -> bool:
+    return flag in flags and flags[flag].on
 
 
 def _count(flags: dict[str, Given], flag: str) -> int:

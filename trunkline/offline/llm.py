@@ -67,7 +67,8 @@ class LLM:
             self._info = info = call_once(self._address, "/server_info")
             weakref.finalize(self, _end, cleanup.pop_all(), os.getpid())
         each = info["max_running_requests"] + min(info["max_queued_requests"], _WAITING)
-        self._at_once = within_file_limit(each * (info["decode_workers"] or info["dp_size"]))
+        workers = (info["decode_workers"] or info["dp_size"]) * info["dp_attention_size"]
+        self._at_once = within_file_limit(each * workers)
         self._seeds = random.Random(seed)
         self._adapters: dict[tuple[str, str], str] = {}  # the server's names, by name and path
 

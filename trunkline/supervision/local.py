@@ -6,6 +6,8 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
 from trunkline.shared.adapters import preload
 from trunkline.shared.launch import GatewayLaunch, WorkerLaunch
 from trunkline.shared.metrics import publish_restarts
@@ -120,6 +122,7 @@ class LocalDeployment:
 
     def _node(self, ranks: Sequence[WorkerLaunch]) -> WorkerService:
         # On one machine, `serve` starts sooner without ZMQ.
+        from trunkline.shared.transport.keys import with_keys
         from trunkline.supervision.meeting import Client, Server
         from trunkline.supervision.nodes import FirstNode, OtherNode
 
@@ -127,6 +130,9 @@ class LocalDeployment:
             return OtherNode(ranks, self._cleanup.enter_context(closing(Client(self._settings))))
         server = self._cleanup.enter_context(closing(Server(self._settings)))
         self.meeting = str(server.address)
+        if self._settings.model.dp_attention_size > 1 and ranks[0].endpoint.startswith("ipc:"):
+            self._settings = with_keys(self._settings)  # its gateways reach groups on other nodes
+            ranks = [msgspec.structs.replace(rank, settings=self._settings) for rank in ranks]
         return FirstNode(ranks, server)
 
     def _resolve(self, *, weights: bool) -> str:

@@ -61,7 +61,7 @@ class Machine:
             return settings.server.tokenizer_worker_num
         if workers_here and not self.gpus:
             return 1  # it outruns any model on the CPU, which needs the cores
-        return max(1, min(self.cores // 3, 8 * settings.server.dp_size))
+        return max(1, min(self.cores // 3, 8 * settings.of_attention_group().server.dp_size))
 
     def usable_gpus(self, settings: Settings) -> range:
         first = settings.server.base_gpu_id

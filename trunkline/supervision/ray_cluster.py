@@ -22,7 +22,7 @@ from ray.util.scheduling_strategies import (
 from trunkline.shared.child import StartupError
 from trunkline.shared.settings import Settings
 from trunkline.shared.settings.nodes import NodeSettings
-from trunkline.shared.transport.keys import make_key_pair
+from trunkline.shared.transport.keys import with_keys
 from trunkline.supervision.process import ROOT
 from trunkline.supervision.ray_actor import RayNodeActor, Status
 from trunkline.supervision.supervisor import EXIT_GRACE, TICK, back_off
@@ -102,7 +102,7 @@ class RayDeployment:
 
     def __init__(self, settings: Settings, address: str, own_port: int) -> None:
         _connect(address)
-        settings = _with_keys(settings)
+        settings = with_keys(settings)
         server, size = settings.server, settings.model.ranks
         resources = ray.cluster_resources()
         cuda = settings.model.device == "cuda" or (
@@ -234,18 +234,3 @@ def _connect(address: str) -> None:
             f"Cannot join the Ray cluster at {address!r}: {error}. Run this on one of its nodes, "
             "with --ray-address HOST:PORT or auto"
         ) from None
-
-
-def _with_keys(settings: Settings) -> Settings:
-    """Unless keys are given, make a set that lasts for this run."""
-    if settings.pool.worker_secret_key or settings.pool.gateway_secret_key:
-        return settings
-    worker, gateway = make_key_pair(), make_key_pair()
-    pool = replace(
-        settings.pool,
-        worker_secret_key=worker.secret,
-        worker_public_key=worker.public,
-        gateway_secret_key=gateway.secret,
-        gateway_public_keys=(*settings.pool.gateway_public_keys, gateway.public),
-    )
-    return replace(settings, pool=pool)

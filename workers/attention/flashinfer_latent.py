@@ -49,11 +49,13 @@ class FlashInferLatent:
         workspace = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         self._wrapper = BatchMLAPagedAttentionWrapper(workspace)
         self._planned = torch.cuda.Event()
-        zero = np.zeros(1, np.int32)
-        self._plan(zero, zero, zero + 1)  # for the runs that compile and capture
+        self._plan_padding()  # for the runs that compile and capture
 
     def prepare(self, plan: Plan) -> None:
-        self._plan(plan.rows, plan.starts, plan.counts)
+        if len(plan.rows):
+            self._plan(plan.rows, plan.starts, plan.counts)
+        else:
+            self._plan_padding()
 
     def __call__(self, layer: AttentionLayer, qkv: Tensor, batch: ForwardBatch) -> Tensor:
         tokens, spec, cache = len(qkv), layer.cache, self._caches[layer.index]
@@ -63,6 +65,10 @@ class FlashInferLatent:
         out = qkv.new_empty((tokens, layer.heads, spec.latent))
         self._wrapper.run(*q.split(sizes, dim=-1), *cache.pages.split(sizes, dim=-1), out=out)
         return out.view(tokens, -1)
+
+    def _plan_padding(self) -> None:
+        zero = np.zeros(1, np.int32)
+        self._plan(zero, zero, zero + 1)
 
     def _plan(self, rows: Ints, starts: Ints, counts: Ints) -> None:
         lists = np.zeros((3, max(len(rows), self._least_spans) + 1), np.int32)

@@ -98,7 +98,7 @@ class WorkPlanner:
         """None if the last work still serves. Another kernel attends for the spans in `skip`."""
         last, spans = self._last, plan.rows.tobytes() + plan.counts.tobytes()
         same = last and last.spans == spans and not (skip or plan.admits)
-        if last and same and abs(plan.starts - last.starts).max() < DRIFT:
+        if last and same and abs(plan.starts - last.starts).max(initial=0) < DRIFT:
             return None
         self._last = None if skip else _LaidOut(spans, plan.starts)
         return self._lay_out(plan, page_table, use_wide, skip)

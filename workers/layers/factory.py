@@ -112,7 +112,11 @@ class Factory:
         count, shared, ep_groups = mixture.experts, mixture.routing.shared, self._ep_groups
         choices = count + mixture.zero_experts
         check_routing(mixture.routing, choices)
-        own = expert_share(count, self.group.rank, self.group.size, ep_groups)
+        holders, spread = self.group, self.group.spread
+        if spread:  # with more EP groups than experts, they merge
+            holders, most = spread.ranks, min(spread.ep_groups, count)
+            ep_groups = max(n for n in range(1, most + 1) if spread.ep_groups % n == 0)
+        own = expert_share(count, holders.rank, holders.size, ep_groups)
         features = feature_share(mixture.size, own.member, own.members)
         width, narrowing = self.hidden, None
         if mixture.narrowing:
@@ -130,8 +134,10 @@ class Factory:
             correction = self.vector(mixture.correction, choices, torch.float32)
         if mixture.gains:
             gains = self.vector(mixture.gains, choices, torch.float32)
-        if ep_groups > 1:
-            exchange = AllToAll(self.group, ep_groups, count, shared, self.weights.device)
+        if ep_groups > 1 or spread:
+            exchange = AllToAll(holders, ep_groups, count, shared, self.weights.device)
+        if spread:
+            spread.token_bytes = max(spread.token_bytes, _exchange_bytes(mixture, width, features))
         experts = replace(mixture.layout.allocate(self.weights, cut), gelu=mixture.gelu)
         check_experts(self._kernels, mixture, experts)
         as_normed = not (exchange or narrowing or mixture.scales_input)
@@ -240,3 +246,10 @@ class Factory:
         return Linear(
             self._kernels, weights.matrix(parts), weights.tensor(biases) if bias else None
         )
+
+
+def _exchange_bytes(mixture: Mixture, width: int, features: range) -> int:
+    """For a token that arrives: five copies in transit, and each expert's two results."""
+    choices = mixture.routing.top_k + mixture.routing.shared
+    copies = 5 * (mixture.routing.top_k if mixture.scales_input else 1)
+    return 2 * (copies * width + choices * (width + len(features)))

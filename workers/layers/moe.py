@@ -133,7 +133,7 @@ class Moe:
         return self._add_zero_experts(out, routed)
 
     def _exchanged(self, exchange: Exchange, x: Tensor, inputs: Tensor) -> Tensor:
-        """Every rank has all the tokens, and answers for an equal run of them."""
+        """Every rank has all its group's tokens, and answers for an equal run of them."""
         tokens, width = inputs.shape
         own = self._own_run(x)
         routed = self._route(own, own if inputs is x else self._own_run(inputs))
@@ -141,8 +141,11 @@ class Moe:
             ids = self._chosen(routed, len(own))
             gathered = self.group.all_gather(ids.contiguous().view(1, -1))
             self.note_routes(gathered.view(-1, ids.shape[1])[:tokens])
-        arrived = exchange.dispatch(routed)
-        out = exchange.combine(self.kernels.experts(*arrived, self.experts))
+        sent, spread = routed, self.group.spread
+        if spread and (longest := -(-spread.tokens // self.group.size)) > len(own):
+            sent = routed.padded(longest * len(routed.x) // len(own))
+        arrived = exchange.dispatch(sent)
+        out = exchange.combine(self.kernels.experts(*arrived, self.experts))[: len(routed.x)]
         out = self._add_zero_experts(self._by_token(out), routed)
         return self.group.all_gather(out.view(1, -1)).view(-1, width)[:tokens]
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from trunkline.workers.parallel.group import Group
 from trunkline.workers.parallel.shares import expert_share
@@ -16,6 +17,11 @@ class Routed(NamedTuple):
     x: Tensor  # [tokens, hidden]
     ids: Tensor  # int32 [tokens, choices]
     weights: Tensor  # float32 [tokens, choices]
+
+    def padded(self, tokens: int) -> "Routed":
+        """With more tokens, which go to no expert."""
+        more = 0, 0, 0, tokens - len(self.x)
+        return Routed(pad(self.x, more), pad(self.ids, more, value=-1), pad(self.weights, more))
 
 
 class Exchange(Protocol):

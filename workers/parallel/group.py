@@ -1,6 +1,8 @@
 """The ranks of one worker: collectives on their devices, and rank 0's messages on the host."""
 
 from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import TypeVar
@@ -13,13 +15,21 @@ from torch import Tensor
 
 from trunkline.shared.launch import WorkerLaunch
 from trunkline.workers.device.traits import HOST, traits_of
-from trunkline.workers.parallel.rendezvous import Rendezvous
+from trunkline.workers.parallel.lockstep import Lockstep
+from trunkline.workers.parallel.rendezvous import RankLost, Rendezvous
 
 Whole = TypeVar("Whole", bound=np.signedinteger)
 
 
-class RankLost(ConnectionError):
-    """Another rank has gone, so this one can only exit."""
+@dataclass
+class Spread:
+    """With data-parallel attention, the experts are divided among the ranks of all groups."""
+
+    ranks: "Group"
+    ep_groups: int
+    lockstep: Lockstep | None = None  # on a group's first rank
+    tokens: int = 0  # the most that any group has in this pass, so that all send as many
+    token_bytes: int = 0  # that one token takes in an exchange. 0 until a layer has experts
 
 
 class Group:
@@ -36,7 +46,7 @@ class Group:
     ) -> None:
         self.rank = rank
         self.size = size
-        self.graphable = size == 1 or traits_of(device).asynchronous
+        self.spread: Spread | None = None
         self._device = device  # where collectives run: gloo takes GPU tensors through the host
         self._peers = peers  # rank 0's followers, or a follower's rank 0
         self._members = members  # None: all of the worker's ranks
@@ -55,16 +65,27 @@ class Group:
         peers = [place.connect("rpc")] if place.rank else place.accept("rpc", place.size - 1)
         return cls(place.rank, place.size, place.device, peers, timeout=place.timeout)
 
-    def split(self, parts: Sequence[Sequence[int]]) -> "Group":
+    @property
+    def graphable(self) -> bool:
+        own = self.size == 1 or traits_of(self._device).asynchronous
+        return own and (self.spread is None or self.spread.ranks.graphable)
+
+    def with_own_experts(self) -> "Group":
+        """The same ranks, for a network that shares nothing with other attention groups."""
+        alone = copy(self)
+        alone.spread = None
+        return alone
+
+    def split(self, parts: Sequence[Sequence[int]], peers: Sequence[Connection] = ()) -> "Group":
         """Of a whole worker: the part that this rank is in, or else itself alone.
 
-        Each part ascends. It has collectives of its own, and no messages.
+        Each part ascends. It has collectives of its own, and messages only with `peers`.
         """
         own = Group.single()
         for part in (each for each in parts if len(each) > 1):
             members = dist.new_group([*part], self._timeout)
             if self.rank in part:
-                own = Group(part.index(self.rank), len(part), self._device, (), members)
+                own = Group(part.index(self.rank), len(part), self._device, peers, members)
         return own
 
     def on_host(self) -> "Group":

@@ -29,6 +29,10 @@ _GREETING_SECONDS = 5.0
 _RANK_BYTES = 4
 
 
+class RankLost(ConnectionError):
+    """Another rank has gone, so this one can only exit."""
+
+
 class Rendezvous:
     """Making one waits for all ranks, and opens torch.distributed's default group."""
 

@@ -63,8 +63,8 @@ class CudaRunner:
         feed, count = self._feed, len(plan.tokens)
         self._attention.prepare(feed.for_attention(plan) if feed.images else plan)
         graphs = self._graphs if self._attention.graphable and not feed.images else None
-        padded = graphs and graphs.size_for(count)
-        inputs = np.full((self._arrays, _pitch(padded or count)), PADDING, np.int32)
+        padded = None if plan.eager else graphs and graphs.size_for(plan.agreed_tokens or count)
+        inputs = np.full((self._arrays, _pitch(padded or count or 1)), PADDING, np.int32)
         inputs[:3, :count] = plan.tokens, plan.rows.repeat(plan.counts), plan.positions
         if feed.mrope:
             inputs[3, :count] = feed.positions(plan)
@@ -72,7 +72,7 @@ class CudaRunner:
         if graphs and padded:
             graphs.replay(padded)
         else:
-            self._forward(count)
+            self._forward(count or 1)
 
     def logits(self, tokens: Ints) -> Tensor:
         if tokens[-1] - tokens[0] == len(tokens) - 1:

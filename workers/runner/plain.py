@@ -7,6 +7,8 @@ from torch import Tensor
 
 from trunkline.workers.attention.forward_batch import Attend, ForwardBatch
 from trunkline.workers.attention.interface import NetworkAttention
+from trunkline.workers.attention.layer import AttentionLayer
+from trunkline.workers.attention.recurrent.layer import RecurrentLayer
 from trunkline.workers.runner.images import ImageFeed
 from trunkline.workers.runner.interface import Network
 from trunkline.workers.scheduler.plan import Ints, Plan
@@ -16,6 +18,22 @@ def batch_of(plan: Plan, attention: Attend, device: torch.device) -> ForwardBatc
     arrays = plan.tokens, plan.positions, plan.rows.repeat(plan.counts)
     tokens, positions, rows = (torch.from_numpy(each).to(device) for each in arrays)
     return ForwardBatch(tokens, positions, rows, positions, attention)
+
+
+class _NoAttention:
+    """For a pass whose one token is padding."""
+
+    def __call__(self, layer: AttentionLayer, qkv: Tensor, batch: ForwardBatch) -> Tensor:
+        return qkv.new_zeros(1, layer.heads * (layer.cache.latent or layer.cache.head_dim))
+
+    def choose(
+        self, indexer: AttentionLayer, qk: Tensor, weights: Tensor, batch: ForwardBatch
+    ) -> None:
+        pass
+
+    def recur(self, layer: RecurrentLayer, x: Tensor) -> Tensor:
+        spec = layer.state
+        return x.new_zeros(1, spec.heads * spec.value_dim if layer.scan else spec.channels)
 
 
 class PlainRunner:
@@ -33,6 +51,10 @@ class PlainRunner:
         self.hidden = torch.empty(0)
 
     def forward(self, plan: Plan) -> None:
+        if not len(plan.tokens):
+            token = self.last_tokens.new_zeros(1)
+            self._model.forward(ForwardBatch(token, token, token - 1, token, _NoAttention()))
+            return
         self._attention.prepare(self._feed.for_attention(plan))
         ids, unread = plan.tokens.copy(), plan.tokens < 0
         ids[unread] = self.last_tokens.cpu().numpy()[~ids[unread]]

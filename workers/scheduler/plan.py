@@ -32,6 +32,9 @@ class Plan:
 
     admits: bool = False  # some row has changed hands since the last step
     causal: bool = True  # or else its batch has a `lookahead`
+    # As attention groups have agreed. A plan may then have no span, and only serve the others.
+    agreed_tokens: int = 0  # the most of any group
+    eager: bool = False  # no graph may run it
 
     @property
     def sample_positions(self) -> Ints:

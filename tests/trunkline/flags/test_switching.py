@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness.flags import changes, reading
+from trunkline.flags.given import UsageError
 
 YARN = '{"rope_type":"yarn","factor":4.0,"original_max_position_embeddings":32768}'
 STRETCHED = {
@@ -21,6 +22,8 @@ STEPS, PATH = "speculative_num_steps", "speculative_draft_model_path"
 EAGLE = {"speculative_algorithm": "EAGLE"}
 HEAD = {"speculative_algorithm": "EAGLE3", PATH: "org/head"}
 
+GROUPS = {"tp_size": 8, "dp_attention_size": 4}
+WHOLE_EXPERTS = {"enable_expert_parallel": True}
 SECOND_NODE = {"tp_size": 16, "nnodes": 2, "node_rank": 1, "dist_init_addr": "h:5000"}
 SGLANG = [
     ("--host 0.0.0.0 --port 8000 --trust-remote-code", {"host": "0.0.0.0", "port": 8000}),
@@ -31,7 +34,12 @@ SGLANG = [
         "--attention-backend fa3 --enable-torch-compile --cuda-graph-bs 1 2 4 --random-seed 1",
         {"seed": 1},
     ),
-    ("--tp 8 --dp 8 --enable-dp-attention --moe-a2a-backend deepep", {"tp_size": 8}),
+    ("--tp 8 --dp 4 --enable-dp-attention --moe-a2a-backend deepep", GROUPS),
+    ("--tp 8 --enable-dp-attention", {"tp_size": 8}),
+    (
+        "--tp 8 --dp 4 --enable-dp-attention --chunked-prefill-size 8K --max-running-requests 2",
+        GROUPS | {"chunked_prefill_size": 2048, "max_running_requests": 1},
+    ),
     ("--enable-priority-scheduling --schedule-low-priority-values-first", {}),
     ("--nnodes 1 --node-rank 0 --load-format auto", {}),
     ("--tp 16 --nnodes 2 --node-rank 1 --dist-init-addr h:5000", SECOND_NODE),
@@ -99,6 +107,14 @@ SGLANG = [
 VLLM = [
     ("--tensor-parallel-size 2 --data_parallel_size=3 -pp 1", {"tp_size": 2, "dp_size": 3}),
     ("-tp 16 --nnodes 2 --node-rank 1 --master-addr h --master-port 5000 --headless", SECOND_NODE),
+    ("-dp 4 -tp 2 --enable-expert-parallel", GROUPS | WHOLE_EXPERTS),
+    ("-dp 4 -tp 2 --ep-size 2 --enable-expert-parallel", GROUPS | WHOLE_EXPERTS),
+    ("-dp 4 --enable-expert-parallel --dp-attention-size 1", {"dp_size": 4} | WHOLE_EXPERTS),
+    (
+        "-dp 8 -tp 2 --data-parallel-size-local 4 --data-parallel-start-rank 4 --headless "
+        "--data-parallel-address h --data-parallel-rpc-port 5000",
+        SECOND_NODE | {"dp_attention_size": 8},
+    ),
     ("-n 2 -r 0 --master-addr ::1", {"nnodes": 2, "dist_init_addr": "[::1]:29501"}),
     ("-tp 8 --enable-expert-parallel", {"tp_size": 8, "enable_expert_parallel": True}),
     (
@@ -194,5 +210,21 @@ def test_what_is_dropped_is_named_with_its_reason():
         "Ignoring what only tunes another server: --swap-space, --trust-remote",
         "Ignoring --speculative-config: the method 'medusa' is not supported; try ngram",
     ]
-    [_, copies] = reading("m --tp 8 --dp 8 --enable-dp-attention").warnings
-    assert copies == "Ignoring --dp: with --enable-dp-attention it only divides --tp-size"
+    [copies] = reading("m --tp 8 --dp 3 --enable-dp-attention").warnings
+    assert copies == "Ignoring --dp: with --enable-dp-attention it must divide --tp-size"
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("-dp 4 --data-parallel-size-local 3", "equally many ranks"),
+        ("-dp 4 --data-parallel-size-local 0", "equally many ranks"),
+        ("-dp 4 --data-parallel-size-local x", "must be a whole number"),
+        ("--headless", "use `trunkline worker`"),
+        ("--tp 3 --dp-attention-size 2", "must divide --tp-size 3"),
+        ("--tp 2 --dp 2 --pp 2 --enable-dp-attention", "--pp-size does not work with data-par"),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused(flags, words):
+    with pytest.raises(UsageError, match=words):
+        reading(f"m {flags}")

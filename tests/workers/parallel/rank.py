@@ -4,7 +4,7 @@ import psutil
 import torch
 
 from tests.harness.reference import BRIEF, load, scheduled_logits, sequences
-from trunkline.workers.parallel.group import RankLost
+from trunkline.workers.parallel.rendezvous import RankLost
 
 MESSAGES = [b"first", b"", bytes(range(256)) * 8192]
 

@@ -73,7 +73,7 @@ def host_slots(settings: Settings, pages: int, page_bytes: int) -> int:
     check_host_size(settings)
     slots = int((settings.kv_offload.hicache_size or 0) * GB) // page_bytes
     if not settings.kv_offload.hicache_size:
-        ranks = settings.server.dp_size * settings.node_ranks
+        ranks = max(settings.server.dp_size * settings.model.ranks // settings.nodes.nnodes, 1)
         room = int(host_memory() * MEMORY_SHARE) // (ranks * page_bytes)
         slots = min(room, int(settings.kv_offload.hicache_ratio * pages))
     if not slots:
