@@ -47,6 +47,8 @@ log = logging.getLogger(__name__)
 
 
 class CudaBackend:
+    recurrence = CudaRecurrence
+
     def __init__(self, launch: WorkerLaunch, group: Group) -> None:
         self._device = torch.device(launch.device)
         self._settings = launch.settings.engine
@@ -73,7 +75,7 @@ class CudaBackend:
         feed: ImageFeed,
     ) -> Runner:
         build = partial(self._attention, limits, model.dtype)
-        recurrence = CudaRecurrence(model.recurrent_layers, states, limits) if states else None
+        recurrence = self.recurrence(model.recurrent_layers, states, limits) if states else None
         attention = NetworkAttention(model.attention_layers, caches, build, recurrence)
         runner = CudaRunner(model, attention, limits, last_tokens, switch, feed)
         log.info("Compiling kernels")
@@ -130,6 +132,8 @@ class CudaBackend:
     def _long_prefill(
         self, layers: Sequence[AttentionLayer], cache: LayerCache, limits: Limits
     ) -> FlashInferPrefill | None:
+        if self._group.spread:  # it runs outside the graphs, and so would every other group
+            return None
         heads, head_dim = self._group.minimum(layers[0].heads), layers[0].cache.head_dim
         min_pairs = flashinfer.MIN_FLOPS / (4 * heads * head_dim)
         reachable = limits.step_tokens * limits.context_length > min_pairs  # else, why compile it
