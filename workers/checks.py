@@ -14,6 +14,7 @@ def check_settings(settings: Settings, capability: tuple[int, int] | None) -> No
         for flag, given in (
             ("--speculative-algorithm", settings.speculation.speculative_algorithm),
             ("--enable-return-routed-experts", settings.model.enable_return_routed_experts),
+            ("--enable-deterministic-inference", settings.model.enable_deterministic_inference),
         ):
             if given:
                 raise StartupError(f"{flag} does not work with --pp-size; leave one out.")

@@ -63,7 +63,7 @@ def test_groups_rest_change_weights_together_and_drain_together(folders):
         assert asleep > 25
 
         with client.streaming():
-            post(client, "/pause", mode="keep")
+            post(client, "/pause?mode=keep")
             post(client, "/resume")
         post(client, "/release_memory_occupation")
         post(client, "/resume_memory_occupation")
@@ -117,7 +117,8 @@ def test_pages_pass_between_workers_that_span_machines(folders, stack):  # noqa:
 
 
 def test_an_encoder_serves_under_vllms_line(tmp_path):
-    with Server(tiny_encoder(tmp_path), "--device", "cpu", *VLLM) as server:
+    tiny_encoder(tmp_path)
+    with Server(tmp_path, "--device", "cpu", *VLLM) as server:
         url, body = f"{server.url}/v1/embeddings", {"input": "Hello"}
         first, second = (httpx.post(url, json=body, timeout=60).json()["data"] for _ in range(2))
         assert first == second and len(server.pids("rank")) == 2

@@ -25,6 +25,7 @@ from trunkline.workers.parallel.group import Group
 def run_ranks(module, size, folder, *numbers):
     """What `module.main(group, folder, *numbers)` returns on each rank. It may have a `join`."""
     command = [sys.executable, "-m", __name__, module.__name__, folder, *map(str, (size, *numbers))]
+    (folder / "rendezvous").unlink(missing_ok=True)  # it would have an earlier run's addresses
     with subprocess.Popen(command, cwd=ROOT, process_group=0) as parent:
         try:
             assert parent.wait(280) == 0

@@ -39,6 +39,7 @@ MORE = {
     "llama-sampling": (FOUR, "sampling", 4, dict(chunked_prefill_size=100, overlap=True)),
     "nemotron_h-4": ({}, "crowded", 4, CROWDED),
     **{f"{name}-2": ({}, "uneven", 2, CHUNKED) for name in FAMILIES if name != "gemma4"},
+    "granite4_h-2": ({}, "uneven", 2, CHUNKED | dict(max_total_tokens=8192)),  # large snapshots
     **{f"{name}-images": ({}, "images", 2, SEEING) for name in VISION_FAMILIES if name != "gemma4"},
     "llama-offload": (FOUR, "offload", 4, OFFLOAD),
     "llama-seeds2": (FOUR, "seeds_and_grammars", 2, CROWDED),
@@ -123,7 +124,12 @@ def test_a_model_that_cannot_be_divided_is_refused(tmp_path, family, stages, val
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("speculative_algorithm", "NGRAM"), ("enable_return_routed_experts", True)]
+    ("name", "value"),
+    [
+        ("speculative_algorithm", "NGRAM"),
+        ("enable_return_routed_experts", True),
+        ("enable_deterministic_inference", True),
+    ],
 )
 def test_a_feature_that_needs_one_stage_is_refused(name, value):
     with pytest.raises(StartupError, match=f"--{name.replace('_', '-')} does not work with --pp"):
