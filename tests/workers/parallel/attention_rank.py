@@ -64,7 +64,7 @@ def adapters(engine, folder, index):
 def routes(engine, folder, index):
     reference = Reference(folder, 1e-3)
     prompt = reference.prompt(5 if index else 40, 0)
-    (answer,) = generate(engine, [replace(job(prompt, 1), routes_from=0)])
+    (answer,) = generate(engine, [msgspec.structs.replace(job(prompt, 1), routes_from=0)])
     routers = reference.model(torch.tensor([prompt]), output_router_logits=True).router_logits
     expected = torch.stack(routers, 1).topk(reference.model.config.num_experts_per_tok).indices
     chosen = np.frombuffer(answer.routes, np.int16).reshape(expected.shape)
