@@ -5,11 +5,14 @@ It needs no GPU, and fails if some kernel is never launched.
 
 import argparse
 import importlib
+import io
 import logging
+import multiprocessing
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +57,8 @@ def never_launched(card: Card, variants: Iterable[Variant]) -> list[str]:
 def fit(card: Card, variant: Variant) -> tuple[int, str | None]:
     """The shared memory that it needs, and why it could not be launched."""
     try:
-        built = triton.compile(variant.source, card.target, variant.options).metadata
+        with redirect_stdout(io.StringIO()):  # a failure prints all its assembly
+            built = triton.compile(variant.source, card.target, variant.options).metadata
     except Exception as error:  # each stage of the compiler has its own kind
         while error.__cause__ and isinstance(error.__cause__, Exception):
             error = error.__cause__
@@ -71,6 +75,7 @@ def fit(card: Card, variant: Variant) -> tuple[int, str | None]:
 
 def check(label: str, only_cases: str, only_kernels: str) -> int:
     """Prints what fails, and returns how many do."""
+    logging.disable(logging.WARNING)
     card, failures, most, compiled = CARDS[label], 0, 0, 0
     with absent(card) as variants:
         for name, launch in cases().items():
@@ -110,10 +115,11 @@ def main() -> None:
         parser.error(f"there is no card {min(unknown)}; choose from {', '.join(CARDS)}")
     if args.quick:  # shared memory is laid out before either matters
         os.environ.update(DISABLE_PTXAS_OPT="1", TRITON_DISABLE_LINE_INFO="1")
-    logging.disable(logging.WARNING)
-    print(f"Triton {triton.__version__}")
-    failures = [check(label, args.cases, args.kernels) for label in args.cards or CARDS]
-    sys.exit(any(failures))
+    print(f"Triton {triton.__version__}", flush=True)
+    jobs = [(label, args.cases, args.kernels) for label in args.cards or CARDS]
+    # A process for each, since Triton keeps the FP8 conversions that it chose for its first card.
+    with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as processes:
+        sys.exit(any(processes.starmap(check, jobs, chunksize=1)))
 
 
 if __name__ == "__main__":

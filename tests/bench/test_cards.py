@@ -1,4 +1,4 @@
-"""The kernels, for cards that are not here. `--sweep` compiles them all, for most of an hour."""
+"""The kernels, for cards that are not here. `python -m bench.cards` compiles them all."""
 
 import pytest
 
