@@ -119,7 +119,7 @@ class Rendezvous:
         launch, dummy = self._launch, self._launch.settings.model.dummy
         draft = draft_folder(launch.settings, weights=True)
         adapters = launch.preloaded.adapters if launch.preloaded else ()
-        devices = "no GPU" if launch.device == "cpu" else "a GPU for each rank"
+        devices = "no GPU" if self.device == HOST else "a GPU for each rank"
         return {
             "their release of torch": str(torch.__version__),
             "their devices": "fewer GPUs than ranks" if launch.ranks_share_device else devices,
