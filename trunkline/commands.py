@@ -13,18 +13,13 @@ from trunkline.shared.adapters import base_names
 from trunkline.shared.child import StartupError
 from trunkline.shared.pooling import PoolingConfig
 from trunkline.shared.settings import Settings
-from trunkline.supervision.drafts import with_verifier, without_drafts
+from trunkline.supervision.drafts import with_verifier
+from trunkline.supervision.fallbacks import FALLBACKS, Fallbacks
 from trunkline.supervision.folder import private_folder
 from trunkline.supervision.local import LocalDeployment
 from trunkline.supervision.machine import Machine
 from trunkline.supervision.port import Port
-from trunkline.supervision.roles import (
-    NodesError,
-    check_nodes,
-    with_one_attention_group,
-    with_worker_count,
-    worker_endpoints,
-)
+from trunkline.supervision.roles import NodesError, check_nodes, with_worker_count, worker_endpoints
 from trunkline.supervision.supervisor import TICK
 
 if TYPE_CHECKING:
@@ -60,7 +55,7 @@ def serve(settings: Settings, announce: Announce | None = None) -> None:
             local.add_gateways(port, local.endpoints)
             return _run(local, settings, announce)
 
-    return _with_or_without_groups(start, settings)
+    return _with_fallbacks(start, settings)
 
 
 def gateway(settings: Settings) -> None:
@@ -83,7 +78,7 @@ def worker(settings: Settings) -> None:
             local.add_workers(endpoints)
             _run(local, settings)
 
-    _with_or_without_groups(start, settings)
+    _with_fallbacks(start, settings)
 
 
 def keys() -> None:
@@ -103,28 +98,19 @@ def reachable(url: str) -> str:
     return url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
 
 
-def _with_or_without_groups(start: Callable[[Settings], None], settings: Settings) -> None:
-    try:
-        return _with_or_without_drafts(start, settings)
-    except StartupError as error:
-        if isinstance(error, NodesError) or (plain := with_one_attention_group(settings)) is None:
-            raise
-        log.warning("Starting again with one attention group, which changes no answer: %s", error)
-    return _with_or_without_drafts(start, plain)
-
-
-def _with_or_without_drafts(start: Callable[[Settings], None], settings: Settings) -> None:
-    """Whatever the cause, since a head can also take the memory that the context needs."""
-    try:
+def _with_fallbacks(
+    start: Callable[[Settings], None], settings: Settings, fallbacks: Fallbacks = FALLBACKS
+) -> None:
+    if not fallbacks:
         return start(settings)
+    fall_back, *others = fallbacks
+    try:
+        return _with_fallbacks(start, settings, others)
     except StartupError as error:
-        if isinstance(error, NodesError) or (plain := without_drafts(settings)) is None:
+        if isinstance(error, NodesError) or (fallback := fall_back(settings)) is None:
             raise
-        log.warning(
-            "Starting again without --speculative-algorithm %s, which changes no answer: %s",
-            *(settings.speculation.speculative_algorithm, error),
-        )
-    return start(plain)
+        log.warning("Starting again %s, which changes no answer: %s", fallback.change, error)
+    return _with_fallbacks(start, fallback.settings, others)
 
 
 def _cluster(settings: Settings, address: str, port: Port) -> "RayDeployment":

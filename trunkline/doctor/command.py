@@ -17,9 +17,10 @@ from trunkline.shared.checkpoint import tokenizer_file
 from trunkline.shared.child import StartupError
 from trunkline.shared.settings import Settings
 from trunkline.shared.version import release
-from trunkline.supervision.drafts import with_verifier, without_drafts
+from trunkline.supervision.drafts import with_verifier
+from trunkline.supervision.fallbacks import FALLBACKS, Fallbacks
 from trunkline.supervision.machine import Driver, Machine, RankPlacement, read_driver
-from trunkline.supervision.roles import with_one_attention_group, with_worker_count
+from trunkline.supervision.roles import with_worker_count
 
 if TYPE_CHECKING:
     from trunkline.doctor.fit import Device
@@ -129,25 +130,18 @@ def _tightest(placements: list[RankPlacement], gpus: int) -> "Device":
     return min(found, key=lambda one: one.free / one.sharers)
 
 
-def _check_start(settings: Settings, device: "Device | None") -> list[Finding]:
-    """Like a start, it tries again without drafts, and then with one attention group."""
-    found = _check_drafts(settings, device)
-    if (failure := _failure(found)) and (plain := with_one_attention_group(settings)):
-        found = _check_drafts(plain, device)
+def _check_start(
+    settings: Settings, device: "Device | None", fallbacks: Fallbacks = FALLBACKS
+) -> list[Finding]:
+    if not fallbacks:
+        return list(_check_model(settings, device))
+    fall_back, *others = fallbacks
+    found = _check_start(settings, device, others)
+    if (failure := _failure(found)) and (fallback := fall_back(settings)):
+        found = _check_start(fallback.settings, device, others)
         if not _failure(found):
-            fact = f"it serves with one attention group: {failure.fact}"
-            found.append(Finding("warning", "layout", fact, failure.advice))
-    return found
-
-
-def _check_drafts(settings: Settings, device: "Device | None") -> list[Finding]:
-    found = list(_check_model(settings, device))
-    if (failure := _failure(found)) and (plain := without_drafts(settings)):
-        found = list(_check_model(plain, device))
-        if not _failure(found):
-            algorithm = settings.speculation.speculative_algorithm
-            fact = f"it serves without --speculative-algorithm {algorithm}: {failure.fact}"
-            found.append(Finding("warning", "drafts", fact, failure.advice))
+            fact = f"it serves {fallback.change}: {failure.fact}"
+            found.append(Finding("warning", fallback.topic, fact, failure.advice))
     return found
 
 

@@ -1,4 +1,4 @@
-"""How a start changes a line that asks for a head or a prediction layer."""
+"""How a start changes a line that names only a head."""
 
 import logging
 from dataclasses import replace
@@ -7,21 +7,9 @@ from pathlib import Path
 from trunkline.shared.checkpoint import locate
 from trunkline.shared.child import StartupError
 from trunkline.shared.settings import Settings
-from trunkline.shared.settings.speculation import SpeculationSettings
 from trunkline.supervision.overrides import read_config
 
 log = logging.getLogger(__name__)
-
-
-def without_drafts(settings: Settings) -> Settings | None:
-    """What to serve if these settings do not start, or None if the line has no second chance.
-
-    Other servers' lines name heads and layers that cannot work here, and no answer needs them.
-    """
-    asked = settings.speculation
-    if asked.has_head or asked.speculative_algorithm == "NEXTN":
-        return replace(settings, speculation=SpeculationSettings())
-    return None
 
 
 def with_verifier(settings: Settings) -> Settings:

@@ -43,13 +43,6 @@ def with_role(settings: Settings, index: int) -> Settings:
     return replace(settings, disaggregation=own)
 
 
-def with_one_attention_group(settings: Settings) -> Settings | None:
-    """What to serve if several do not start, since each holds all weights but the experts."""
-    if settings.model.dp_attention_size == 1:
-        return None
-    return replace(settings, model=replace(settings.model, dp_attention_size=1))
-
-
 def worker_endpoints(settings: Settings) -> list[str]:
     """Of workers that run without gateways. Raises StartupError now, not after a model's load."""
     # `serve` starts sooner without ZMQ.
