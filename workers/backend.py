@@ -1,13 +1,15 @@
 """What a kind of device provides to a rank, and the CPU's version of it."""
 
 import logging
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from trunkline.shared.launch import WorkerLaunch
-from trunkline.workers.attention.interface import NetworkAttention
+from trunkline.workers.attention.interface import AttentionBackend, Caches, NetworkAttention
+from trunkline.workers.attention.layer import AttentionLayer
 from trunkline.workers.attention.recurrent.plain import PlainRecurrence
 from trunkline.workers.attention.sparse.plain import plain_backend
 from trunkline.workers.device.traits import host_has_bfloat16
@@ -46,6 +48,8 @@ class Backend(Protocol):
 
 
 class PlainBackend:
+    recurrence = PlainRecurrence
+
     def __init__(self, launch: WorkerLaunch) -> None:
         torch.set_num_threads(launch.threads)
         model, native = launch.settings.model, host_has_bfloat16()
@@ -53,9 +57,7 @@ class PlainBackend:
             log.info("This processor is faster with --dtype bfloat16, which rounds more")
         elif launch.rank == 0 and not native and model.dtype == "bfloat16":
             log.warning("Without AMX or AVX-512 BF16, --dtype bfloat16 may be slower than float32")
-        # oneDNN's sums depend on the number of tokens.
-        onednn = native and not model.enable_deterministic_inference
-        self.kernels: Kernels = PlainKernels(onednn=onednn)
+        self.kernels: Kernels = PlainKernels(onednn=native)
         self.sample: SampleFunction = plain_sample
         self.page_operators: PageOperators = PlainPageOperators()
 
@@ -72,6 +74,9 @@ class PlainBackend:
         switch: Switch,
         feed: ImageFeed,
     ) -> Runner:
-        recurrence = PlainRecurrence(model.recurrent_layers, states) if states else None
-        attention = NetworkAttention(model.attention_layers, caches, plain_backend, recurrence)
+        recurrence = self.recurrence(model.recurrent_layers, states) if states else None
+        attention = NetworkAttention(model.attention_layers, caches, self._attention, recurrence)
         return PlainRunner(model, attention, last_tokens, feed)
+
+    def _attention(self, layers: Sequence[AttentionLayer], caches: Caches) -> AttentionBackend:
+        return plain_backend(layers, caches)

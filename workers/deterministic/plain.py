@@ -4,6 +4,7 @@ FBGEMM's packed products need no such care: they run through the inputs in order
 """
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -11,37 +12,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trunkline.shared.launch import WorkerLaunch
 from trunkline.shared.pages import PAGE_SIZE
-from trunkline.workers.attention.interface import NetworkAttention
+from trunkline.workers.attention.interface import AttentionBackend, Caches
+from trunkline.workers.attention.layer import AttentionLayer
 from trunkline.workers.attention.plain import Batch, Layout, PlainAttention, Slots
 from trunkline.workers.attention.recurrent.layer import Scan
 from trunkline.workers.attention.recurrent.plain import PlainRecurrence, Stored, Tokens, fold
 from trunkline.workers.backend import PlainBackend
 from trunkline.workers.deterministic.operators import InvariantOperators, InvariantRunner
+from trunkline.workers.kernels.plain import PlainKernels
 from trunkline.workers.kv_cache.cache import LayerCache, StateCache
 from trunkline.workers.runner.images import ImageFeed
 from trunkline.workers.runner.interface import Network, Runner, Switch
-from trunkline.workers.runner.plain import PlainRunner
 from trunkline.workers.scheduler.limits import Limits
 
 PRODUCT_TOKENS = 16
-
-
-class InvariantPlainBackend(PlainBackend):
-    def runner(
-        self,
-        model: Network,
-        caches: list[LayerCache],
-        states: list[StateCache],
-        limits: Limits,
-        last_tokens: Tensor,
-        switch: Switch,
-        feed: ImageFeed,
-    ) -> Runner:
-        recurrence = PageRecurrence(model.recurrent_layers, states) if states else None
-        attention = NetworkAttention(model.attention_layers, caches, PageAttention, recurrence)
-        runner = PlainRunner(model, attention, last_tokens, feed)
-        return InvariantRunner(runner, InvariantOperators(matmul))
 
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
@@ -121,6 +107,30 @@ class PageRecurrence(PlainRecurrence):
         if start % PAGE_SIZE == 0 or len(outputs) > 1:
             stored.write(state)
         return torch.cat(outputs, dim=1)
+
+
+class InvariantPlainBackend(PlainBackend):
+    recurrence = PageRecurrence
+
+    def __init__(self, launch: WorkerLaunch) -> None:
+        super().__init__(launch)
+        self.kernels = PlainKernels(onednn=False)  # whose sums depend on the number of tokens
+
+    def runner(
+        self,
+        model: Network,
+        caches: list[LayerCache],
+        states: list[StateCache],
+        limits: Limits,
+        last_tokens: Tensor,
+        switch: Switch,
+        feed: ImageFeed,
+    ) -> Runner:
+        runner = super().runner(model, caches, states, limits, last_tokens, switch, feed)
+        return InvariantRunner(runner, InvariantOperators(matmul))
+
+    def _attention(self, layers: Sequence[AttentionLayer], caches: Caches) -> AttentionBackend:
+        return PageAttention(layers, caches)
 
 
 def _as_page(x: Tensor, place: int) -> Tensor:
