@@ -12,13 +12,10 @@ class RankedRunner:
     """Only rank 0 samples, so it hands its tokens to the others before each pass."""
 
     def __init__(self, runner: Runner, group: Group, rpc: RankRPC) -> None:
-        def forward(plan: Plan) -> None:
-            group.broadcast(runner.last_tokens)
-            runner.forward(plan)
-
         self._runner = runner
+        self._group = group
         self.last_tokens = runner.last_tokens
-        self._forward = rpc.on_every_rank(Plan, forward)
+        self._forward = rpc.on_every_rank(Plan, self._on_forward)
         self._logits = rpc.on_every_rank(Ints, runner.logits)
 
     @property
@@ -30,3 +27,7 @@ class RankedRunner:
 
     def logits(self, tokens: Ints) -> Tensor:
         return self._logits(tokens)
+
+    def _on_forward(self, plan: Plan) -> None:
+        self._group.broadcast(self.last_tokens)
+        self._runner.forward(plan)
