@@ -19,7 +19,7 @@ from trunkline.shared.child import report_ready, run_child
 from trunkline.shared.launch import WorkerLaunch
 from trunkline.shared.pages import PAGE_SIZE
 from trunkline.shared.pooling import read_pooling
-from trunkline.shared.transport.addresses import Address, parse_address
+from trunkline.shared.transport.addresses import Address, family_of, parse_address
 from trunkline.shared.transport.keys import WorkerKeys
 from trunkline.workers.build import build_engine, build_grammars, build_rank
 from trunkline.workers.build_pooling import build_pooling
@@ -127,7 +127,7 @@ def _endpoint_of_group(launch: WorkerLaunch, index: int) -> str:
     if first.scheme == "ipc" and not launch.host:
         return f"{first}.{index}"
     host = launch.host or first.host
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+    with socket.socket(family_of(host)) as probe:
         probe.bind((host, 0))
         return str(Address("tcp", host, probe.getsockname()[1]))
 

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import socket
 from typing import NamedTuple
 
 import zmq
@@ -36,6 +37,10 @@ class Address(NamedTuple):
         if self.scheme in ("ipc", "file") or self.host == "localhost":
             return True
         return (ip := self.ip) is not None and ip.is_loopback
+
+
+def family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
 def parse_address(url: str) -> Address:

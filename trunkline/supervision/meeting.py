@@ -16,7 +16,7 @@ from msgspec import Struct
 from trunkline.shared.settings import Settings
 from trunkline.shared.settings.declare import declared
 from trunkline.shared.transport import frames
-from trunkline.shared.transport.addresses import Address
+from trunkline.shared.transport.addresses import Address, family_of
 from trunkline.shared.transport.keys import PeerKeys
 from trunkline.shared.version import release
 from trunkline.supervision.roles import NodesError
@@ -91,8 +91,7 @@ def difference(own: dict[str, str], status: Status) -> str:
 
 def address_toward(host: str) -> str:
     """This machine's, on the way to an IP address. Nothing is sent."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+    with socket.socket(family_of(host), socket.SOCK_DGRAM) as probe:
         probe.connect((host, 1))
         return str(probe.getsockname()[0])
 

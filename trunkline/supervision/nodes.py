@@ -11,7 +11,7 @@ import msgspec
 
 from trunkline.shared.child import StartupError
 from trunkline.shared.launch import WorkerLaunch
-from trunkline.shared.transport.addresses import Address
+from trunkline.shared.transport.addresses import Address, family_of
 from trunkline.supervision.meeting import (
     Attempt,
     Client,
@@ -142,8 +142,7 @@ class FirstNode(WorkerService):
         # Another node may be on this machine, and a third not.
         hosts = [address_toward(member.host) for member in self._members.values()]
         host = min(hosts, key=lambda each: Address("tcp", each).local)
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._listener = socket.create_server((host, 0), family=family, backlog=4096)
+        self._listener = socket.create_server((host, 0), family=family_of(host), backlog=4096)
         first, port = self._ranks[0], self._listener.getsockname()[1]
         keys = first.settings.pool.worker_secret_key, first.settings.pool.gateway_public_keys
         attempt = Attempt(secrets.token_bytes(16), host, port, first.endpoint, *keys)

@@ -22,6 +22,7 @@ from trunkline.shared.checkpoint import tokenizer_fingerprint, weights_fingerpri
 from trunkline.shared.child import StartupError
 from trunkline.shared.draft_folder import draft_folder
 from trunkline.shared.launch import WorkerLaunch
+from trunkline.shared.transport.addresses import family_of
 from trunkline.workers.device.streams import make_current
 from trunkline.workers.device.traits import HOST, traits_of
 
@@ -132,7 +133,7 @@ class Rendezvous:
     def _socket(self) -> socket.socket:
         if not (host := self._launch.host):
             return socket.socket(socket.AF_UNIX)
-        return socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.socket(family_of(host))
 
     def _greeted_by(self, peer: socket.socket) -> int | None:
         """None for a stranger, such as a port scanner or a rank of an earlier start."""
