@@ -62,6 +62,12 @@ def seeds(pytestconfig):
     return lambda count, case=0: range(case * count, (case + times) * count)
 
 
+@pytest.fixture
+def sweep(pytestconfig):
+    if pytestconfig.getoption("sweep") == 1:
+        pytest.skip("only with --sweep")
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a tiny random Llama with Granite's template and a tenth of its tokens."""

@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.e2e.test_nodes import COMMON, Client, Pair, checkpoint, stack, sweep  # noqa: F401
+from tests.e2e.test_nodes import COMMON, Client, Pair, checkpoint, stack  # noqa: F401
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.engine_cases import Reference
 from tests.harness.pooling import tiny_encoder

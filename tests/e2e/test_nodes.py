@@ -31,12 +31,6 @@ LOAD = [(3, 40), (150, 4), (40, 12), (1, 1), (70, 25)]  # tokens of a prompt, an
 BY_DEFAULT = ("groups", "deepseek_v3")
 
 
-@pytest.fixture
-def sweep(pytestconfig):
-    if pytestconfig.getoption("sweep") == 1:
-        pytest.skip("only with --sweep")
-
-
 def checkpoint(folder, family, **options):
     tokenizer = write_byte_tokenizer(folder)
     return tiny_checkpoint(folder / "model", family, tokenizer=tokenizer, **options)

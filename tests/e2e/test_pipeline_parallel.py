@@ -13,9 +13,9 @@ FLAGS = "--device", "cpu", "--pipeline-parallel-size", 2, "--tokenizer-worker-nu
 
 
 @pytest.mark.parametrize("victim", ["worker-0.1", "worker-0"])
-def test_streams_go_on_after_a_stage_is_killed(tiny_model, tiny_server, pytestconfig, victim):
-    if victim == "worker-0" and pytestconfig.getoption("sweep") == 1:
-        pytest.skip("needs --sweep")
+def test_streams_go_on_after_a_stage_is_killed(tiny_model, tiny_server, request, victim):
+    if victim == "worker-0":
+        request.getfixturevalue("sweep")
     options = {"max_tokens": 150, "extra_body": {"ignore_eos": True}, "temperature": 1}
     stories = [options | {"seed": seed} for seed in range(3)]
     expected = [
@@ -32,9 +32,7 @@ def test_streams_go_on_after_a_stage_is_killed(tiny_model, tiny_server, pytestco
         assert not any(is_running(before[name]) for name in ("worker-0", "worker-0.1"))
 
 
-def test_stages_hand_their_pages_to_another_workers(tiny_model, tiny_server, pytestconfig):
-    if pytestconfig.getoption("sweep") == 1:
-        pytest.skip("needs --sweep")
+def test_stages_hand_their_pages_to_another_workers(sweep, tiny_model, tiny_server):
     with Server(tiny_model, *FLAGS, "--prefill-workers", 1, "--decode-workers", 1) as server:
         wait_until(lambda: split.roles(server.url) == ["prefill", "decode"], "both workers")
         split.assert_same(split.ask(server, "a"), split.ask(tiny_server, "a"))

@@ -82,9 +82,7 @@ def test_stages_answer_as_transformers_does_and_hold_only_their_own(tmp_path):
 
 
 @pytest.mark.parametrize("part", range(8))
-def test_every_family_and_feature(tmp_path, pytestconfig, part):
-    if pytestconfig.getoption("sweep") == 1:
-        pytest.skip("needs --sweep")
+def test_every_family_and_feature(sweep, tmp_path, part):
     run_cases(tmp_path, dict([*MORE.items()][part::8]))
 
 
