@@ -99,7 +99,8 @@ def test_the_page_holds_no_data_and_admits_only_its_own_code(server):
 def test_only_a_right_key_opens_it_and_it_can_be_forgotten(page, server):
     page.open(f"{server.url}/dashboard/")
     wait_until(lambda: page.text("#workers"), "the tab to remember its key")
-    page.run("byId('forget').click()")
+    with page.loading():
+        page.run("byId('forget').click()")
     wait_until(lambda: page.text("#login"))
     log_in(page, "wrong-ключ")
     wait_until(lambda: "does not know" in page.text("#login"))

@@ -1,6 +1,7 @@
 """One tab of headless Chromium, driven over its DevTools pipe, which needs no other package."""
 
 import base64
+import contextlib
 import itertools
 import json
 import os
@@ -47,9 +48,10 @@ class Browser:
         )
         tab = self.call("Target.createTarget", url="about:blank")
         self._session = self.call("Target.attachToTarget", **tab, flatten=True)
-        for domain in ("Network", "Log", "Runtime"):
+        for domain in ("Network", "Log", "Page", "Runtime"):
             self.call(f"{domain}.enable")
         self.call("Emulation.setFocusEmulationEnabled", enabled=True)
+        wait_until(lambda: self.run("document.readyState") == "complete", "the empty tab")
         return self
 
     def __exit__(self, *_):
@@ -67,8 +69,22 @@ class Browser:
         return message["result"]
 
     def open(self, url):
-        self.call("Page.navigate", url=url)
-        self.wait(f"location.href == {json.dumps(url)} && document.readyState == 'complete'")
+        with self.loading():
+            self.call("Page.navigate", url=url)
+        assert self.run("location.href") == url
+
+    @contextlib.contextmanager
+    def loading(self):
+        """Wait for the document that the block leads to. A script that ran before it has loaded
+        would see the old one, or be cut off."""
+
+        def loads():
+            self.call("Browser.getVersion")  # collects the events, and asks nothing of the page
+            return len(self.seen("Page.loadEventFired"))
+
+        before = loads()
+        yield
+        wait_until(lambda: loads() > before, "the page to load")
 
     def run(self, script):
         answer = self.call(
@@ -76,9 +92,6 @@ class Browser:
         )
         assert "exceptionDetails" not in answer, answer
         return answer["result"].get("value")
-
-    def wait(self, script):
-        return wait_until(lambda: self.run(script), script)
 
     def text(self, selector):
         """What a reader sees of the first match."""
