@@ -26,7 +26,8 @@ class PoolState(Struct, frozen=True, omit_defaults=True):
     updating: bool = False  # between the start and the finish of an update in several calls
     asleep: tuple[Memory, ...] = ()
     partial: bool = False  # a call has written tensors since the pool last served
-    failure: str = ""  # of a later call, which leaves those weights unfit to serve
+    failure: str = ""  # of another call since then, which leaves those weights unfit to serve
+    unsent: frozenset[str] = frozenset()  # tensors of failed calls, that no call has written since
 
     @property
     def age(self) -> tuple[int, int, str]:
@@ -146,6 +147,7 @@ class Order(Struct, tag=True):
 class Done(Struct, tag=True, omit_defaults=True):
     error: str = ""
     fingerprint: str = ""  # of a checked folder
+    unknown: tuple[str, ...] = ()  # of a failed check's tensors, those that the model lacks
 
 
 class Follow(Struct, tag=True):

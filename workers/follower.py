@@ -9,6 +9,7 @@ from typing import TypeAlias, TypeVar
 
 from trunkline.protocol.rollouts import (
     Action,
+    Check,
     Done,
     Folder,
     Follow,
@@ -128,6 +129,10 @@ class Follower:
                 self._publish()
                 if self._lockers:
                     self._link.send(self._lockers[0], Done())
+            case Check():
+                done = Done(*(yield from self._run(action)))
+                if done.error:
+                    done.unknown = self._tasks.updater.unknown(action.origin)
             case Lock():
                 pass
             case _:

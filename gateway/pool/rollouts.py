@@ -53,14 +53,19 @@ class Rollouts:
     ) -> dict[str, str]:
         """Returns why any worker is left without the new weights, by its URL."""
         async with self._lock():
-            workers = [*self._locked]
+            workers, checked = [*self._locked], {}
             try:
-                await self._update(origin, version, mode, pause)
+                if "weights" in self._pool.state.asleep:
+                    message = 'The weights are asleep; wake them first, with the tag "weights".'
+                    raise ApiError(message, status=409)
+                checked = await self._order(Check(origin))
+                await self._write(origin, _succeed(checked), version, mode, pause)
             except ApiError as error:
                 if isinstance(origin, Broadcast):  # its next broadcast would be taken for another
                     await self._order(Leave(origin.group))
-                if self._pool.state.partial:
-                    self._change(failure=error.message)
+                if (state := self._pool.state).halted:
+                    owed = _names(origin).difference(*(done.unknown for done in checked.values()))
+                    self._change(failure=error.message, unsent=state.unsent | owed)
                 raise
         return {
             worker.url: worker.outdated or worker.reason
@@ -124,22 +129,19 @@ class Rollouts:
         async with self._lock():
             await self._order(Leave(group))
 
-    async def _update(
-        self, origin: Origin, version: str | None, mode: PauseMode, pause: bool
+    async def _write(
+        self, origin: Origin, checked: list[Done], version: str | None, mode: PauseMode, pause: bool
     ) -> None:
         old = self._pool.state
-        if "weights" in old.asleep:
-            raise ApiError(
-                'The weights are asleep; wake them first, with the tag "weights".', status=409
-            )
-        checked = _succeed(await self._order(Check(origin)))
+        unsent = frozenset[str]() if isinstance(origin, Folder) else old.unsent - _names(origin)
         new = replace(
             old,
             changes=old.changes + 1,
             updates=old.updates + 1,
             version=version or "",
             paused=old.paused or pause,
-            failure="",
+            failure=old.failure if unsent else "",
+            unsent=unsent,
         )
         if isinstance(origin, Folder):
             fingerprint, *others = {done.fingerprint for done in checked}
@@ -160,13 +162,17 @@ class Rollouts:
 
     def _reopen(self, **changes: object) -> None:
         new = replace(self._pool.state, **changes)
-        if new.failure and not new.halted:
+        if new.halted:
+            self._change(**changes)
+        elif new.partial and new.failure:
+            example = f", such as {min(new.unsent)}" if new.unsent else ""
             raise ApiError(
-                "The weights are half updated, since a call failed after others had written. Send "
-                f"its tensors again, or update from a folder. It failed with: {new.failure}",
+                "The weights are half updated, since one call failed and others wrote. Send its "
+                f"tensors again{example}, or update from a folder. It failed with: {new.failure}",
                 status=409,
             )
-        self._change(**changes, partial=new.partial and bool(new.halted))
+        else:
+            self._change(**changes, partial=False, failure="", unsent=frozenset())
 
     def _change(self, **changes: object) -> None:
         old = self._pool.state
@@ -217,6 +223,10 @@ class Rollouts:
 
 def _ranks(worker: WorkerClient) -> int:
     return worker.info.rollout.ranks if worker.info and worker.info.rollout else 0
+
+
+def _names(origin: Origin) -> frozenset[str]:
+    return frozenset(() if isinstance(origin, Folder) else (info.name for info in origin.tensors))
 
 
 def _succeed(answers: dict[WorkerClient, Done], status: int = 400) -> list[Done]:

@@ -254,6 +254,42 @@ def test_half_an_update_is_never_served(server, folders, threads):
     assert_serves(server, folders[2], "e")
 
 
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_failed_calls_tensors_must_come_whatever_else_succeeds(server, folders, threads, failing):
+    def send(tensors):
+        with sglang_group(server, threads) as group:
+            call = threads.submit(post, server, "/update_weights", update_info=described(tensors))
+            for tensor in tensors.values():
+                group.broadcast(tensor, 0).wait()
+            call.result()
+
+    tensors = [*weights(folders[failing]).items()]
+    calls = [dict(tensors[start::3]) for start in range(3)]
+    post(server, "/pause")
+    for index, call in enumerate(calls):
+        if index == failing:  # and its misspelt name can never come
+            wrong = described(call | {"model.nrom.weight": torch.ones(1)})
+            post(server, "/update_weights", 400, update_info=wrong)
+        else:
+            send(call)
+    last, tensor = calls[failing].popitem()
+    send(calls[failing])
+    assert f"such as {last}," in post(server, "/resume", 409, gateway=1)["message"]
+    send({last: tensor})
+    post(server, "/update_weight_version", new_version="whole")
+    post(server, "/resume", gateway=1)
+    assert_serves(server, folders[failing], "whole")
+
+
+def test_a_pause_whose_only_call_failed_is_forgotten(server, folders):
+    load(server, folders[2], "e")
+    post(server, "/pause")
+    misshapen = described({"model.norm.weight": torch.ones(1)})
+    post(server, "/update_weights", 400, update_info=misshapen)
+    post(server, "/resume")
+    assert_serves(server, folders[2], "e")
+
+
 def test_a_worker_killed_in_an_update_comes_back_with_it(server, folders, threads):
     victim = server.pids("worker")[0]
     os.kill(victim, signal.SIGSTOP)

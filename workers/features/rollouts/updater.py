@@ -27,6 +27,7 @@ from trunkline.workers.weights.checkpoint import (
 )
 from trunkline.workers.weights.parameters import Parameters
 from trunkline.workers.weights.received import Received, byte_size, listed
+from trunkline.workers.weights.source import Source
 
 # So much is received before any of it is written. A trainer that dies within it costs nothing.
 BATCH_BYTES = 512 << 20
@@ -90,6 +91,19 @@ class Updater:
         source = self._config.source(Listing(listed(alone)), self._settings)
         self._parameters.check(source, source.stored.tensors)
         return ""
+
+    def unknown(self, origin: Origin) -> tuple[str, ...]:
+        """The names that no update could write."""
+        if isinstance(origin, Folder):
+            return ()
+        source = Source(self._first, self._config.stored_as, converts=False)
+        parts = self._parameters.names()
+        names = {info.name: text_name(info.name) for info in origin.tensors}
+        return tuple(
+            sent
+            for sent, name in names.items()
+            if name not in self._first.tensors and not source.part_name(name, parts)
+        )
 
     def write(self, origin: Origin, fingerprint: str) -> None:
         self.written = set()
