@@ -53,6 +53,7 @@ class SqliteStore:
 
     async def start(self) -> None:
         self._sweeper = asyncio.create_task(self._keep_sweeping())
+        await self._run(_size)  # which opens the file, on a full disk with the reserve's room
         await self._run(lambda db: self._reserve.require(), may_spend=False)
 
     async def get(self, key: str) -> bytes | None:
