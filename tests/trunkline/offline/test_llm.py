@@ -136,7 +136,10 @@ def test_more_prompts_than_the_queue_holds_come_back_in_order_even_inside_a_loop
     assert llm.generate([]) == []
 
 
-def test_an_interrupt_aborts_what_is_running(llm):
+def test_an_interrupt_aborts_what_is_running(llm, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def load():
         return call_once(llm._address, "/load")["server_load"]
 
