@@ -53,7 +53,8 @@ def test_stored_pages_serve_only_their_own_picture_and_spare_its_pixels(seeing, 
     with open_engine(own.folder, **settings) as engine:
         own.ask(engine, [first])
     with open_engine(own.folder, **settings) as engine:
-        answers = own.ask(engine, [first, other])
+        # In turn, since the second takes four tokens from a page that the first has fetched.
+        answers = own.ask(engine, [first]) + own.ask(engine, [other])
     assert [(each.cached_tokens, len(each.wanted)) for each in answers] == [(64, 0), (20, 1)]
 
 
