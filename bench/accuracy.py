@@ -1,18 +1,21 @@
 """Compares our bfloat16 logits, and transformers' own, with transformers' float32.
 
 Each config is cut to a few layers of every kind that it has, and gets seeded weights. Ours come
-from the engine: a prompt in several chunks, and then decoding steps.
+from the engine: a prompt in several chunks, and then decoding steps. Rounding sends a few tokens to
+other experts than float32 does: these are `rerouted`, and `worst_same_experts` leaves them out.
 """
 
 import argparse
 import gc
 import json
+import re
 import tempfile
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +30,7 @@ from trunkline.shared.settings import Settings
 from trunkline.shared.settings.engine import EngineSettings
 from trunkline.shared.settings.model import ModelSettings
 from trunkline.workers.build import build_engine, build_grammars, build_rank
+from trunkline.workers.features.routed_experts import RoutedExperts
 from trunkline.workers.parallel.group import Group
 from trunkline.workers.runner.interface import Runner
 from trunkline.workers.scheduler.plan import Ints, Plan
@@ -51,6 +55,11 @@ MOST = dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), E
 LLAMA_4_EXPERTS = 8  # each has 126 million weights
 # Text models that transformers builds only inside others, and the ones that they equal.
 SAME_TEXT = {"kimi_k2": "deepseek_v3", "qwen3_vl_text": "qwen3", "qwen3_vl_moe_text": "qwen3_moe"}
+
+
+class Result(NamedTuple):
+    logits: Tensor  # [positions, vocabulary]
+    routes: dict[int, Tensor]  # by layer: [positions, top_k]
 
 
 class Recorded:
@@ -136,40 +145,70 @@ def seeded_model(config: Any, device: torch.device) -> Any:
 
 
 @torch.inference_mode()
-def served(folder: str, device: torch.device, prompt: Ints) -> tuple[list[int], Tensor]:
-    """The tokens that the model read, and its logits after each."""
-    length = PROMPT + DECODED + 1
+def served(
+    folder: str, device: torch.device, prompt: Ints, *, sparse: bool
+) -> tuple[list[int], Result]:
+    """The tokens that the model read, and what it made of each."""
+    length, routes = PROMPT + DECODED + 1, bytearray()
     engine_settings = EngineSettings(
         chunked_prefill_size=STEP_TOKENS, max_running_requests=2, max_total_tokens=1 << 17
     )
-    model_settings = ModelSettings(dtype="bfloat16", context_length=length)
+    model_settings = ModelSettings(
+        dtype="bfloat16", context_length=length, enable_return_routed_experts=sparse
+    )
     settings = Settings(model=model_settings, engine=engine_settings)
     launch = WorkerLaunch(settings, folder, 0, "", device=str(device))
     rank, tokens = build_rank(launch, Group.single()), prompt.tolist()
     rank = replace(rank, runner=(recorded := Recorded(rank.runner)))
     with closing(build_engine(rank, build_grammars(launch, rank))) as engine:
         sampling = Sampling(DECODED + 1, seed=0, prompt_logprobs=True)
-        engine.submit("gateway", 0, Job(prompt.tobytes(), PROMPT, sampling))
+        job = Job(prompt.tobytes(), PROMPT, sampling, routes_from=0 if sparse else None)
+        engine.submit("gateway", 0, job)
         while len(tokens) < length:
             for output in engine.step().values():
                 if output.refused:
                     raise SystemExit(f"The engine refused the prompt: {output.refused[0]}")
                 tokens += np.frombuffer(output.tokens, np.int32).tolist()
-    return tokens[:-1], torch.stack([recorded.seen[at] for at in range(length - 1)])
+                routes += b"".join(each.ids for each in output.routes.values())
+    result = Result(torch.stack([recorded.seen[at] for at in range(length - 1)]), {})
+    for feature in rank.features:
+        if isinstance(feature, RoutedExperts):
+            ids = torch.frombuffer(routes, dtype=torch.int16).view(-1, *feature.shape)
+            result.routes.update(enumerate(ids.to(device).unbind(1)))
+    return tokens[:-1], result
 
 
-def distances(logits: Tensor, exact: Tensor) -> Json:
-    """Each position's error, as a share of its logits' size.
+def reference(model: Any, tokens: list[int]) -> Result:
+    """Llama 4 has no routes here, since transformers gives its experts no ids."""
+    routes: dict[int, Tensor] = {}
 
-    Rounding turns a few tokens to other experts, which moves the mean and not the median.
-    """
-    errors = (logits.float() - exact).norm(dim=1) / exact.norm(dim=1)
+    def note(layer: int, _: object, inputs: tuple[Tensor, ...]) -> None:
+        routes.update({layer: ids for ids in inputs[1:2]})
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if found := re.search(r"\.(\d+)\.(\w+\.)?experts$", name):
+                hooks.enter_context(module.register_forward_pre_hook(partial(note, int(found[1]))))
+        inputs = torch.tensor([tokens], device=model.device)
+        return Result(model(inputs, use_cache=False).logits[0], routes)
+
+
+def distances(result: Result, exact: Result) -> Json:
+    """Each position's error, as a share of its logits' size."""
+    errors = (result.logits.float() - exact.logits).norm(dim=1) / exact.logits.norm(dim=1)
     figures = {
         "prompt": errors[:PROMPT].median(),
         "decode": errors[PROMPT:].median(),
         "mean": errors.mean(),
         "worst": errors.max(),
     }
+    if exact.routes:
+        ids, exact_ids = (
+            torch.stack([each.routes[layer] for layer in exact.routes], 1).sort().values
+            for each in (result, exact)
+        )
+        rerouted = (ids != exact_ids).flatten(1).any(1)
+        figures |= {"rerouted": rerouted.sum(), "worst_same_experts": (errors * ~rerouted).max()}
     return {name: round(value.item(), 5) for name, value in figures.items()}
 
 
@@ -180,10 +219,8 @@ def compare(folder: Path, device: torch.device) -> Json:
     prompt = np.random.default_rng(0).integers(config.vocab_size, size=PROMPT, dtype=np.int32)
     with tempfile.TemporaryDirectory() as saved:
         model.save_pretrained(saved)
-        tokens, ours = served(saved, device, prompt)
-    inputs = torch.tensor([tokens], device=device)
-    theirs = model(inputs, use_cache=False).logits[0]
-    exact = model.float()(inputs, use_cache=False).logits[0]
+        tokens, ours = served(saved, device, prompt, sparse=bool(reference(model, [0]).routes))
+    theirs, exact = reference(model, tokens), reference(model.float(), tokens)
     return {"ours": distances(ours, exact), "transformers": distances(theirs, exact)}
 
 

@@ -30,3 +30,5 @@ def test_a_cut_config_keeps_heads_by_layer_and_layers_that_share_kv(tmp_path):
 def test_both_are_off_by_rounding_alone(folder):
     for figures in accuracy.compare(folder, torch.device("cpu")).values():
         assert 1e-3 < figures["prompt"] < 0.03 and 1e-3 < figures["decode"] < 0.03
+        assert figures["worst_same_experts"] < figures["worst"]
+        assert 0 < figures["rerouted"] < accuracy.PROMPT / 2
