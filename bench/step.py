@@ -1,7 +1,7 @@
 """A worker's engine alone, with no gateway or socket: `python -m bench.step FOLDER WORKLOAD...`.
 
 Reports the tokens per second that the engine allows, and the host's time per step, which is
-measured with the device already idle so that none of it is waiting.
+measured with the device already idle so that none of it is waiting. Other flags are the server's.
 """
 
 import argparse
@@ -18,12 +18,11 @@ from torch.profiler import ProfilerActivity, profile
 
 from trunkline.bench.client import Json
 from trunkline.bench.workloads import WORKLOADS, Workload
+from trunkline.flags.read import read_settings
+from trunkline.flags.words import read_words
 from trunkline.protocol.sampling import Sampling
 from trunkline.protocol.wire import Job
 from trunkline.shared.launch import WorkerLaunch
-from trunkline.shared.settings import Settings
-from trunkline.shared.settings.engine import EngineSettings
-from trunkline.shared.settings.model import ModelSettings
 from trunkline.shared.transport.frames import encode
 from trunkline.workers.build import build_engine, build_grammars, build_rank
 from trunkline.workers.engine.engine import Engine
@@ -108,16 +107,13 @@ def measure(loop: ClosedLoop, seconds: float) -> dict[str, float]:
 
 @torch.inference_mode()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("folder")
     parser.add_argument("workloads", nargs="+", choices=LOADS)
     parser.add_argument("--seconds", type=float, default=2)
-    parser.add_argument("--chunked-prefill-size", type=int)
-    parser.add_argument("--model-impl", choices=["auto", "transformers"], default="auto")
     parser.add_argument("--profile", action="store_true", help="also list the costliest kernels")
-    args = parser.parse_args()
-    sizes = EngineSettings(chunked_prefill_size=args.chunked_prefill_size)
-    settings = Settings(model=ModelSettings(model_impl=args.model_impl), engine=sizes)
+    args, flags = parser.parse_known_args()
+    settings = read_settings(read_words([args.folder, *flags])[1], {}).settings
     launch = WorkerLaunch(settings, args.folder, 0, "", device="cuda:0")
     rank = build_rank(launch, Group.single())
     grammars = build_grammars(launch, rank)

@@ -15,6 +15,8 @@ from tests.harness.tokenizer import write_byte_tokenizer
 from tests.harness.window_cases import two_long_requests_fit_where_one_would
 from trunkline.protocol.constraints import Constraint
 from trunkline.protocol.wire import Finish
+from trunkline.workers.runner.graphs import Graphs
+from trunkline.workers.runner.interface import Switch
 
 SHAPE = dict(head_dim=128, dtype="bfloat16", max_position_embeddings=1024)
 SETTINGS = dict(max_total_tokens=8192, max_running_requests=32, chunked_prefill_size=100)
@@ -158,3 +160,19 @@ def test_the_shape_of_the_default_model(device, tmp_path, compute):
     folder = tiny_checkpoint(tmp_path, tokenizer=None, tie_word_embeddings=True, **SHAPE | shape)
     with open_engine(folder, str(device), dtype=compute, max_total_tokens=8192) as engine:
         mixed_batch(engine, Reference(folder, ROUNDING))
+
+
+def test_a_graph_that_awaits_the_collector_spoils_no_capture(device):
+    total = torch.zeros(1, device=device)
+
+    def forward(_):
+        total.add_(1)
+        if torch.cuda.is_current_stream_capturing():
+            garbage.clear()
+            return [[] for _ in range(300_000)]  # enough to start every kind of collection
+        return None
+
+    garbage = [[Graphs(lambda _: total.add_(0), 1, Switch(), show_progress=False)]]
+    garbage[0].append(garbage[0])
+    Graphs(forward, 1, Switch(), show_progress=False).replay(1)
+    assert total.item() == 3  # a run before the capture, the first replay, and this one

@@ -23,9 +23,10 @@ from tests.harness.tokenizer import write_byte_tokenizer
 )
 def test_two_ranks_give_the_references_greedy_tokens(device, tmp_path, family, more):
     tokenizer = write_byte_tokenizer(tmp_path)
-    folder = tiny_checkpoint(
-        tmp_path / "model", family, tokenizer=tokenizer, head_dim=128, dtype="bfloat16"
-    )
+    shape = dict(head_dim=128, dtype="bfloat16")
+    if family == "gpt_oss":
+        shape["swiglu_limit"] = 7.0  # some releases of transformers use no other
+    folder = tiny_checkpoint(tmp_path / "model", family, tokenizer=tokenizer, **shape)
     reference = Reference(folder, tolerance=0.2)
     prompts = [reference.prompt(length, length) for length in (3, 50, 170)]
     sampling = {"temperature": 0, "max_new_tokens": 24, "ignore_eos": True}

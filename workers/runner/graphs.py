@@ -1,7 +1,10 @@
 """CUDA graphs of the forward pass, one for each of some token counts."""
 
 import bisect
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -17,6 +20,20 @@ def capture_sizes(step_tokens: int) -> list[int]:
     top = min(step_tokens, MOST_TOKENS)
     sizes = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, *range(256, top, TILE_TOKENS)]
     return [*(size for size in sizes if size < top), top]
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+    """With the collector off: to free another graph meanwhile would spoil the capture."""
+    collecting = gc.isenabled()
+    gc.disable()
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+        graph.capture_end()
 
 
 class Graphs:
@@ -42,9 +59,8 @@ class Graphs:
             for size in tqdm(sizes, "Capturing CUDA graphs", disable=not show_progress):
                 for position in switch.sweep():
                     graph = self._graphs[size, position] = torch.cuda.CUDAGraph()
-                    graph.capture_begin(pool, capture_error_mode="thread_local")
-                    forward(size)
-                    graph.capture_end()
+                    with _capturing(graph, pool):
+                        forward(size)
         torch.cuda.current_stream().wait_stream(stream)
         for graph in self._graphs.values():
             graph.replay()  # the first replay uploads it, which no request should wait for
