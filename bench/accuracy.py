@@ -183,7 +183,8 @@ def reference(model: Any, tokens: list[int]) -> Result:
     routes: dict[int, Tensor] = {}
 
     def note(layer: int, _: object, inputs: tuple[Tensor, ...]) -> None:
-        routes.update({layer: ids for ids in inputs[1:2]})
+        if len(inputs) > 1:
+            routes[layer] = inputs[1]
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():

@@ -19,7 +19,7 @@ from torch.profiler import ProfilerActivity, profile
 from trunkline.bench.client import Json
 from trunkline.bench.workloads import WORKLOADS, Workload
 from trunkline.flags.read import read_settings
-from trunkline.flags.words import read_words
+from trunkline.flags.sources import read_words
 from trunkline.protocol.sampling import Sampling
 from trunkline.protocol.wire import Job
 from trunkline.shared.launch import WorkerLaunch
