@@ -226,6 +226,8 @@ def assert_one_answer(folder, device, dtype, adapter=None, **settings):
 def sizes(device, family="llama"):
     config = dict(dtype="bfloat16", max_position_embeddings=1024)
     config |= dict(head_dim=128 if device.type == "cuda" else 32)
+    if family == "phi3":
+        config["original_max_position_embeddings"] = 768  # its context, unless a flag says more
     if "q_lora_rank" in FAMILIES[family]:
         config |= dict(kv_lora_rank=512 if device.type == "cuda" else 32, qk_rope_head_dim=64)
     return config
