@@ -38,10 +38,11 @@ from trunkline.shared.checkpoint import resolve
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ROUTE = "/v1/embeddings"
+# With several tokenizer processes, SGLang 0.5.13 fails on its first embedding.
 SGLANG = (
     "{python} -m sglang.launch_server --model-path {model} --port {port} --is-embedding "
     "--dtype float16 --attention-backend triton --disable-radix-cache --chunked-prefill-size -1 "
-    "--allow-auto-truncate --tokenizer-worker-num 6 --log-level warning"
+    "--allow-auto-truncate --log-level warning"
 )
 BERT_BASE = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12}
 QUERIES, PASSAGES, RANKS = 50, 200, 10

@@ -22,7 +22,7 @@ import trunkline.workers
 from bench.cards.absent import CARDS, Card, Variant, absent, name_of
 from bench.cards.cases import Refused, cases
 
-HOPPER_ONLY = "kernels.skinny.", "kernels.quantized.block_experts."
+HOPPER_ONLY = "kernels.skinny.", "kernels.packed_attention.", "kernels.quantized.block_experts."
 TENSOR_MEMORY_COLUMNS, MOST_THREADS = 512, 1024
 
 

@@ -24,7 +24,7 @@ from trunkline.shared.settings.model import ModelSettings
 from trunkline.workers.build import build_rank
 from trunkline.workers.device.traits import traits_of
 from trunkline.workers.kernels.cuda import CudaKernels
-from trunkline.workers.kernels.interface import Experts
+from trunkline.workers.kernels.interface import Experts, Sequences
 from trunkline.workers.kernels.quant_weight import BLOCK, QuantWeight, Stack, Stacks
 from trunkline.workers.kernels.quantized import block_experts
 from trunkline.workers.kv_cache.kernels import CudaPageOperators
@@ -165,6 +165,9 @@ def _other_operators() -> None:
     kernels, x, weight = CudaKernels(DEVICE, portable=True), _empty(64, HIDDEN), _empty(HIDDEN)
     kernels.layer_norm(x, x, weight, weight, 1e-5)
     kernels.rotate(x.view(64, -1, 128), _empty(64, 128, dtype=torch.float32))
+    if traits_of(DEVICE).hopper:
+        q, bounds = _empty(64, 16, 72), _empty(2, dtype=torch.int32)
+        kernels.attend_packed(q, q, q, Sequences(bounds, 64), 1.0)
     operators, run = CudaPageOperators(), _empty(4, 64, 65536, dtype=torch.uint8)
     rows, pages = _empty(2, 4 * 65536, dtype=torch.uint8), _empty(2, 2, dtype=torch.int32)
     operators.copy(run, pages)

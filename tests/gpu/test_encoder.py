@@ -44,6 +44,17 @@ def test_a_product_with_gelu(kernels, device, dtype, tokens):  # noqa: F811
     assert_close(kernels.gelu_linear(x, weight, bias), expected)
 
 
+@pytest.mark.interpretable
+@pytest.mark.parametrize("size", [72, 80])
+def test_heads_in_two_parts(device, dtype, size):
+    from trunkline.workers.kernels.packed_attention import attend
+
+    qkv = random(device, dtype, (270, 6, size))[0].chunk(3, dim=1)
+    sequences = packed([1, 64, 0, 205], device)
+    expected = PLAIN.attend_packed(*(each.float() for each in qkv), sequences, 0.1)
+    assert_close(attend(*qkv, sequences, 0.1), expected)
+
+
 @pytest.mark.parametrize("window", [None, 64])
 @pytest.mark.parametrize("size", [32, 64, 72, 80])
 def test_packed_attention_also_in_a_graph(kernels, device, dtype, size, window):  # noqa: F811

@@ -8,7 +8,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from trunkline.workers.device.traits import traits_of
-from trunkline.workers.kernels import activations, encoder, gating, norms, sandwich, skinny
+from trunkline.workers.kernels import (
+    activations,
+    encoder,
+    gating,
+    norms,
+    packed_attention,
+    sandwich,
+    skinny,
+)
 from trunkline.workers.kernels.experts import Pairs
 from trunkline.workers.kernels.interface import (
     Activation,
@@ -125,7 +133,9 @@ class CudaKernels:
         scale: float,
         window: int | None = None,
     ) -> Tensor:
-        """torch's FlashAttention 2, without the cost of `varlen_attn`, which wraps this call."""
+        if self._hopper and window is None and q.shape[2] in packed_attention.HEAD_DIMS:
+            return packed_attention.attend(q, k, v, sequences, scale)
+        # torch's FlashAttention 2, without the cost of `varlen_attn`, which wraps this call.
         bounds, longest = sequences.bounds, sequences.longest
         out: Tensor = torch.ops.aten._flash_attention_forward.default(
             q, k, v, bounds, bounds, longest, longest, 0.0, False, False,

@@ -154,7 +154,7 @@ class Kernels(Protocol):
     ) -> Tensor:
         """A token sees all of its own sequence, or those that are at most `window` away.
 
-        [tokens, heads, head_dim] each, with gaps between tokens -> [tokens, heads * head_dim].
+        [tokens, heads, head_dim] each, with like gaps between tokens -> [tokens, heads * head_dim].
         Rows past the last sequence get any values. A GPU needs a head_dim that 8 divides.
         """
 
