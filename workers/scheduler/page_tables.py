@@ -9,7 +9,7 @@ from trunkline.workers.scheduler.groups import CacheGroup, pages_for
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.pages import NO_PAGE, PagePool
 from trunkline.workers.scheduler.plan import Ints
-from trunkline.workers.scheduler.prefix import Hit, PrefixLookup, digests_after
+from trunkline.workers.scheduler.prefix import Hit, PrefixLookup
 from trunkline.workers.scheduler.salt import Salt
 
 
@@ -34,29 +34,29 @@ class PageTables:
         # Where a row parts from others that are running, and the windows that it keeps there.
         # Without those, a popular prefix would be evicted from under its next request.
         self._forks: dict[int, tuple[int, list[int]]] = {}
+        self._rows, self._width = self.table.shape[1:]
+        self._first_cells = np.arange(self._counts.size).reshape(-1, limits.rows) * self._width
         self._edits: list[int] = []  # flat indices into `table`
 
     def occupy(self, row: int, length: int, lookup: PrefixLookup, hit: Hit) -> None:
         """Give `row` the hit's pages, and new ones for its state and some or all other tokens."""
-        self._forks[row] = (fork := lookup.in_use()), []
-        self.shared[row] = min(fork, hit.end)
+        pool, end, fork = self._pool, hit.end, lookup.in_use()
+        self._forks[row], self.shared[row] = (fork, []), min(fork, end)
         for group in self._groups:
             for page in hit.anchors(group):
-                self._pool.hold(page)
-        for group, cached in zip(self._groups, hit.cached, strict=True):
-            first, count = group.first(hit.end), hit.end + 1 if group.window else pages_for(length)
-            self.table[group.index, row, first:count] = cached + self._pool.allocate(
-                count - hit.end
-            )
-            self._counts[group.index, row] = count
-            self._edits += range(
-                self._cell(group.index, row, first), self._cell(group.index, row, count)
-            )
+                pool.hold(page)
+        for group in self._groups:
+            index, first = group.index, group.first(end)
+            count = end + 1 if group.window else pages_for(length)
+            cell = self._first_cells.item(index, row)
+            self.table[index, row, first:count] = hit.cached[index] + pool.allocate(count - end)
+            self._counts[index, row] = count
+            self._edits += range(cell + first, cell + count)
         self.room[row] = count * PAGE_SIZE  # the last group has the fewest
-        self.published[row] = self.passed[row] = hit.end
-        self._hashes[row] = lookup.hash_at(hit.end), lookup.salt
+        self.published[row] = self.passed[row] = end
+        self._hashes[row] = lookup.hash_at(end), lookup.salt
         if self._state_pages:
-            self.table[-1, row, : self._state_pages] = self._pool.allocate(self._state_pages)
+            self.table[-1, row, : self._state_pages] = pool.allocate(self._state_pages)
             first = self._cell(len(self._groups), row, 0)
             self._edits += range(first, first + self._state_pages)
 
@@ -82,8 +82,9 @@ class PageTables:
 
     def grow(self, rows: Ints, lacking: Ints) -> None:
         counts, more = self._counts[:, rows], lacking.ravel()
-        firsts = np.add.outer(np.arange(len(counts)) * len(self.room), rows) * self.table.shape[2]
-        cells = ((firsts + counts).ravel() - (more.cumsum() - more)).repeat(more)
+        cells = ((self._first_cells[:, rows] + counts).ravel() - (more.cumsum() - more)).repeat(
+            more
+        )
         cells += np.arange(len(cells))
         self.table.put(cells, self._pool.allocate(len(cells)))
         self._edits += cells.tolist()
@@ -110,28 +111,28 @@ class PageTables:
         being planned still writes its own; then it tries again later.
         """
         first = self.published.item(row)
-        if not self._caching or first >= len(tokens) // PAGE_SIZE:
+        if first >= len(tokens) // PAGE_SIZE or not self._caching:
             return
         pool, (prefix, salt) = self._pool, self._hashes[row]
-        packed = list(salt.pages(tokens, first))
-        digests = list(digests_after(prefix, packed))
-        names = [digests, *([*map(group.name, digests)] for group in self._groups[1:])]
-        count, written = len(digests), max(computed // PAGE_SIZE - first, 0)
-        for own in names:
-            if any(map(pool.find, own[written:count])):
-                count = next(at for at in range(written, count) if pool.find(own[at]))
-
-        for group, own in zip(self._groups, names, strict=True):
-            pages, tree = self.table[group.index, row], not group.window
-            parent = pages.item(first - 1) if tree and first else NO_PAGE
-            for at, page in enumerate(pages[first : first + count].tolist()):
-                if (kept := pool.publish(page, parent, own[at], packed[at])) != page:
-                    pages[first + at] = kept
-                    self._edits.append(self._cell(group.index, row, first + at))
-                if tree:
-                    parent = kept
-        prefix.update(b"".join(packed[:count]))
-        self.published[row] = first + count
+        table, written, place = self.table, computed // PAGE_SIZE, first
+        for content in salt.pages(tokens, first):
+            longer = prefix.copy()
+            longer.update(content)
+            digest = longer.digest()
+            if place >= written and (pool.find(digest) or self._later_group_has(digest)):
+                break
+            for group in self._groups:
+                index = group.index
+                page = table.item(index, row, place)
+                parent = (
+                    table.item(index, row, place - 1) if place and not group.window else NO_PAGE
+                )
+                name = group.name(digest) if index else digest
+                if (kept := pool.publish(page, parent, name, content)) != page:
+                    table[index, row, place] = kept
+                    self._edits.append(self._cell(index, row, place))
+            prefix, place = longer, place + 1
+        self._hashes[row], self.published[row] = (prefix, salt), place
 
     def take_edits(self) -> Ints | None:
         """The cells changed since the last call: [2, edits] flat index, page."""
@@ -141,6 +142,10 @@ class PageTables:
         self._edits.clear()
         return np.array((cells, self.table.take(cells)))
 
+    def _later_group_has(self, digest: bytes) -> bool:
+        later = self._groups[1:]
+        return bool(later) and any(self._pool.find(group.name(digest)) for group in later)
+
     def _let_go(
         self, group: CacheGroup, row: int, start: int, stop: int, but: Container[int] = ()
     ) -> None:
@@ -148,8 +153,8 @@ class PageTables:
         cached = max(self.published.item(row) - start, 0)
         for page in pages[:cached]:
             self._pool.release(page)
-        self._pool.free([page for page in pages[cached:] if page not in but])
+        own = pages[cached:]
+        self._pool.free([page for page in own if page not in but] if but else own)
 
     def _cell(self, table: int, row: int, place: int) -> int:
-        _, rows, width = self.table.shape
-        return int((table * rows + row) * width + place)
+        return int((table * self._rows + row) * self._width + place)

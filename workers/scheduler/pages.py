@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from itertools import islice
 from typing import Protocol
 
 from trunkline.shared.pages import PAGE_SIZE, PrefixHash
@@ -193,8 +194,8 @@ class PagePool:
         return pages
 
     def _take_oldest(self, count: int) -> list[int]:
-        pages = [self._idle.popitem(last=False)[0] for _ in range(count)]
+        pages = [*islice(self._idle, count)]
         for page in pages:
-            del self._by_name[self._name[page]]
+            del self._idle[page], self._by_name[self._name[page]]
             self._parent[page] = NO_PAGE
         return pages

@@ -6,8 +6,8 @@ which may lie within a page.
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice, takewhile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import NamedTuple, TypeAlias
 
 from trunkline.shared.pages import PAGE_SIZE, PrefixHash
@@ -23,14 +23,7 @@ Taken: TypeAlias = Mapping[bytes, frozenset[int]]
 
 SNAPSHOT = CacheGroup(-1, None)  # stands for a group among `Missing` pages
 _PIECE_BYTES = 3
-
-
-def digests_after(prefix: PrefixHash, pages: Iterable[bytes]) -> Iterator[bytes]:
-    """The hashes of these packed pages, which follow what `prefix` has hashed."""
-    state = prefix.copy()
-    for page in pages:
-        state.update(page)
-        yield state.digest()
+_HASHED_AHEAD = 8  # pages
 
 
 def whole_pages_digest(tokens: Ints, salt: Salt) -> bytes:
@@ -93,11 +86,12 @@ class PrefixLookup:
         self._boundaries, self._taken = boundaries, taken
         # The first group's tree is bisected, which spares a hash for each page of a long hit.
         tree = groups[0].window is None
+        self._path_suffices = tree and len(groups) == 1 and not limits.state_pages
         tip, self._prefix = pool.match(tokens, salt) if tree else (NO_PAGE, salt.start())
         self._path = pool.path(tip)
         self.matched = len(self._path) * PAGE_SIZE  # the tokens that the first group has cached
         self._digests = pool.names(self._path)
-        self._later = digests_after(self._prefix, salt.pages(tokens, len(self._path)))
+        self._later: PrefixHash | None = None  # of all the pages in `_digests`, once they are more
 
     def in_use(self) -> int:
         """How many leading pages some running request has too."""
@@ -116,6 +110,8 @@ class PrefixLookup:
         return self._pool.find(self._stem_at(tokens) + last.to_bytes(_PIECE_BYTES))
 
     def longest(self, elsewhere: Elsewhere | None = None) -> Hit:
+        if self._path_suffices and not elsewhere:
+            return Hit(self.matched, [self._path], [], [])
         tokens, names = self._end(elsewhere) * PAGE_SIZE, list[bytes]()
         if self._limits.state_pages:
             tokens, names = self._last_snapshot(tokens, elsewhere)
@@ -187,6 +183,9 @@ class PrefixLookup:
         return end
 
     def _name(self, group: CacheGroup, place: int) -> bytes:
-        if place >= len(self._digests):
-            self._digests += islice(self._later, place + 1 - len(self._digests))
+        if place >= (known := len(self._digests)):
+            self._later = self._later or self._prefix.copy()
+            for page in self.salt.pages(self.tokens[: (place + _HASHED_AHEAD) * PAGE_SIZE], known):
+                self._later.update(page)
+                self._digests.append(self._later.digest())
         return group.name(self._digests[place])

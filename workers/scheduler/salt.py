@@ -1,16 +1,12 @@
 """What a request's KV depends on beside its token ids, and how that enters its pages' hashes."""
 
-import struct
 from bisect import bisect_left
-from collections.abc import Iterator
-from itertools import chain
 from typing import NamedTuple
 
 from trunkline.shared.pages import PAGE_BYTES, PAGE_SIZE, PrefixHash, prefix_hash
 from trunkline.workers.scheduler.plan import Ints
 
 _MARK = b"\xff" * 4  # packed, no token is -1, so no text can pose as a mark
-_PAGE = struct.Struct(f"{PAGE_BYTES}s")
 
 
 class Salt(NamedTuple):
@@ -36,13 +32,13 @@ class Salt(NamedTuple):
             start = at
         return b"".join([*parts, tokens[start:end].tobytes()])
 
-    def pages(self, tokens: Ints, first: int) -> Iterator[bytes]:
+    def pages(self, tokens: Ints, first: int) -> list[bytes]:
         """`pack` for each full page from the `first` on."""
         if self.marks:
             ends = range((first + 1) * PAGE_SIZE, len(tokens) + 1, PAGE_SIZE)
-            return (bytes(self.pack(tokens, end - PAGE_SIZE, end)) for end in ends)
-        whole = tokens[first * PAGE_SIZE : len(tokens) & -PAGE_SIZE]
-        return chain.from_iterable(_PAGE.iter_unpack(whole.data))  # no Python for each page
+            return [bytes(self.pack(tokens, end - PAGE_SIZE, end)) for end in ends]
+        whole = tokens[first * PAGE_SIZE : len(tokens) & -PAGE_SIZE].tobytes()
+        return [whole[at : at + PAGE_BYTES] for at in range(0, len(whole), PAGE_BYTES)]
 
     def unmarked(self, tokens: Ints, start: int) -> Ints:
         """Those from `start` to the next mark."""

@@ -130,14 +130,16 @@ class Scheduler:
 
     def spare_pages(self, request: Request, hit: Hit) -> int:
         """How many would be left if `request` went on from `hit`. Negative: it must wait."""
-        limits, new = self.limits, pages_for(len(request.tokens)) - hit.end
+        limits, end = self.limits, hit.end
+        new = pages_for(len(request.tokens)) - end
         # A spare page for each running request keeps a newcomer from being preempted at once.
         spare = self.pool.available - len(self.rows.requests) * len(limits.groups)
         spare -= self.snapshots.cost(hit)
         for group in limits.groups:
-            idle = sum(map(self.pool.cost_of_holding, hit.anchors(group)))
-            missing = hit.end - group.first(hit.end) - len(hit.cached[group.index])
-            spare -= group.peak(idle + missing + new, limits.step_tokens)
+            pages = new + end - group.first(end) - len(hit.cached[group.index])
+            for page in hit.anchors(group):
+                pages += self.pool.cost_of_holding(page)
+            spare -= group.peak(pages, limits.step_tokens)
         return spare
 
     def still_running(self, step: Step) -> Flags:
@@ -308,14 +310,16 @@ class Scheduler:
             return 0
         pool, rest = self.pool, lookup.salt.unmarked(lookup.tokens, hit.tokens)
         page, count = pool.match_part(hit.cached[0][-1], rest)
-        digest = pool.name(page)
+        digest, copies = pool.name(page), {}
         if not (count and digest and request.span(hit.tokens + count, 1, budget)):
             return 0
-        sources = [pool.find(group.name(digest)) for group in self.limits.groups]
-        destinations = self.tables.table[:, request.row, hit.end].tolist()
-        if not all(map(pool.is_settled, sources)) or {*destinations} & {*self._copies.values()}:
-            return 0
-        self._copies.update(zip(destinations, sources, strict=True))
+        for group in self.limits.groups:
+            source = pool.find(group.name(digest)) if group.index else page
+            destination = self.tables.table.item(group.index, request.row, hit.end)
+            if not pool.is_settled(source) or destination in self._copies.values():
+                return 0
+            copies[destination] = source
+        self._copies |= copies
         return count
 
     def _draft(self, rows: Ints, counts: Ints, admitted: int) -> Ints | None:

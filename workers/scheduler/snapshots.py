@@ -44,11 +44,15 @@ class Snapshots:
 
     def cost(self, hit: Hit) -> int:
         """The available pages that a row needs for its state, to go on from `hit`."""
+        if not self._size:
+            return 0
         lacking = self._limits.snapshot_pages(hit.tokens) - len(hit.snapshot)
         return self._size + lacking + sum(map(self._pool.cost_of_holding, hit.snapshot[-1:]))
 
     def coming_for(self, request: Request) -> int:
         """The most of its tokens after which a running row is about to take one, or 0."""
+        if not self._marks:
+            return 0
         tokens, state = request.reusable, self._rows
         places = (
             at
@@ -70,6 +74,8 @@ class Snapshots:
                 pool.hold(last)
                 self._kept[row] = last
         tables.occupy(row, len(request.tokens), lookup, hit)
+        if not self._size:
+            return {}
         self._written += tables.state(row)
         if self._caching:
             # These count as used, or they would age through a long conversation or tool loop.
@@ -85,9 +91,11 @@ class Snapshots:
         """Free the row's pages. Its state stays cached, as a snapshot."""
         state, tables = self._rows, self._tables
         computed, end = state.computed.item(row), self._final(row) if self._caching else 0
-        tables.publish(
-            row, state.tokens[row, : end or min(computed, state.confirmed[row])], computed
-        )
+        known = end or min(computed, state.confirmed.item(row))
+        tables.publish(row, state.tokens[row, :known], computed)
+        if not self._size:
+            tables.vacate(row)
+            return
         pages = self._pages(row, end)
         if end:
             self._pool.release(self._publish(row, end, pages)[-1])
