@@ -202,7 +202,7 @@ def _in_process(folder: Path, loads: dict[str, Workload], seconds: float) -> Ite
         rates = {}
         for size in BATCH_SIZES if gpu else BATCH_SIZES[:1]:
             texts = [prose(rng, load.prompt_tokens) for _ in range(size * (8 if gpu else 1))]
-            model.encode(texts[:size], batch_size=size)
+            model.encode(texts, batch_size=size)  # cuDNN plans anew for each shape
             began, done = time.monotonic(), 0
             while (spent := time.monotonic() - began) < seconds / 2:
                 done += len(model.encode(texts, batch_size=size))
