@@ -20,9 +20,9 @@ NO_TOKEN = -1
 _ROWS_PER_THREAD = 8  # of those that are filled one by one
 
 # A mask cannot be interrupted, and every row waits for it. After a slow step the rows are timed one
-# by one for a while. A tenant repays one mask's allowance a step, and while its debt is over the
-# limit each slow mask ends its request.
-_SLOW_SECONDS = 0.02
+# by one, which is slow itself, until none has been over its allowance for a while. A tenant repays
+# one mask's allowance a step, and while its debt is over the limit each slow mask ends its request.
+_SLOW_SECONDS, _SLOW_ROWS = 0.02, 128  # and as long again for every so many rows
 _TIMED_STEPS = 32
 _MAX_DEBT_SECONDS = 0.5
 _ALLOWED_SECONDS = 0.01
@@ -134,7 +134,7 @@ class Batch:
         started, tokens = time.perf_counter(), self._unread[rows]
         self._unread[rows] = NO_TOKEN
         alone = np.ones(len(rows), np.bool_)
-        if self._step > self._timed_until:
+        if untimed := self._step > self._timed_until:
             backends, going_on = self._backends[rows], ~self._ever_stops[tokens]
             for backend in set(backends.tolist()) - {None}:
                 indices = np.flatnonzero((backends == backend) & going_on)
@@ -155,7 +155,7 @@ class Batch:
         fill_alone(left[::parts])
         for job in others:
             job.result()
-        if time.perf_counter() - started > _SLOW_SECONDS:
+        if untimed and time.perf_counter() - started > _SLOW_SECONDS * (1 + len(rows) / _SLOW_ROWS):
             self._timed_until = self._step + _TIMED_STEPS
         self._adjust(rows, out)
 
@@ -194,7 +194,7 @@ class Batch:
         seconds, debt = time.thread_time() - started, 0.0
         if seconds > _ALLOWED_SECONDS:
             debt = self._debts.get(cursor.tenant, 0) + seconds - _ALLOWED_SECONDS
-            self._debts[cursor.tenant] = debt
+            self._debts[cursor.tenant], self._timed_until = debt, self._step + _TIMED_STEPS
         if debt > _MAX_DEBT_SECONDS and not cursor.failure:
             log.warning("Ending a request whose grammar takes %.0f ms a token", seconds * 1e3)
             cursor.failure = (

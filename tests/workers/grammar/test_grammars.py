@@ -139,6 +139,18 @@ def test_rows_get_the_same_masks_together_and_one_by_one(writer, monkeypatch):
     assert masks[0].argmax(axis=1).tolist() == np.array(writer.tokens("2345"))[rows % 4].tolist()
 
 
+def test_timing_quick_rows_ends_though_it_makes_each_step_slow(writer, monkeypatch):
+    writer.start([writer.job(DIGITS)])
+    timed, fill = [], batch.Batch._fill_alone
+    monkeypatch.setattr(batch.Batch, "_fill_alone", lambda *given: timed.append(fill(*given)))
+    monkeypatch.setattr(batch, "_SLOW_SECONDS", 0.0)
+    monkeypatch.setattr(batch, "_ALLOWED_SECONDS", 60.0)
+    monkeypatch.setattr(writer.grammars._batch, "_timed_until", 0)
+    for _ in range(batch._TIMED_STEPS + 2):
+        writer.allowed([0])
+    assert len(timed) == batch._TIMED_STEPS
+
+
 def test_a_row_with_slow_masks_is_ended_and_its_neighbour_is_not(writer, monkeypatch):
     ambiguous = constraint_for("ebnf", 'root ::= "x"{30} many\nmany ::= many many | [a-w]')
     other = replace(writer.job(DIGITS), tenant="other")
