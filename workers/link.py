@@ -110,8 +110,6 @@ class Link:
         self._socket = frames.open_socket(self._context, zmq.ROUTER, address)
         self._socket.set(zmq.ROUTER_MANDATORY, True)
         self._keys.secure(self._socket)
-        self._poller = zmq.Poller()
-        self._poller.register(self._socket, zmq.POLLIN)
         self._bell, self._ringing = socket.socketpair()
         self._bell.setblocking(False)
         self._sleeper = zmq.Poller()
@@ -136,10 +134,10 @@ class Link:
                 if self._ringing.fileno() in dict(woken):
                     self._ringing.recv(4096)
             for _ in range(MESSAGES_PER_TURN):
-                if len(self._commands) >= COMMANDS_PER_TURN or not self._poller.poll(0):
+                full = len(self._commands) >= COMMANDS_PER_TURN
+                if full or not (message := frames.receive_routed(self._socket)):
                     break
-                route, data, *_ = self._socket.recv_multipart(frames.NOW)
-                self._read(route, data)
+                self._read(*message)
             commands, self._commands = self._commands, []
         return commands
 

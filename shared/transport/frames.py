@@ -19,6 +19,7 @@ OUTBOX_MESSAGES = 16384
 # As plain ints, because combining pyzmq's enums costs more than the send itself.
 NOW = int(zmq.DONTWAIT)
 NOW_WITH_MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
+_MORE = int(zmq.RCVMORE)
 
 encode = msgspec.msgpack.Encoder().encode
 decode_batch = msgspec.msgpack.Decoder(tuple[int, list[msgspec.Raw]]).decode
@@ -38,3 +39,14 @@ def open_socket(context: zmq.Context[Socket], kind: zmq.SocketType, address: Add
     socket.set(zmq.TCP_KEEPALIVE, 1)
     socket.set(zmq.TCP_KEEPALIVE_IDLE, 60)
     return socket
+
+
+def receive_routed(router: zmq.Socket[bytes]) -> tuple[bytes, bytes] | None:
+    """The sender and first part of a waiting message. `recv_multipart` and a poll cost far more."""
+    try:
+        route, data = router.recv(NOW), router.recv(NOW)
+    except zmq.Again:
+        return None
+    while router.get(_MORE):
+        router.recv(NOW)
+    return route, data
