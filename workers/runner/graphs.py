@@ -3,7 +3,7 @@
 import bisect
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -27,13 +27,12 @@ def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
     """With the collector off: to free another graph meanwhile would spoil the capture."""
     collecting = gc.isenabled()
     gc.disable()
-    graph.capture_begin(pool, capture_error_mode="thread_local")
-    try:
-        yield
-    finally:
+    with ExitStack() as after:
         if collecting:
-            gc.enable()
-        graph.capture_end()
+            after.callback(gc.enable)
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        after.callback(graph.capture_end)
+        yield
 
 
 class Graphs:

@@ -194,6 +194,8 @@ class PagePool:
         return pages
 
     def _take_oldest(self, count: int) -> list[int]:
+        if count > len(self._idle):
+            raise RuntimeError("the KV pool was asked for more pages than it has")
         pages = [*islice(self._idle, count)]
         for page in pages:
             del self._idle[page], self._by_name[self._name[page]]
