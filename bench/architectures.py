@@ -35,6 +35,7 @@ from trunkline.workers.parallel.group import Group
 DOCS = Path(__file__).parents[1] / "docs" / "other-models.md"
 MARK = "<!-- The rest is written by `python -m bench.architectures --docs`. -->\n"
 ANSWER_TOKENS, STEP_TOKENS, SHARED_TOKENS = 8, 19, 37
+CACHE_TOKENS = 1 << 18  # a tiny hybrid's snapshot may be as large as 35,000
 TOLERANCE = 2e-3  # of a log-probability
 
 
@@ -69,7 +70,7 @@ def compare(folder: Path, reference: Any) -> str:
     """How the engine's greedy answers differ from the reference's, if they do."""
     settings = Settings(
         model=ModelSettings(str(folder), model_impl="transformers"),
-        engine=EngineSettings(chunked_prefill_size=STEP_TOKENS, max_total_tokens=1024),
+        engine=EngineSettings(chunked_prefill_size=STEP_TOKENS, max_total_tokens=CACHE_TOKENS),
     )
     launch = WorkerLaunch(settings, str(folder), 0, "", device="cpu")
     rank, tokens = build_rank(launch, Group.single()), np.random.default_rng(0).integers
@@ -106,6 +107,8 @@ def _generate(
     sampling = Sampling(ANSWER_TOKENS, seed=0, temperature=0.0, logprobs=0)
     for number, prompt in enumerate(prompts):
         job = Job(np.array(prompt, np.int32).tobytes(), len(prompt), sampling)
+        if len(prompt) > SHARED_TOKENS:
+            job.boundaries = (SHARED_TOKENS,)  # a hybrid's hits end only where a message does
         engine.submit("bench", number, job)
     answers, scores, cached = defaultdict(list), defaultdict(list), 0
     while not engine.idle:
