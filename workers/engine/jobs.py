@@ -28,7 +28,8 @@ def checked_tokens(job: Job, vocab_size: int, context_length: int) -> Ints:
         )
     named = (0, *sampling.stop_token_ids, *sampling.logit_bias, *chain(*sampling.bad_words))
     packed = np.frombuffer(job.tokens + sampling.allowed_ids + sampling.scored_ids, np.uint32)
-    if packed.item(packed.argmax()) >= vocab_size or min(named) < 0 or max(named) >= vocab_size:
+    highest = packed.item(packed.argmax())  # for a short prompt, `max` takes longer to set up
+    if highest >= vocab_size or min(named) < 0 or max(named) >= vocab_size:
         raise ValueError(f"a token id lies outside the vocabulary of {vocab_size}")
     if not (
         len(sampling.stop_token_ids) <= MAX_STOP_TOKEN_IDS

@@ -34,9 +34,9 @@ class PageTables:
         # Where a row parts from others that are running, and the windows that it keeps there.
         # Without those, a popular prefix would be evicted from under its next request.
         self._forks: dict[int, tuple[int, list[int]]] = {}
-        self._rows, self._width = self.table.shape[1:]
-        self._first_cells = np.arange(self._counts.size).reshape(-1, limits.rows) * self._width
         self._edits: list[int] = []  # flat indices into `table`
+        tables, rows, width = self.table.shape
+        self._first_cells = np.arange(tables * rows).reshape(tables, rows) * width  # likewise
 
     def occupy(self, row: int, length: int, lookup: PrefixLookup, hit: Hit) -> None:
         """Give `row` the hit's pages, and new ones for its state and some or all other tokens."""
@@ -57,7 +57,7 @@ class PageTables:
         self._hashes[row] = lookup.hash_at(end), lookup.salt
         if self._state_pages:
             self.table[-1, row, : self._state_pages] = pool.allocate(self._state_pages)
-            first = self._cell(len(self._groups), row, 0)
+            first = self._first_cells.item(-1, row)
             self._edits += range(first, first + self._state_pages)
 
     def state(self, row: int) -> list[int]:
@@ -82,9 +82,8 @@ class PageTables:
 
     def grow(self, rows: Ints, lacking: Ints) -> None:
         counts, more = self._counts[:, rows], lacking.ravel()
-        cells = ((self._first_cells[:, rows] + counts).ravel() - (more.cumsum() - more)).repeat(
-            more
-        )
+        firsts = self._first_cells[: len(counts), rows]
+        cells = ((firsts + counts).ravel() - (more.cumsum() - more)).repeat(more)
         cells += np.arange(len(cells))
         self.table.put(cells, self._pool.allocate(len(cells)))
         self._edits += cells.tolist()
@@ -122,15 +121,12 @@ class PageTables:
             if place >= written and (pool.find(digest) or self._later_group_has(digest)):
                 break
             for group in self._groups:
-                index = group.index
+                index, has_parent = group.index, place and not group.window
                 page = table.item(index, row, place)
-                parent = (
-                    table.item(index, row, place - 1) if place and not group.window else NO_PAGE
-                )
-                name = group.name(digest) if index else digest
-                if (kept := pool.publish(page, parent, name, content)) != page:
+                parent = table.item(index, row, place - 1) if has_parent else NO_PAGE
+                if (kept := pool.publish(page, parent, group.name(digest), content)) != page:
                     table[index, row, place] = kept
-                    self._edits.append(self._cell(index, row, place))
+                    self._edits.append(self._first_cells.item(index, row) + place)
             prefix, place = longer, place + 1
         self._hashes[row], self.published[row] = (prefix, salt), place
 
@@ -155,6 +151,3 @@ class PageTables:
             self._pool.release(page)
         own = pages[cached:]
         self._pool.free([page for page in own if page not in but] if but else own)
-
-    def _cell(self, table: int, row: int, place: int) -> int:
-        return int((table * self._rows + row) * self._width + place)

@@ -314,7 +314,7 @@ class Scheduler:
         if not (count and digest and request.span(hit.tokens + count, 1, budget)):
             return 0
         for group in self.limits.groups:
-            source = pool.find(group.name(digest)) if group.index else page
+            source = pool.find(group.name(digest))
             destination = self.tables.table.item(group.index, request.row, hit.end)
             if not pool.is_settled(source) or destination in self._copies.values():
                 return 0

@@ -91,8 +91,8 @@ class Snapshots:
         """Free the row's pages. Its state stays cached, as a snapshot."""
         state, tables = self._rows, self._tables
         computed, end = state.computed.item(row), self._final(row) if self._caching else 0
-        known = end or min(computed, state.confirmed.item(row))
-        tables.publish(row, state.tokens[row, :known], computed)
+        cached = end or min(computed, state.confirmed.item(row))
+        tables.publish(row, state.tokens[row, :cached], computed)
         if not self._size:
             tables.vacate(row)
             return
