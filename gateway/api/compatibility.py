@@ -24,7 +24,7 @@ def routes(core: Core, metrics: GatewayMetrics) -> list[Route]:
 
 
 async def _reset_prefix_cache(core: Core, exchange: Exchange) -> None:
-    core.pool.flush_cache()
+    await core.pool.flush_cache()
     await exchange.reply({"success": True})
 
 

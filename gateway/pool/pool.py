@@ -172,9 +172,12 @@ class Pool:
         sent = (worker.inflight.unanswered.lengths for worker in self._workers.values())
         return sum(request.job.tenant == tenant for requests in sent for request in requests)
 
-    def flush_cache(self) -> None:
-        for worker in self._connected():
+    async def flush_cache(self) -> None:
+        """Returns when no later request, through whichever gateway, can come before the flush."""
+        workers = self._connected()
+        for worker in workers:
             worker.send(FlushCache())
+        await asyncio.gather(*(worker.ping().wait() for worker in workers))
 
     def relay(self, cancel: Cancel) -> None:
         """Have every other gateway's `on_cancel` called.

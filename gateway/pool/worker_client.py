@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import logging
 import secrets
+from collections import deque
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
@@ -113,7 +114,7 @@ class WorkerClient:
         self.awaited = TokenCount()  # those that a prefill worker has for it
         self.handed = TokenCount()  # those that it has prefilled, whose pages may not have left yet
         self.silence = 0.0
-        self.pings = 0  # that it has not answered
+        self.pings: deque[asyncio.Event] = deque()  # that it has not answered
         self.connections = 0  # that have ended
         self.outdated = ""  # why it lacks the pool's weights
         self._told = PoolState()
@@ -196,9 +197,11 @@ class WorkerClient:
             log.warning("Worker %s gets no requests: %s", self.url, outdated)
         self.outdated = outdated
 
-    def ping(self) -> None:
-        self.pings += 1
+    def ping(self) -> asyncio.Event:
+        """Set once it is lost, or has put all that was sent so far ahead of any later command."""
+        self.pings.append(answered := asyncio.Event())
         self.send(Ping())
+        return answered
 
     def send(self, command: ToWorker) -> None:
         if self._channel:
@@ -237,7 +240,9 @@ class WorkerClient:
         self.connections += 1
         self.outdated, self._told, self._joining = "", PoolState(), True
         self._answer(Done(LOST))
-        self.load, self.pings, self._shared = Load(), 0, SharedParts(self.send)
+        while self.pings:
+            self.pings.popleft().set()
+        self.load, self._shared = Load(), SharedParts(self.send)
         requests = list(self.inflight.requests.values())
         for request in requests:
             self.inflight.remove(request)
@@ -277,7 +282,7 @@ class WorkerClient:
         elif isinstance(message, Done):
             self._answer(message)
         elif isinstance(message, Pong):
-            self.pings -= 1
+            self.pings.popleft().set()
             self._observer.changed()
         elif isinstance(message, QuarantineGranted):
             self._observer.quarantine_granted(self)

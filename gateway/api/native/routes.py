@@ -45,7 +45,7 @@ async def _abort(core: Core, exchange: Exchange) -> None:
 
 
 async def _flush_cache(core: Core, exchange: Exchange) -> None:
-    core.pool.flush_cache()
+    await core.pool.flush_cache()
     await exchange.reply({"success": True})
 
 

@@ -82,8 +82,22 @@ async def test_cached_tokens_follow_the_salt_and_a_flush(mesh):
         return (await Answer(pool, range(65), 2, salt=salt).whole()).cached
 
     assert [await cached(), await cached(), await cached(b"other")] == [0, 64, 0]
-    pool.flush_cache()
+    await pool.flush_cache()
     assert await cached() == 0
+
+
+@pytest.mark.parametrize("fate", [signal.SIGCONT, signal.SIGKILL])
+@with_mesh
+async def test_a_flush_returns_only_when_each_worker_has_heard_or_is_lost(mesh, fate):
+    workers = mesh.worker(), mesh.worker()
+    pool = await mesh.pool(*workers)
+    workers[1].signal(signal.SIGSTOP)
+    flush = asyncio.create_task(pool.flush_cache())
+    await asyncio.sleep(0.3)
+    early = flush.done()
+    workers[1].signal(fate)
+    await asyncio.wait_for(flush, 60)
+    assert not early
 
 
 @with_mesh
