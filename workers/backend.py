@@ -18,6 +18,7 @@ from trunkline.workers.kernels.interface import Kernels
 from trunkline.workers.kernels.plain import PlainKernels
 from trunkline.workers.kv_cache.cache import LayerCache, StateCache
 from trunkline.workers.kv_cache.operators import PageOperators, PlainPageOperators
+from trunkline.workers.runner.cells import AcceptedDrafts
 from trunkline.workers.runner.images import ImageFeed
 from trunkline.workers.runner.interface import Network, Runner, Switch
 from trunkline.workers.runner.plain import PlainRunner
@@ -31,6 +32,7 @@ class Backend(Protocol):
     kernels: Kernels
     sample: SampleFunction
     page_operators: PageOperators
+    plans_on_host: bool  # some runner's attention cannot take a plan with slack
 
     def lora(self, slots: int) -> LoRABackend: ...
 
@@ -49,6 +51,7 @@ class Backend(Protocol):
 
 class PlainBackend:
     recurrence = PlainRecurrence
+    plans_on_host = False
 
     def __init__(self, launch: WorkerLaunch) -> None:
         torch.set_num_threads(launch.threads)
@@ -76,7 +79,8 @@ class PlainBackend:
     ) -> Runner:
         recurrence = self.recurrence(model.recurrent_layers, states) if states else None
         attention = NetworkAttention(model.attention_layers, caches, self._attention, recurrence)
-        return PlainRunner(model, attention, last_tokens, feed)
+        accepted = AcceptedDrafts(last_tokens, limits.rows)
+        return PlainRunner(model, attention, last_tokens, feed, accepted)
 
     def _attention(self, layers: Sequence[AttentionLayer], caches: Caches) -> AttentionBackend:
         return plain_backend(layers, caches)

@@ -48,6 +48,7 @@ log = logging.getLogger(__name__)
 
 class CudaBackend:
     recurrence = CudaRecurrence
+    plans_on_host = False
 
     def __init__(self, launch: WorkerLaunch, group: Group) -> None:
         self._device = torch.device(launch.device)
@@ -113,6 +114,7 @@ class CudaBackend:
         cache = sole if self._flashinfer and sole and sole.pages.dtype == dtype else None
         if layers[0].cache.latent:
             fastest = cache and self._fastest_latent(layers, caches, limits)
+            self.plans_on_host |= bool(fastest)
             return fastest or PagedLatentAttention(layers, caches, limits, dtype)
         prefill = cache and self._long_prefill(layers, cache, limits)
         return PagedAttention(layers, caches, limits, dtype, prefill)

@@ -106,7 +106,7 @@ def _build_rank(launch: WorkerLaunch, pipeline: Pipeline, backend: Backend) -> R
     served: Network = staged or model
     if drafter:
         served = drafter.watch(model, limits.step_tokens, device)
-    cells = torch.zeros(limits.rows * (1 + limits.draft_depth), dtype=torch.int32, device=device)
+    cells = torch.zeros(limits.cells, dtype=torch.int32, device=device)
     switch = lora_pool.backend.switch if lora_pool else Switch()
     feed = build_feed(tower, limits.rows)
     runners = [backend.runner(served, *_caches(cache, 0), limits, cells, switch, feed)]
@@ -156,7 +156,7 @@ def _build_rank(launch: WorkerLaunch, pipeline: Pipeline, backend: Backend) -> R
         rank = replace(rank, pages_at=transfer.address)
     if tower:
         features.append(build_images(rank, model, tower, feed, memory.share, alone=invariant))
-    if speculator := build_speculator(drafter, runners, limits, rpc):
+    if speculator := build_speculator(drafter, runners, limits, rpc, waits=backend.plans_on_host):
         features.append(speculator)
     return replace(rank, features=tuple(features))
 

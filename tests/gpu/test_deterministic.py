@@ -30,14 +30,11 @@ from trunkline.workers.scheduler.scheduler import Scheduler
 
 
 @pytest.fixture(autouse=True)
-def _as_on_a_gpu(device, monkeypatch):
-    """The interpreter's products sum 16 inputs at a time, and engines get the GPU's back end."""
+def _as_on_a_gpu(device, gpu_backend, monkeypatch):
+    """The interpreter's products sum 16 inputs at a time."""
     if device.type == "cuda":
         return
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-    from trunkline.workers.deterministic.cuda import InvariantCudaBackend
-    from trunkline.workers.runner.cuda import CudaRunner
 
     whole = InterpreterBuilder.create_dot
 
@@ -50,11 +47,6 @@ def _as_on_a_gpu(device, monkeypatch):
         return TensorHandle(total, d.dtype.scalar)
 
     monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
-    monkeypatch.setattr(build, "build_backend", InvariantCudaBackend)
-    for name in ("set_device", "synchronize"):
-        monkeypatch.setattr(torch.cuda, name, mock.Mock())
-    for name in ("compile", "capture"):
-        monkeypatch.setattr(CudaRunner, name, mock.Mock())
 
 
 def noise(device, dtype, *shape):

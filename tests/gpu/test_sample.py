@@ -19,13 +19,13 @@ EDGES = [
 ]
 
 
-def both(logits, params, masks):
+def both(logits, params, masks, keys=None):
     from trunkline.workers.sampling.kernels import fused_sample
 
     results = []
     for sample in (fused_sample, plain_sample):
         last = torch.full((len(params),), 7, dtype=torch.int32, device=logits.device)
-        results.append(sample(logits, params, masks, last).cpu())
+        results.append(sample(logits, params, masks, last, keys).cpu())
         assert torch.equal(last.cpu(), results[-1].clamp(min=0))
     return results
 
@@ -49,6 +49,16 @@ def test_same_tokens_as_the_plain_sampler(device, dtype, adjusted):
     assert (plain == NO_TOKEN).sum() == (params["mask"] == 2).sum()
     # Rounding may move the edge of a nucleus, or a near tie.
     assert (fused != plain).sum() <= len(params) // 100
+
+
+@pytest.mark.interpretable
+def test_keys_on_the_device_replace_those_of_the_params(device, dtype):
+    logits = torch.zeros((8, 100), dtype=dtype, device=device)
+    params, other = make_params(8), make_params(8, seed=2)
+    keys = torch.from_numpy(other["key"].astype(np.int64)).to(device)
+    own, expected = (both(logits, each, None)[1] for each in (params, other))
+    assert not own.equal(expected)
+    assert all(tokens.equal(expected) for tokens in both(logits, params, None, keys))
 
 
 @pytest.mark.interpretable

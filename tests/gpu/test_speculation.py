@@ -69,3 +69,17 @@ def test_an_exact_head_is_right_after_steps_that_only_wrote_its_kv(device, tmp_p
     jobs = [job([n, 1, 2, 3], 10 if n > 3 else 80, temperature=1.0) for n in range(80)]
     with open_engine(model, str(device), max_total_tokens=8192, **settings) as engine:
         assert acceptance(engine, jobs)[1] > 0.7
+
+
+@pytest.mark.interpretable
+def test_the_device_goes_on_from_the_drafts_that_it_accepted(device, gpu_backend, tmp_path):
+    """A wrong position would change the text, and a wrong state or noise the exact drafts."""
+    model, settings = exact_head(tmp_path, "EAGLE3")
+    settings |= dict(dtype="float16", context_length=64, max_total_tokens=256)
+    jobs, answers = [job([n, 1, 2, 3] * 3, 14, temperature=1.0, seed=n) for n in range(2)], []
+    for overlap in (False, True):
+        with open_engine(model, str(device), overlap=overlap, **settings) as engine:
+            whole, rate = acceptance(engine, jobs)
+        assert rate > 0.8
+        answers.append([answer.tokens for answer in whole])
+    assert answers[0] == answers[1]

@@ -49,6 +49,7 @@ class Device:
         self.prefixes = [None]  # of each text: the indices of its first 1, 2, ... tokens
         self.table = np.zeros(limits.table_shape, np.int32)
         self.last = [0] * limits.rows * (1 + limits.draft_depth)
+        self.accepted = np.zeros(limits.rows, np.int32)
         self.rng = random.Random(0)
         self.computed = 0
 
@@ -82,6 +83,8 @@ class Device:
     def run(self, plan, requests):
         assert 0 < len(plan.tokens) <= self.limits.step_tokens
         self.computed += len(plan.tokens)
+        if plan.slack is not None:
+            plan = plan.moved(np.minimum(self.accepted[plan.rows], plan.slack))
         groups = len(self.limits.groups)
         slots = self.slot(slice(groups), plan.rows.repeat(plan.counts), plan.positions)
         assert len(set(slots.ravel().tolist())) == slots.size and slots.min() >= PAGE_SIZE
@@ -117,10 +120,12 @@ class Device:
         for index, row in enumerate(plan.sample_rows):
             if index and plan.sample_rows[index - 1] == row:
                 stands.append(stands[-1] and STOP != tokens[index - 1] == texts[index][-1])
+                self.accepted[row] += stands[-1]
             else:
-                if self.limits.stages == 1:  # or else it is sampled some steps later
-                    self.last[row] = tokens[index]
                 stands.append(True)
+                self.accepted[row] = 0
+            if stands[-1] and self.limits.stages == 1:  # or else it is sampled some steps later
+                self.last[row] = tokens[index]
         return np.array(tokens, np.int32), np.array(stands, np.bool_)
 
 
@@ -152,9 +157,9 @@ class Simulation:
     def step(self):
         """As the engine does it: plan a step, and only then read the one before."""
         scheduler, inflight = self.scheduler, None
-        if self.inflight and self.inflight[0].depths is not None:
+        if self.inflight and self.inflight[0].depths is not None and scheduler.limits.state_pages:
             self.process_output()
-        if step := scheduler.schedule():
+        if step := scheduler.schedule(self.inflight and self.inflight[0]):
             if step.changes:
                 self.device.change(step.changes)
             self.launched.append((step, *self.device.run(step.plan, scheduler.rows.requests)))

@@ -109,7 +109,8 @@ class WorkPlanner:
         if skip:
             ours[skip] = False
         # A row that nears its window's length lets go of its first pages, so it can share none.
-        whole = plan.starts + plan.counts + DRIFT <= (self._window or OPEN)
+        # Its slack is less than a page.
+        whole = plan.starts + plan.counts + (DRIFT + PAGE_SIZE) <= (self._window or OPEN)
         levels, own_start = find_shared(plan.rows, plan.starts * (ours & whole), page_table)
         if self._window:
             own_start = np.maximum(own_start, (plan.starts - DRIFT - self._window) & -PAGE_SIZE)

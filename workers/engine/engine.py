@@ -194,9 +194,10 @@ class Engine:
             else:
                 self._forget(request)
                 self._outputs.to(request.gateway).refused.append(refused)
-        if self._inflight and self._inflight.step.depths is not None:
-            self._process_output()  # where its rows go on depends on how many drafts hold
-        step = self.scheduler.schedule()
+        drafted = self._inflight and self._inflight.drafts is not None
+        if drafted and any(feature.needs_positions for feature in self.features):
+            self._process_output()
+        step = self.scheduler.schedule(self._inflight.step if self._inflight else None)
         self._stalled = not (step or self._launched or self._inflight)
         if step:
             self._launch(step)
@@ -229,6 +230,9 @@ class Engine:
             self._collect(step.plan)
             step = self.scheduler.sampling(step)
         speculator, rows = self._speculator, self.scheduler.rows
+        if speculator and step.plan.slack is not None:
+            self._process_output()  # the forward pass runs meanwhile
+            step = speculator.with_positions(step)
         for request in step.admitted:
             if request.row != NO_ROW:  # only now: earlier steps had its row's last request
                 self._scorer.admit(request)
@@ -237,7 +241,7 @@ class Engine:
         drafts = speculator.drafts(step, rows) if speculator else None
         pending = self._sample(step, drafts)
         if speculator:
-            speculator.observe(step, rows)
+            speculator.observe(step, rows, drafts)
         return _InflightStep(step, pending, drafts, routes)
 
     def _sample(self, step: Step, drafts: Ints | None) -> PendingTokens:
@@ -297,7 +301,7 @@ class Engine:
         ended = stopped | full
         self._masks.advance(rows, tokens, depths)
         if depths is not None:
-            self._sampler.count_accepted(rows, depths)
+            self._sampler.count_accepted(rows, tokens, depths)
         for request, scores in self._scorer.take(rows):
             self._outputs.to(request.gateway).prompt_logprobs[request.number] = scores
         if self._experts and inflight.routes:

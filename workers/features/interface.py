@@ -22,6 +22,11 @@ class Feature:
         """Whether to keep polling with no request at hand. If not, it holds no page for itself."""
         return False
 
+    @property
+    def needs_positions(self) -> bool:
+        """Whether the next plan must have no slack, and so must wait for the drafts in flight."""
+        return False
+
     def start(self, scheduler: Scheduler) -> None:
         """Before any other call."""
 

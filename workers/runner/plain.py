@@ -9,6 +9,7 @@ from trunkline.workers.attention.forward_batch import Attend, ForwardBatch
 from trunkline.workers.attention.interface import NetworkAttention
 from trunkline.workers.attention.layer import AttentionLayer
 from trunkline.workers.attention.recurrent.layer import RecurrentLayer
+from trunkline.workers.runner.cells import AcceptedDrafts
 from trunkline.workers.runner.images import ImageFeed
 from trunkline.workers.runner.interface import Network
 from trunkline.workers.scheduler.plan import Ints, Plan
@@ -43,10 +44,12 @@ class PlainRunner:
         attention: NetworkAttention,
         last_tokens: Tensor,
         feed: ImageFeed | None = None,
+        accepted: AcceptedDrafts | None = None,
     ) -> None:
         self._model = model
         self._attention = attention
         self._feed = feed or ImageFeed()
+        self._accepted = accepted
         self.last_tokens = last_tokens
         self.hidden = torch.empty(0)
 
@@ -55,6 +58,9 @@ class PlainRunner:
             token = self.last_tokens.new_zeros(1)
             self._model.forward(ForwardBatch(token, token, token - 1, token, _NoAttention()))
             return
+        if plan.slack is not None:
+            assert self._accepted
+            plan = plan.moved(self._accepted.of(plan.rows, plan.slack).cpu().numpy())
         self._attention.prepare(self._feed.for_attention(plan))
         ids, unread = plan.tokens.copy(), plan.tokens < 0
         ids[unread] = self.last_tokens.cpu().numpy()[~ids[unread]]

@@ -213,10 +213,16 @@ def _choose(
 
 
 def fused_sample(
-    logits: Tensor, params: SampleParams, masks: Tensor | None, last_tokens: Tensor
+    logits: Tensor,
+    params: SampleParams,
+    masks: Tensor | None,
+    last_tokens: Tensor,
+    keys: Tensor | None = None,
 ) -> Tensor:
     samples, vocab = logits.shape
     words = upload(params.view(np.int32), logits.device)
+    if keys is not None:
+        words.view(torch.int64).view(samples, -1)[:, -1] = keys
     if masks is None:
         masks = words  # never read, and of the same type, so that one compiled kernel serves
     count = -(-vocab // SCAN_BLOCK)

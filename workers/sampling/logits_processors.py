@@ -72,11 +72,16 @@ class LogitsProcessors:
         self._add(logits, cells, [np.full(len(ids), TOO_EARLY, np.float32) for ids in cells])
         return logits
 
-    def count(self, rows: Ints, depths: Ints | int = 0) -> None:
+    def count(self, rows: Ints) -> None:
         """Add the tokens just sampled for `rows` to their counts."""
-        penalized = self._penalized[rows]
-        if penalized.any():
-            self._see(self._seen, np.array(np.broadcast_arrays(rows, depths, rows))[:, penalized])
+        if len(rows := rows[self._penalized[rows]]):
+            self._see(self._seen, np.array((rows, 0 * rows, rows)))
+
+    def count_read(self, rows: Ints, tokens: Ints) -> None:
+        """Likewise, tokens that have left their cells."""
+        if (penalized := self._penalized[rows]).any():
+            cells = (rows * np.int64(self._vocab_size) + tokens)[penalized]
+            self._add(self._seen, [cells], [np.full(len(cells), 2, np.int32)])
 
     def _see_drafts(self, seen: Tensor, rows: Ints, depths: Ints) -> None:
         samples, earlier = np.nonzero(depths[:, None] > np.arange(depths.max()))
@@ -88,10 +93,10 @@ class LogitsProcessors:
         tokens = self._cells[depths, rows]
         seen.view(-1).index_add_(0, places * self._vocab_size + tokens, torch.full_like(tokens, 2))
 
-    def _add(self, logits: Tensor, cells: list[np.ndarray], amounts: list[np.ndarray]) -> None:
+    def _add(self, table: Tensor, cells: list[np.ndarray], amounts: list[np.ndarray]) -> None:
         if cells:
             where = upload(np.concatenate(cells), self._device)
-            logits.view(-1).index_add_(0, where, upload(np.concatenate(amounts), self._device))
+            table.view(-1).index_add_(0, where, upload(np.concatenate(amounts), self._device))
 
     def _penalize(self, logits: Tensor, samples: np.ndarray, rows: Ints, seen: Tensor) -> None:
         index = upload(samples, self._device)

@@ -34,11 +34,17 @@ TOKEN_MIX, FIRST_MIX, SECOND_MIX = 0x9E3779B1, 0x7FEB352D, 0x846CA68B
 
 class SampleFunction(Protocol):
     def __call__(
-        self, logits: Tensor, params: SampleParams, masks: Tensor | None, last_tokens: Tensor
+        self,
+        logits: Tensor,
+        params: SampleParams,
+        masks: Tensor | None,
+        last_tokens: Tensor,
+        keys: Tensor | None = None,
     ) -> Tensor:
         """int32 [samples]. Also stores each token, or 0 for NO_TOKEN, in its cell of `last_tokens`.
 
-        `masks` is int32 [masks, ceil(vocab / 32)], where a set bit allows a token.
+        `masks` is int32 [masks, ceil(vocab / 32)], where a set bit allows a token. `keys`
+        is int64 [samples], in place of those in `params`.
         """
 
 
@@ -88,9 +94,16 @@ def _sample_one(logits: NDArray[np.float32], param: Any) -> int:
 
 
 def plain_sample(
-    logits: Tensor, params: SampleParams, masks: Tensor | None, last_tokens: Tensor
+    logits: Tensor,
+    params: SampleParams,
+    masks: Tensor | None,
+    last_tokens: Tensor,
+    keys: Tensor | None = None,
 ) -> Tensor:
     """Row by row: a vocabulary fits the CPU's cache, and a batch of them does not."""
+    if keys is not None:
+        params = params.copy()
+        params["key"] = keys.cpu().numpy().view(np.uint64)
     tokens = np.empty(len(params), np.int32)
     for index, (scores, param) in enumerate(zip(logits.float().cpu().numpy(), params, strict=True)):
         if masks is not None and param["mask"] != NO_MASK:

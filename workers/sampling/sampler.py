@@ -7,6 +7,7 @@ from torch import Tensor
 
 from trunkline.protocol.sampling import GREEDY_BELOW, Logprob
 from trunkline.workers.device.transfer import Download, upload
+from trunkline.workers.runner.cells import AcceptedDrafts
 from trunkline.workers.sampling.bans import Bans
 from trunkline.workers.sampling.logits_processors import LogitsProcessors
 from trunkline.workers.sampling.logprobs import PendingLogprobs, Scoring, as_sampled
@@ -50,6 +51,7 @@ class Sampler:
         self._scoring = scoring
         self._vocab_size = vocab_size
         self._last_tokens = last_tokens
+        self._accepted = AcceptedDrafts(last_tokens, rows)
         self._processors = LogitsProcessors(rows, vocab_size, last_tokens)
         self._params = np.zeros(rows, SAMPLE_PARAMS)  # with the seed in place of the key
         self._logprobs = np.zeros(rows, np.int32)
@@ -110,15 +112,22 @@ class Sampler:
             )
         return PendingTokens(Download(tokens), scored.tolist(), logprobs)
 
-    def count_accepted(self, rows: Ints, depths: Ints) -> None:
+    def count_accepted(self, rows: Ints, tokens: Ints, depths: Ints) -> None:
         """Of a step with drafts, these samples stand. `sample` has counted only each first."""
-        self._processors.count(rows[depths > 0], depths[depths > 0])
+        self._processors.count_read(rows[depths > 0], tokens[depths > 0])
 
-    def guess(self, logits: Tensor, rows: Ints, positions: Ints, cells: Ints) -> None:
+    def guess(
+        self, logits: Tensor, rows: Ints, positions: Ints, slack: Ints | None, cells: Ints
+    ) -> None:
         """Sample drafts with the real tokens' noise, so that like logits give the same token."""
-        params = self._params_at(rows, positions)
+        params, keys = self._params_at(rows, positions), None
         params["row"] = cells
-        self._sample(logits, params, None, self._last_tokens)
+        if slack is not None and params["temperature"].any():  # only the device knows the position
+            possible = positions[:, None] + np.arange(slack.max() + 1, dtype=np.int32)
+            each = noise_keys(self._params["key"][rows, None], possible).view(np.int64)
+            moves = self._accepted.of(rows, slack).long()
+            keys = upload(each, logits.device).gather(1, moves[:, None])[:, 0]
+        self._sample(logits, params, None, self._last_tokens, keys)
 
     def _params_at(self, rows: Ints, positions: Ints) -> SampleParams:
         params = self._params.take(rows)

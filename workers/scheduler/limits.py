@@ -40,6 +40,10 @@ class Limits:
         return self.state_pages + bool(tokens % PAGE_SIZE) if tokens and self.state_pages else 0
 
     @property
+    def cells(self) -> int:
+        return self.rows * (self.draft_depth + 2 if self.draft_depth else 1)
+
+    @property
     def samples(self) -> int:
         """The most in one step."""
         return max(self.rows, self.cheap_tokens)

@@ -2,10 +2,14 @@
 
 Tokens that the device has sampled, and the host has not yet read, wait in *cells* on the device. A
 row's newest token is in the cell of the row's number, and its drafts follow at strides of the
-number of rows. The token sampled after a cell's token replaces it.
+number of rows. The token sampled after a cell's token replaces it. Where there can be drafts, one
+more stride counts those that each row has had accepted.
+
+A step that follows one with drafts is planned as if none of them held. Its `slack` says how many
+may, and the device moves each span on by as many as did.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -30,6 +34,7 @@ class Plan:
     sample_rows: Ints  # [samples]
     sample_tokens: Ints  # [samples] indices into the token arrays
 
+    slack: Ints | None = None  # [spans] None if all positions are exact
     admits: bool = False  # some row has changed hands since the last step
     causal: bool = True  # or else its batch has a `lookahead`
     # As attention groups have agreed. A plan may then have no span, and only serve the others.
@@ -40,6 +45,14 @@ class Plan:
     def sample_positions(self) -> Ints:
         """[samples] those of the tokens to be sampled."""
         return self.positions[self.sample_tokens] + 1
+
+    def moved(self, by: Ints) -> "Plan":
+        """With exact positions. `by` is [spans]."""
+        positions = self.positions + by.repeat(self.counts)
+        return replace(self, starts=self.starts + by, positions=positions, slack=None)
+
+    def slack_of(self, spans: Ints | Flags) -> Ints | None:
+        return None if self.slack is None else self.slack[spans]
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,8 @@ class Rows:
     known      confirmed, plus those sampled by steps still in flight
     computed   whose K and V some planned step writes
     limit      the prompt and the longest answer
+
+    `known` and `computed` leave out the drafts in flight, which are the row's `slack`.
     """
 
     def __init__(self, count: int, context_length: int) -> None:
@@ -24,6 +26,7 @@ class Rows:
         self.known = np.zeros(count, np.int32)
         self.computed = np.zeros(count, np.int32)
         self.limit = np.zeros(count, np.int32)
+        self.slack = np.zeros(count, np.int32)  # only while a step is being planned
         self.tokens = np.zeros((count, context_length), np.int32)
         self.stops = np.zeros((count, MAX_STOP_TOKEN_IDS), np.int32)
         self.most_stops = 0  # the columns of `stops` that any row has used
@@ -34,6 +37,7 @@ class Rows:
         job, length = request.job, len(request.tokens)
         self.tokens[row, :length] = request.tokens
         self.confirmed[row] = self.known[row] = length
+        self.slack[row] = 0
         self.limit[row] = job.prompt_length + job.sampling.max_tokens
         stops = job.sampling.stop_token_ids
         self.stops[row] = -1

@@ -38,7 +38,7 @@ class Step:
     sample_epochs: Ints  # [samples] to tell a late result from that of the row's next request
     state_pages: Ints  # that it overwrites, as a new row's state or a snapshot
     snapshots: PageChanges | None  # to follow its forward passes
-    # Only if the step has drafts. It must then be confirmed before the next is planned.
+    # Only if the step has drafts. It must then be confirmed before the next is sampled.
     drafts: Ints | None = None  # [spans] how many of the span's tokens, at its end
     depths: Ints | None = None  # [samples] how many drafts precede the token to be sampled
 
@@ -88,9 +88,17 @@ class Scheduler:
         if not self._tenants[tenant]:
             del self._tenants[tenant]
 
-    def schedule(self) -> Step | None:
-        """Plan the next step, which must then run. Earlier ones may still be in flight."""
+    def schedule(self, unconfirmed: Step | None = None) -> Step | None:
+        """Plan the next step, which must then run. Earlier ones may still be in flight.
+
+        If the last of those has drafts, pass it. A model with recurrent state cannot have such a
+        step in flight, since its drafts must stop at a page's end.
+        """
         state = self.rows
+        if self._offer:
+            state.slack[:] = 0
+            if unconfirmed and unconfirmed.drafts is not None:
+                state.slack[unconfirmed.plan.rows] = unconfirmed.drafts
         self.pool.settle()
         favoured = self._reclaim() if len(self._tenants) > 1 and self.waiting.requests else None
         rows, gaps, unfinished = self._make_room(favoured)
@@ -159,7 +167,8 @@ class Scheduler:
         positions = state.confirmed[rows]
         if depths is not None:  # where a row recurs, its last value stands
             positions += depths
-            state.computed[rows], state.known[rows] = positions, positions + 1
+            state.computed[rows] += depths
+            state.known[rows] += depths
         state.tokens[rows, positions] = tokens
         positions += 1
         state.confirmed[rows] = positions
@@ -230,7 +239,7 @@ class Scheduler:
             starts = state.computed[rows]
             gaps = np.minimum(state.known[rows], self.snapshots.next[rows]) - starts
             unfinished = self._chunk(rows, gaps, favoured) if gaps.sum() > len(gaps) else set()
-            ends = starts + gaps
+            ends = starts + gaps + state.slack[rows]
             short = ends > tables.room[rows]
             if not short.any() or self._grow(rows[short], ends[short]):
                 return rows, gaps, unfinished
@@ -330,12 +339,13 @@ class Scheduler:
         spare = min(limits.cheap_tokens, limits.step_tokens) - int(counts.sum())
         if (depth := min(spare // len(older), limits.draft_depth)) <= 0:
             return None
-        known, room = state.known[older], self.tables.room[older]
+        decoding = state.known[older] - state.computed[older] == 1
+        known, room = state.known[older] + state.slack[older], self.tables.room[older]
         ends = state.limit[older] - 1
         if self.pool.available < (len(rows) + len(older)) * len(limits.groups):
             ends = np.minimum(ends, room)
-        decoding = known - state.computed[older] == 1
-        most = self.snapshots.most_drafts(known, np.minimum(ends - known, depth) * decoding)
+        most = np.maximum(np.minimum(ends - known, depth), 0) * decoding
+        most = self.snapshots.most_drafts(known, most)
         offered = self._offer(state, older, most)
         if not offered.any():
             return None
@@ -396,6 +406,7 @@ class Scheduler:
             positions=positions,
             sample_rows=token_rows[sample_tokens],
             sample_tokens=sample_tokens,
+            slack=slack if self._offer and (slack := state.slack[rows]).any() else None,
             admits=bool(admitted),
         )
         if self._microbatches:

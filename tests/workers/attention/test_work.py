@@ -24,14 +24,20 @@ def steps(rng, step_tokens, window):
         prompt += [rng.randrange(9) for _ in range(rng.randrange(40))]
         request = Request(key, "", key, job(prompt, rng.randint(1, 45)), np.array(prompt, np.int32))
         scheduler.add(request)
-    while step := scheduler.schedule():
-        yield step.plan, scheduler.tables.table[0]
-        rows, depths = step.plan.sample_rows, step.depths
-        if depths is not None:
-            accepted = depths <= rng.randrange(5)
-            rows, depths = rows[accepted], depths[accepted]
-        for row in rows[scheduler.confirm(rows, np.zeros_like(rows), depths)[1]].tolist():
-            scheduler.remove(scheduler.rows.requests[row])
+    last = None
+    while (step := scheduler.schedule(last)) or last:
+        accepted = rng.randrange(5)  # of the last step's drafts
+        if step:
+            plan = step.plan
+            exact = plan if plan.slack is None else plan.moved(np.minimum(plan.slack, accepted))
+            yield plan, exact.positions, scheduler.tables.table[0]
+        if last:
+            depths = 0 * last.plan.sample_rows if last.depths is None else last.depths
+            stand = scheduler.still_running(last) & (depths <= accepted)
+            rows = last.plan.sample_rows[stand]
+            for row in rows[scheduler.confirm(rows, 0 * rows, depths[stand])[1]].tolist():
+                scheduler.remove(scheduler.rows.requests[row])
+        last = step
 
 
 def entries(work, which, size):
@@ -45,12 +51,12 @@ def test_each_token_reads_each_of_its_keys_once_within_the_buffers(seed):
     step_tokens = rng.choice([100, 700])
     window = (None, None, 100, None, 800, 1100)[seed % 6]
     planner = WorkPlanner(Tile(rng.choice([1, 8]), 64, 64, 50), Tile(32, 64, 128, 33), window)
-    for plan, table in steps(rng, step_tokens, window):
+    for plan, position, table in steps(rng, step_tokens, window):
         tokens, rows = len(plan.tokens), plan.rows.repeat(plan.counts)
         if (changed := planner.plan(plan, table, use_wide=tokens > 8, skip=None)) is not None:
             work = changed
         assert len(work) <= planner.most_words(step_tokens)
-        position, partial = plan.positions, work[HEADER_SIZE:][:tokens]
+        partial = work[HEADER_SIZE:][:tokens]
         oldest = np.maximum(position - (window or 2048) + 1, 0)
 
         reads = np.zeros((tokens, 2048), np.int8)

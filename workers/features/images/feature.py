@@ -49,6 +49,10 @@ class Images(Feature):
         self._retry = False  # since the waiting were tried, a request came, left or freed pixels
         self._encoded = self._found = 0
 
+    @property
+    def needs_positions(self) -> bool:
+        return bool(self._placed)
+
     def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
 

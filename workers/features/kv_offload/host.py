@@ -78,7 +78,8 @@ class HostTier(Feature):
     def prepare(self, step: Step) -> None:
         plan, table = step.plan, self._scheduler.tables.table
         # A page that the step copies to is among those that it writes.
-        self.protect(table[:, plan.rows.repeat(plan.counts), plan.positions // PAGE_SIZE])
+        for each in (plan,) if plan.slack is None else (plan, plan.moved(plan.slack)):
+            self.protect(table[:, each.rows.repeat(each.counts), each.positions // PAGE_SIZE])
         self.protect(step.state_pages)
 
     def flush(self) -> None:

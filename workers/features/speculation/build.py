@@ -69,9 +69,14 @@ def draft_settings(served: ModelSettings) -> ModelSettings:
 
 
 def build_speculator(
-    network: DraftNetwork | None, runners: Sequence[Runner], limits: Limits, rpc: RankRPC
+    network: DraftNetwork | None,
+    runners: Sequence[Runner],
+    limits: Limits,
+    rpc: RankRPC,
+    *,
+    waits: bool,
 ) -> Speculator | None:
-    """`runners` are the served model's, and then the network's."""
+    """`runners` are the served model's, and then the network's. `waits`: they need positions."""
     if not limits.draft_depth:
         return None
     drafter: Drafter
@@ -81,7 +86,8 @@ def build_speculator(
         drafter = PredictionDrafter(network, runners[1], limits, rpc)
     else:
         drafter = StandaloneDrafter(runners[1], limits)
-    return Speculator(drafter, limits)
+    waits |= limits.state_pages > 0
+    return Speculator(drafter, limits, runners[0].last_tokens, waits=waits)
 
 
 def check_tokens(draft: str, served: str) -> None:

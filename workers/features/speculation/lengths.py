@@ -9,13 +9,10 @@ from trunkline.workers.scheduler.plan import Flags, Ints
 
 HOPE = 0.75  # the acceptance assumed without evidence; it counts as one trial
 MEMORY = 0.97  # evidence fades by this each step, so a request that has backed off tries again
-# A step with drafts must end before the next is planned, which costs about this share of a step.
-LEAST_GAIN = 0.1
+LEAST_GAIN = 0.1  # tokens for each request; drafts make a step about this much longer
 
 
 class Lengths:
-    """The device is idle while drafts are chosen, so `update` does the arithmetic beforehand."""
-
     def __init__(self, limits: Limits, least_chance: float) -> None:
         self._log_least = math.log(least_chance)
         self._depths = np.arange(limits.draft_depth + 1)

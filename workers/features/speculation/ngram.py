@@ -19,9 +19,9 @@ class NgramDrafter:
     least_chance = 0.15
 
     def __init__(self, limits: Limits, last_tokens: Tensor) -> None:
-        self._cells = last_tokens[limits.rows :]
+        self._cells = last_tokens[limits.rows : -limits.rows]
         self._drafts = np.zeros((limits.draft_depth, limits.rows), np.int32)
-        self._offsets = np.arange(limits.draft_depth), np.arange(limits.draft_depth) + 1
+        self._offsets = np.arange(2 * limits.draft_depth + 1)
 
     def offer(self, state: Rows, rows: Ints, most: Ints) -> Ints:
         counts = most.copy()
@@ -29,15 +29,18 @@ class NgramDrafter:
             row = rows.item(index)
             text = state.tokens[row, : state.confirmed.item(row)]
             if start := continuation(text):
-                # The first token of it stands for one in flight. A short one is a repeating loop.
-                skip = state.known.item(row) - len(text)
-                self._drafts[:, row] = text[start:].take(self._offsets[skip], mode="wrap")
+                coming = text[start:].take(self._offsets, mode="wrap")  # a short one is a loop
+                # Its first tokens stand for those in flight: the drafts that agree, and one more.
+                skip, drafts = 0, self._drafts[:, row]
+                while skip < state.slack[row] and drafts[skip] == coming[skip]:
+                    skip += 1
+                drafts[:] = coming[skip + state.known.item(row) - len(text) :][: len(drafts)]
             else:
                 counts[index] = 0
         return counts
 
     def draft(self, step: Step, state: Rows, sampler: Sampler) -> None:
-        """Straight into the plan, since the device is idle until that is launched."""
+        """Straight into the plan."""
         if step.depths is not None:
             tokens, rows = step.plan.tokens, self._drafts.shape[1]
             drafted = ~tokens >= rows

@@ -41,16 +41,17 @@ class Passes:
                 counts=np.ones_like(spans),
                 tokens=~cells,
                 positions=positions,
+                slack=plan.slack_of(spans),
             )
         )
 
     def guess(self, sampler: Sampler, spans: Ints, depth: int, sources: Ints) -> None:
         """Sample the spans' drafts of this depth, from these tokens of the runner's last pass."""
-        positions = self._plan.positions[self.newest[spans]] + depth
-        logits = self._runner.logits(sources)
-        sampler.guess(logits, self._plan.rows[spans], positions, self.cells(spans, depth))
+        plan, logits = self._plan, self._runner.logits(sources)
+        positions, cells = plan.positions[self.newest[spans]] + depth, self.cells(spans, depth)
+        sampler.guess(logits, plan.rows[spans], positions, plan.slack_of(spans), cells)
         if depth == self.drafts.max():
-            self._download = Download(self._runner.last_tokens[self._stride :])
+            self._download = Download(self._runner.last_tokens[self._stride : -self._stride])
 
     def read(self) -> Ints:
         """[depths, rows] the drafts. Waits for the last guess, but not for what follows it."""

@@ -20,6 +20,7 @@ from trunkline.workers.features.speculation.passes import Passes
 from trunkline.workers.models.decoder import declared_by
 from trunkline.workers.models.predictor import Predictor
 from trunkline.workers.parallel.rpc import RankRPC
+from trunkline.workers.runner.cells import AcceptedDrafts
 from trunkline.workers.runner.interface import Network, Runner, Switch
 from trunkline.workers.sampling.sampler import Sampler
 from trunkline.workers.scheduler.limits import Limits
@@ -83,21 +84,29 @@ class PredictionDrafter:
     def __init__(
         self, network: PredictionNetwork, own: Runner, limits: Limits, rpc: RankRPC
     ) -> None:
+        accepted = AcceptedDrafts(own.last_tokens, limits.rows).counts
+
         def read_own(tokens: Ints) -> None:
             index = upload(tokens, network.states.device)
             torch.index_select(own.hidden, 0, index, out=network.states[: len(tokens)])
+
+        def keep_accepted(spans: Ints) -> None:
+            """[2, spans] first token, row. It gets the output at the last draft that holds."""
+            first, rows = upload(spans.astype(np.int64), accepted.device)
+            own.hidden[first] = own.hidden[first + accepted[rows]]
 
         def turn(on: bool) -> None:
             network.switch.on = on
 
         self._read_own = rpc.on_every_rank(Ints, read_own)
+        self._keep_accepted = rpc.on_every_rank(Ints, keep_accepted)
         self._turn = rpc.on_every_rank(bool, turn)
         self._switch = network.switch
         self._runner = own
         self._rows = limits.rows
         self._passes: Passes | None = None
-        # Of the last step: the index of a row's token there, less its position; if it can draft.
-        self._offset = np.zeros(limits.rows, np.int32)
+        # By row, of the last pass: where the output for its newest token is; if it can draft.
+        self._sources = np.zeros(limits.rows, np.int32)
         self._ready = np.zeros(limits.rows, np.bool_)
 
     def offer(self, state: Rows, rows: Ints, most: Ints) -> Ints:
@@ -105,12 +114,11 @@ class PredictionDrafter:
         return counts
 
     def draft(self, step: Step, state: Rows, sampler: Sampler) -> None:
-        plan = step.plan
-        self._passes = passes = Passes(self._runner, step, self._rows)
         if step.depths is None:
             return
+        self._passes = passes = Passes(self._runner, step, self._rows)
         spans = passes.deeper_than(0)
-        sources = self._offset[plan.rows[spans]] + plan.starts[spans] - 1
+        sources = self._sources[step.plan.rows[spans]]
         passes.guess(sampler, spans, 1, sources)
         for depth in range(1, passes.drafts.max()):
             self._read_own(sources[passes.drafts[spans] > depth])
@@ -125,11 +133,15 @@ class PredictionDrafter:
 
     def observe(self, step: Step, state: Rows, wanted: Callable[[], bool]) -> None:
         plan, depths = step.plan, 0 if step.depths is None else step.depths
-        following = state.tokens[plan.rows.repeat(plan.counts), plan.positions + 1]
+        places = np.minimum(plan.positions + 1, state.tokens.shape[1] - 1)  # it may have ended
+        following = state.tokens[plan.rows.repeat(plan.counts), places]
         following[plan.sample_tokens] = ~(plan.sample_rows + depths * self._rows)
         if len(self._switch.positions) > 1 and (on := wanted()) != self._switch.on:
             self._turn(on)
         self._runner.forward(replace(plan, tokens=following))
-        self._offset[plan.rows] = plan.counts.cumsum() - plan.counts - plan.starts
+        passes = Passes(self._runner, step, self._rows)
+        self._sources[plan.rows] = passes.newest
+        if step.depths is not None:
+            self._keep_accepted(np.array((passes.newest, plan.rows))[:, passes.deeper_than(0)])
         self._ready[:] = False
         self._ready[plan.sample_rows] = self._switch.on

@@ -3,23 +3,27 @@
 A token is a function of the logits, the seed and the position. So the token after each draft is
 sampled as it would be without speculation, and a draft holds if it is the token sampled before it.
 The answer is thus the very same, greedy or not, whatever the drafter does.
+
+The device accepts drafts, and runs the next forward pass from where they end. The host reads the
+same tokens during that pass, and so knows the positions by the time that it samples.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
+from torch import Tensor
 
 from trunkline.protocol.wire import Load
 from trunkline.workers.features.interface import Feature
 from trunkline.workers.features.speculation.lengths import Lengths
+from trunkline.workers.features.speculation.verification import NO_DRAFT, Verifier
 from trunkline.workers.sampling.sampler import Sampler
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.plan import Flags, Ints
 from trunkline.workers.scheduler.rows import Rows
 from trunkline.workers.scheduler.scheduler import Step
-
-NO_DRAFT = -2  # equal to no sample, not even NO_TOKEN
 
 
 class Drafter(Protocol):
@@ -38,24 +42,21 @@ class Drafter(Protocol):
         """After every step's sampling has been launched. `wanted()`: the next may have drafts."""
 
 
-class _Verdict(NamedTuple):
-    """Of a step's samples."""
-
-    rows: Ints
-    depths: Ints
-    drafts: Ints
-    right: Flags
-    alive: Flags
-    standing: Flags
-
-
 class Speculator(Feature):
-    def __init__(self, drafter: Drafter, limits: Limits) -> None:
+    def __init__(
+        self, drafter: Drafter, limits: Limits, last_tokens: Tensor, *, waits: bool
+    ) -> None:
         self._drafter = drafter
         self._limits = limits
         self._lengths = Lengths(limits, drafter.least_chance)
-        self._verdicts: list[_Verdict] = []
+        self._verifier = Verifier(last_tokens, limits.rows)
+        self._waits = waits
+        self._moves = np.zeros(limits.rows, np.int32)  # the drafts that `verify` last accepted
         self._drafted = self._accepted = 0
+
+    @property
+    def needs_positions(self) -> bool:
+        return self._waits
 
     def offer(self, state: Rows, rows: Ints, most: Ints) -> Ints:
         counts = self._lengths.choose(rows, most)
@@ -66,15 +67,23 @@ class Speculator(Feature):
     def draft(self, step: Step, state: Rows, sampler: Sampler) -> None:
         self._drafter.draft(step, state, sampler)
 
-    def observe(self, step: Step, state: Rows) -> None:
-        if step.depths is not None:  # first, since the device will not run ahead of this step
-            self._drafter.observe(step, state, lambda: True)
-        self._tally()
+    def with_positions(self, step: Step) -> Step:
+        """A step with slack, once the one before it is verified."""
+        plan = step.plan
+        assert plan.slack is not None
+        return replace(step, plan=plan.moved(np.minimum(self._moves[plan.rows], plan.slack)))
+
+    def observe(self, step: Step, state: Rows, drafts: Ints | None) -> None:
+        rows = step.plan.sample_rows
         for request in step.admitted:
             self._lengths.reset(request.row)
         self._lengths.update(step.plan.rows)
-        if step.depths is None:
-            self._drafter.observe(step, state, lambda: self._would_draft(step.plan.sample_rows))
+        if drafts is None or step.depths is None:
+            self._drafter.observe(step, state, lambda: self._would_draft(rows))
+        else:
+            self._verifier.count(rows, step.depths, drafts)
+            self._drafter.observe(step, state, lambda: True)  # which reads the cells of all depths
+            self._verifier.advance()
 
     def drafts(self, step: Step, state: Rows) -> Ints | None:
         """For each sample, the draft of its token, if the answer could go on from that draft."""
@@ -92,12 +101,16 @@ class Speculator(Feature):
         rows, depths = step.plan.sample_rows, step.depths
         right = tokens == drafts
         misses = (~right).cumsum() + right  # before each sample, plus one
-        standing: Flags = alive & (misses == misses[np.arange(len(rows)) - depths])
-        self._verdicts.append(_Verdict(rows, depths, drafts, right, alive, standing))
+        standing: Flags = misses == misses[np.arange(len(rows)) - depths]
+        self._moves[rows[standing]] = depths[standing]  # where a row recurs, its last value stands
+        standing &= alive
+        tried = standing & (drafts != NO_DRAFT)
+        self._lengths.record(rows[tried], right[tried])
+        self._drafted += int(np.count_nonzero(depths[alive]))
+        self._accepted += int(np.count_nonzero(depths[standing]))
         return standing
 
     def report(self, load: Load) -> None:
-        self._tally()
         load.drafted_tokens, load.accepted_drafts = self._drafted, self._accepted
 
     def _would_draft(self, rows: Ints) -> bool:
@@ -107,12 +120,3 @@ class Speculator(Feature):
             return False
         most = np.full_like(rows, min(depth, limits.draft_depth))
         return self._lengths.worthwhile(rows, self._lengths.choose(rows, most))
-
-    def _tally(self) -> None:
-        """Not in `verify`, for which the device waits."""
-        for rows, depths, drafts, right, alive, standing in self._verdicts:
-            tried = standing & (drafts != NO_DRAFT)
-            self._lengths.record(rows[tried], right[tried])
-            self._drafted += int(np.count_nonzero(depths[alive]))
-            self._accepted += int(np.count_nonzero(depths[standing]))
-        self._verdicts.clear()

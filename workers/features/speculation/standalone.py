@@ -75,10 +75,12 @@ class StandaloneDrafter:
         if step.depths is None:
             ends = plan.starts + plan.counts
             waits = (plan.starts >= self._given[plan.rows]) & (ends % PAGE_SIZE > 0) & self._may_lag
+            if plan.slack is not None:  # its page may be full
+                waits &= plan.slack == 0
             self._lag[plan.rows[waits]] += 1
             self._catch_up(plan, state, ~waits, ends)
             return
-        if (lagging := self._lag[plan.rows] > 0).any():
+        if (lagging := self._lag[plan.rows] > 0).any():  # none of which has slack
             self._catch_up(plan, state, lagging, plan.starts)
         self._passes = passes = Passes(self._runner, step, self._rows)
         known = np.ones(len(plan.tokens), np.bool_)
@@ -99,16 +101,16 @@ class StandaloneDrafter:
         return self._passes.read()
 
     def observe(self, step: Step, state: Rows, wanted: Callable[[], bool]) -> None:
-        """Each last draft's KV, in case it holds. The host would leave the device idle by now."""
-        passes, self._passes = self._passes, None
-        if passes:
+        """Each last draft's KV, in case it holds."""
+        if step.depths is not None:
+            passes = Passes(self._runner, step, self._rows)
             spans = passes.deeper_than(0)
             depths = passes.drafts[spans]
             passes.run_singly(spans, depths, passes.cells(spans, depths - 1))
 
     def _catch_up(self, plan: Plan, state: Rows, spans: Flags, ends: Ints) -> None:
         """Compute these spans' rows as far as their `ends`, in as few passes as hold them."""
-        rows = plan.rows[spans]
+        rows, slack = plan.rows[spans], plan.slack_of(spans)
         starts = plan.starts[spans] - self._lag[rows]
         counts, self._lag[rows] = ends[spans] - starts, 0
         while len(rows):
@@ -120,5 +122,7 @@ class StandaloneDrafter:
             unread = positions >= state.confirmed[token_rows]
             tokens = np.where(unread, ~token_rows, state.tokens[token_rows, positions])
             part = replace(plan, rows=rows[:fit], starts=starts[:fit], counts=counts[:fit])
+            if slack is not None:
+                part, slack = replace(part, slack=slack[:fit]), slack[fit:]
             self._runner.forward(replace(part, tokens=tokens, positions=positions))
             rows, starts, counts = rows[fit:], starts[fit:], counts[fit:]

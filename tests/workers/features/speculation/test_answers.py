@@ -24,8 +24,10 @@ from tests.harness.tokenizer import write_byte_tokenizer
 from trunkline.protocol.constraints import Budget, Constraint
 from trunkline.protocol.wire import Finish
 from trunkline.shared.child import StartupError
+from trunkline.workers.engine.engine import Engine
 from trunkline.workers.runner.plain import PlainRunner
 from trunkline.workers.sampling import masks
+from trunkline.workers.sampling.sampler import PendingTokens
 
 
 @pytest.fixture(scope="module")
@@ -115,12 +117,12 @@ def test_masks_that_are_filled_ahead_change_no_answer(folder, varied, monkeypatc
     assert [(each.tokens, each.end) for each in answers] == [(a.tokens, a.end) for a in expected]
 
 
-@pytest.mark.parametrize("crowded", [False, True])
-def test_every_kind_of_answer_is_unchanged(folder, drafting, varied, crowded):
+@pytest.mark.parametrize(("crowded", "overlap"), [(False, False), (False, True), (True, True)])
+def test_every_kind_of_answer_is_unchanged(folder, drafting, varied, crowded, overlap):
     jobs, expected = varied
     assert {answer.end.reason for answer in expected} == {Finish.STOP, Finish.LENGTH}
     settings = dict(max_total_tokens=176, chunked_prefill_size=14) if crowded else {}
-    with open_engine(folder, overlap=crowded, max_running_requests=3, **drafting, **settings) as e:
+    with open_engine(folder, overlap=overlap, max_running_requests=3, **drafting, **settings) as e:
         answers, rate = acceptance(e, jobs)
         assert (e.scheduler.preemptions > 0) == crowded
     assert 0 < rate < 1
@@ -128,6 +130,29 @@ def test_every_kind_of_answer_is_unchanged(folder, drafting, varied, crowded):
         assert (answer.tokens, answer.end) == (plain.tokens, plain.end)
         values = [[each.value for each in one.logprobs] for one in (answer, plain)]
         assert values[0] == pytest.approx(values[1], abs=1e-3)
+
+
+def test_a_pass_is_launched_before_the_last_steps_drafts_are_read(folder, drafting, monkeypatch):
+    """Up to the very end of the context, which the last such pass may overstep by a token."""
+    events, forward, wait = [], Engine._launch, PendingTokens.wait
+
+    def launch(engine, step):
+        events.append("plain" if step.depths is None else "drafts")
+        forward(engine, step)
+
+    few = dict(logit_bias=dict.fromkeys((3, 4), 99.0), temperature=3.0)
+    jobs = [job([n] * (n + 1), 47 - n, seed=n, **few) for n in range(6)]
+    settings = dict(context_length=48, max_running_requests=1)
+    with open_engine(folder, **settings) as engine:
+        expected = [answer.tokens for answer in generate(engine, jobs)]
+    monkeypatch.setattr(Engine, "_launch", launch)
+    monkeypatch.setattr(PendingTokens, "wait", lambda own: events.append("read") or wait(own))
+    with open_engine(folder, **settings, **drafting) as engine:
+        assert [answer.tokens for answer in generate(engine, jobs)] == expected
+    launches = [at for at, event in enumerate(events) if event != "read"]
+    drafted = [number for number, at in enumerate(launches) if events[at] == "drafts"]
+    assert len(drafted) > 5
+    assert all(events[: launches[number + 1]].count("read") == number for number in drafted)
 
 
 def test_matches_transformers(folder, reference, blurred):
