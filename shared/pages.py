@@ -6,6 +6,8 @@ digest goes in before its first token (`workers/scheduler/salt.py`).
 """
 
 import hashlib
+from collections.abc import Iterable
+from functools import lru_cache
 from typing import TypeAlias
 
 PAGE_SIZE = 16  # tokens
@@ -16,4 +18,18 @@ PrefixHash: TypeAlias = "hashlib._Hash"
 
 def prefix_hash(salt: bytes) -> PrefixHash:
     """Start a hash. Update it with whole pages of packed tokens; its digest names the last."""
+    return _salted(salt).copy()
+
+
+def page_digests(prefix: PrefixHash, pages: Iterable[bytes]) -> list[bytes]:
+    """Update `prefix` with each page in turn."""
+    digests = []
+    for page in pages:
+        prefix.update(page)
+        digests.append(prefix.digest())
+    return digests
+
+
+@lru_cache
+def _salted(salt: bytes) -> PrefixHash:
     return hashlib.sha256(hashlib.sha256(salt).digest())

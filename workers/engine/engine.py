@@ -280,8 +280,6 @@ class Engine:
         self._sampler.admit(request)
         self._masks.admit(request)
         self._outputs.admit(request)
-        if request.cached_tokens:
-            self._outputs.to(request.gateway).cached_tokens[request.number] = request.cached_tokens
 
     def _process_output(self) -> None:
         """Wait for the step in flight, pass its tokens on, and end the requests that they end."""

@@ -31,7 +31,10 @@ class Outputs:
             index = self._indices[request.gateway] = max(self._indices.values(), default=0) + 1
         self._gateway[request.row] = index
         self._number[request.row] = request.number
-        self.to(request.gateway).admitted[request.number] = time.monotonic()
+        output = self.to(request.gateway)
+        output.admitted[request.number] = time.monotonic()
+        if request.cached_tokens:
+            output.cached_tokens[request.number] = request.cached_tokens
 
     def want(self, request: Request, digest: bytes) -> None:
         self.to(request.gateway).wanted.setdefault(request.number, []).append(digest)

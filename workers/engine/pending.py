@@ -28,10 +28,11 @@ class PendingRequests:
 
     def holds(self, request: Request, first: int = 0) -> bool:
         """Show `request` to the features from `first` on, until one holds it."""
-        held = any(feature.holds(request) for feature in self._features[first:])
-        if held:
-            self._held.add(request)
-        return held
+        for feature in self._features[first:]:
+            if feature.holds(request):
+                self._held.add(request)
+                return True
+        return False
 
     def remove(self, request: Request) -> bool:
         """Whether it was here."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trunkline.protocol.wire import Routes
-from trunkline.shared.pages import PAGE_SIZE, PrefixHash
+from trunkline.shared.pages import PAGE_SIZE, PrefixHash, page_digests
 from trunkline.workers.device.transfer import Download, upload
 from trunkline.workers.features.interface import Feature
 from trunkline.workers.layers.routes import RouteLog
@@ -33,9 +33,7 @@ class _Progress:
     stale: bool = False  # it began before a flush, perhaps under other weights
 
     def hash(self, request: Request, tokens: Ints) -> None:
-        for page in request.salt.pages(tokens, len(self.digests)):
-            self.prefix.update(page)
-            self.digests.append(self.prefix.digest())
+        self.digests += page_digests(self.prefix, request.salt.pages(tokens, len(self.digests)))
 
 
 class _Span(NamedTuple):

@@ -56,7 +56,7 @@ class Sampler:
         self._params = np.zeros(rows, SAMPLE_PARAMS)  # with the seed in place of the key
         self._logprobs = np.zeros(rows, np.int32)
         self._processed = np.zeros(rows, np.bool_)
-        self._scored_ids = [np.empty(0, np.int32)] * rows
+        self._scored_ids = [b""] * rows
         self.bans = Bans(rows, vocab_size, last_tokens.device)
 
     def admit(self, request: Request) -> None:
@@ -73,7 +73,7 @@ class Sampler:
         )
         self._logprobs[row] = NO_LOGPROBS if sampling.logprobs is None else sampling.logprobs
         self._processed[row] = sampling.processed_logprobs
-        self._scored_ids[row] = np.frombuffer(sampling.scored_ids, np.int32)
+        self._scored_ids[row] = sampling.scored_ids
         self._processors.admit(request)
         self.bans.admit(request)
 
@@ -106,7 +106,7 @@ class Sampler:
             if (processed := self._processed[rows[scored]]).any():
                 sampled = as_sampled(self._scoring, adjusted[index], chosen, params[scored], bits)
                 scores = sampled.where(upload(processed, logits.device)[:, None], scores)
-            others = [self._scored_ids[row] for row in rows[scored].tolist()]
+            others = [np.frombuffer(self._scored_ids[row], np.int32) for row in rows[scored]]
             logprobs = PendingLogprobs(
                 self._scoring, scores, chosen, widths[scored].tolist(), others
             )

@@ -36,9 +36,7 @@ class KVImport:
         for page, (group, place, name) in zip(pages[:filled], self._missing, strict=False):
             held = self._held[group.index]
             parent = held.pop() if held and not group.window else NO_PAGE
-            content = bytes(
-                self._salt.pack(self._tokens, place * PAGE_SIZE, (place + 1) * PAGE_SIZE)
-            )
+            content = self._salt.pack(self._tokens, place * PAGE_SIZE, (place + 1) * PAGE_SIZE)
             held.append(pool.publish(page, parent, name, content))
         pool.free(pages[filled:])
         for held in self._held:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple, TypeAlias
 
-from trunkline.shared.pages import PAGE_SIZE, PrefixHash
+from trunkline.shared.pages import PAGE_SIZE, PrefixHash, page_digests
 from trunkline.workers.scheduler.groups import CacheGroup
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.pages import NO_PAGE, PagePool
@@ -38,9 +38,9 @@ def snapshot_names(tokens: Ints, salt: Salt, digest: bytes, pages: int) -> list[
     return [stem + piece.to_bytes(_PIECE_BYTES) for piece in range(pages)]
 
 
-def _stem(digest: bytes, rest: bytes | memoryview) -> bytes:
+def _stem(digest: bytes, rest: bytes) -> bytes:
     """The word makes the hashed length odd, which that of a page's hash never is."""
-    return hashlib.sha256(digest + bytes(rest) + b"state").digest()[:-_PIECE_BYTES]
+    return hashlib.sha256(digest + rest + b"state").digest()[:-_PIECE_BYTES]
 
 
 class Missing(NamedTuple):
@@ -98,8 +98,9 @@ class PrefixLookup:
         return len(self._path) - self._pool.cost_of_holding(self._path[-1]) if self._path else 0
 
     def hash_at(self, end: int) -> PrefixHash:
+        """Copy it before an update."""
         if end == len(self._path):
-            return self._prefix.copy()
+            return self._prefix
         state = self.salt.start()
         state.update(self.salt.pack(self.tokens, 0, end * PAGE_SIZE))
         return state
@@ -185,7 +186,6 @@ class PrefixLookup:
     def _name(self, group: CacheGroup, place: int) -> bytes:
         if place >= (known := len(self._digests)):
             self._later = self._later or self._prefix.copy()
-            for page in self.salt.pages(self.tokens[: (place + _HASHED_AHEAD) * PAGE_SIZE], known):
-                self._later.update(page)
-                self._digests.append(self._later.digest())
+            pages = self.salt.pages(self.tokens[: (place + _HASHED_AHEAD) * PAGE_SIZE], known)
+            self._digests += page_digests(self._later, pages)
         return group.name(self._digests[place])

@@ -22,10 +22,10 @@ class Salt(NamedTuple):
     def start(self) -> PrefixHash:
         return prefix_hash(self.seed)
 
-    def pack(self, tokens: Ints, start: int, end: int) -> bytes | memoryview:
+    def pack(self, tokens: Ints, start: int, end: int) -> bytes:
         """What a hash takes in for these of a request's `tokens`."""
         if not self.marks:
-            return tokens[start:end].data
+            return tokens[start:end].tobytes()
         parts = []
         for at, digest in self.marks[self._before(start) : self._before(end)]:
             parts += [tokens[start:at].tobytes(), _MARK, digest]
@@ -36,7 +36,7 @@ class Salt(NamedTuple):
         """`pack` for each full page from the `first` on."""
         if self.marks:
             ends = range((first + 1) * PAGE_SIZE, len(tokens) + 1, PAGE_SIZE)
-            return [bytes(self.pack(tokens, end - PAGE_SIZE, end)) for end in ends]
+            return [self.pack(tokens, end - PAGE_SIZE, end) for end in ends]
         whole = tokens[first * PAGE_SIZE : len(tokens) & -PAGE_SIZE].tobytes()
         return [whole[at : at + PAGE_BYTES] for at in range(0, len(whole), PAGE_BYTES)]
 

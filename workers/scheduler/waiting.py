@@ -64,7 +64,10 @@ class WaitingQueue:
             tenant = self._tenants[request.job.tenant] = _Tenant(self._now)
         elif not tenant.requests:
             tenant.served = max(tenant.served, self._now)  # idle time earns no credit
-        bisect.insort(tenant.requests, request, key=_rank)
+        if tenant.requests and _rank(request) < _rank(tenant.requests[-1]):
+            bisect.insort(tenant.requests, request, key=_rank)
+        else:
+            tenant.requests.append(request)
         self._count(tenant, request, 1)
 
     def set_ready(self, request: Request, ready: bool) -> None:
