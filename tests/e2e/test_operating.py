@@ -340,7 +340,8 @@ def test_a_lower_priority_value_goes_first(server):
         with stream(server.url, 2, ALICE, priority=-1) as finish:
             running.close()
             assert finish() == 2
-        assert worker_metric(server.url, "queued_requests") >= 1
+        # Which another gateway hears only with the next heartbeat.
+        wait_until(lambda: worker_metric(server.url, "queued_requests"), "an earlier one to wait")
     wait_until(lambda: worker_metric(server.url, "kv_used_ratio") == 0, "the pages to return")
 
 

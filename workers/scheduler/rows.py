@@ -13,7 +13,6 @@ class Rows:
     confirmed  read by the host
     known      confirmed, plus those sampled by steps still in flight
     computed   whose K and V some planned step writes
-    given      those that it was admitted with
     limit      the prompt and the longest answer
 
     `known` and `computed` leave out the drafts in flight, which are the row's `slack`.
@@ -26,7 +25,6 @@ class Rows:
         self.confirmed = np.zeros(count, np.int32)
         self.known = np.zeros(count, np.int32)
         self.computed = np.zeros(count, np.int32)
-        self.given = np.zeros(count, np.int32)
         self.limit = np.zeros(count, np.int32)
         self.slack = np.zeros(count, np.int32)  # only while a step is being planned
         self.tokens = np.zeros((count, context_length), np.int32)
@@ -38,7 +36,7 @@ class Rows:
         self.requests[row] = request
         job, length = request.job, len(request.tokens)
         self.tokens[row, :length] = request.tokens
-        self.given[row] = self.confirmed[row] = self.known[row] = length
+        self.confirmed[row] = self.known[row] = length
         self.slack[row] = 0
         self.limit[row] = job.prompt_length + job.sampling.max_tokens
         stops = job.sampling.stop_token_ids

@@ -29,9 +29,6 @@ from trunkline.workers.scheduler.rows import Rows
 from trunkline.workers.scheduler.snapshots import Snapshots
 from trunkline.workers.scheduler.waiting import WaitingQueue
 
-# An answer enters the cache so many pages at a time, and whole when it ends. Nobody asks sooner.
-ANSWER_PAGES = 16
-
 
 @dataclass(frozen=True, slots=True)
 class Step:
@@ -363,9 +360,7 @@ class Scheduler:
 
     def _publish(self, rows: Ints, ends: Ints) -> None:
         if self.limits.prefix_cache:
-            done = self.tables.published[rows]
-            least = np.where(done < self.rows.given[rows] // PAGE_SIZE, 1, ANSWER_PAGES)
-            due = ends // PAGE_SIZE - done >= least
+            due = ends // PAGE_SIZE > self.tables.published[rows]
             for row, end in zip(rows[due].tolist(), ends[due].tolist(), strict=True):
                 self._publish_row(row, end)
 

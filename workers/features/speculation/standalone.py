@@ -62,6 +62,7 @@ class StandaloneDrafter:
         self._passes: Passes | None = None
         # A snapshot of recurrent state may be taken within a page.
         self._may_lag = not limits.state_pages and limits.step_tokens >= PAGE_SIZE
+        self._given = np.zeros(limits.rows, np.int32)  # the tokens that a row was admitted with
         self._lag = np.zeros(limits.rows, np.int32)  # that only the served model has computed
 
     def offer(self, state: Rows, rows: Ints, most: Ints) -> Ints:
@@ -70,10 +71,10 @@ class StandaloneDrafter:
     def draft(self, step: Step, state: Rows, sampler: Sampler) -> None:
         plan = step.plan
         for request in step.admitted:
-            self._lag[request.row] = 0
+            self._given[request.row], self._lag[request.row] = len(request.tokens), 0
         if step.depths is None:
             ends = plan.starts + plan.counts
-            waits = (plan.starts >= state.given[plan.rows]) & (ends % PAGE_SIZE > 0) & self._may_lag
+            waits = (plan.starts >= self._given[plan.rows]) & (ends % PAGE_SIZE > 0) & self._may_lag
             if plan.slack is not None:  # its page may be full
                 waits &= plan.slack == 0
             self._lag[plan.rows[waits]] += 1
