@@ -94,7 +94,7 @@ class Runner:
             self._news.get()
         if error := settled[0][1]:
             raise ApiError(error)
-        self._grammars.bind(0, 0)
+        self._grammars.bind(0, 0, answered=0)
 
 
 def within_restrictions(value: Any, schemas: Schemas, shapes: Shapes) -> Any:

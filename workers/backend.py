@@ -18,7 +18,6 @@ from trunkline.workers.kernels.interface import Kernels
 from trunkline.workers.kernels.plain import PlainKernels
 from trunkline.workers.kv_cache.cache import LayerCache, StateCache
 from trunkline.workers.kv_cache.operators import PageOperators, PlainPageOperators
-from trunkline.workers.runner.cells import AcceptedDrafts
 from trunkline.workers.runner.images import ImageFeed
 from trunkline.workers.runner.interface import Network, Runner, Switch
 from trunkline.workers.runner.plain import PlainRunner
@@ -79,8 +78,7 @@ class PlainBackend:
     ) -> Runner:
         recurrence = self.recurrence(model.recurrent_layers, states) if states else None
         attention = NetworkAttention(model.attention_layers, caches, self._attention, recurrence)
-        accepted = AcceptedDrafts(last_tokens, limits.rows)
-        return PlainRunner(model, attention, last_tokens, feed, accepted)
+        return PlainRunner(model, attention, limits, last_tokens, feed)
 
     def _attention(self, layers: Sequence[AttentionLayer], caches: Caches) -> AttentionBackend:
         return plain_backend(layers, caches)

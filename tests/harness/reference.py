@@ -71,7 +71,7 @@ def scheduled_logits(model, tokens):
         limits = replace(limits, pages=min(limits.pages, 9))
     recurrence = PlainRecurrence(recurrent, cache.states_of(0))
     attention = Attention(model.attention_layers, cache, recurrence=recurrence).network
-    runner = PlainRunner(model, attention, torch.zeros(limits.rows, dtype=torch.int32))
+    runner = PlainRunner(model, attention, limits, torch.zeros(limits.rows, dtype=torch.int32))
     scheduler = Scheduler(limits)
     requests = []
     for key, prompt in enumerate(tokens[:, :PROMPT]):

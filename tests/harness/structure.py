@@ -176,7 +176,8 @@ class Writer:
             self.grammars.request(key, job)
         for key, error in self.settle(len(jobs)).items():
             assert error is None, error
-            self.grammars.bind(key, key)
+            answered = len(jobs[key].tokens) // 4 - jobs[key].prompt_length
+            self.grammars.bind(key, key, answered)
 
     def allowed(self, rows):
         masks = np.full((len(rows), -(-self.size // 32)), 0x55555555, np.int32)

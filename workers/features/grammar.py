@@ -29,7 +29,8 @@ class GrammarGate(Feature):
     def prepare(self, step: Step) -> None:
         for request in step.admitted:
             if request.job.constraint is not None:
-                self._grammars.bind(request.key, request.row)
+                answered = len(request.tokens) - request.job.prompt_length
+                self._grammars.bind(request.key, request.row, answered)
 
     def drop(self, request: Request) -> None:
         if request.job.constraint is not None:

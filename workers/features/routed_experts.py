@@ -88,7 +88,8 @@ class RoutedExperts(Feature):
             return None
         spans, tokens, offset = [], list[int](), 0
         for row, start, count in np.array((plan.rows, plan.starts, plan.counts)).T.tolist():
-            if (request := self._rows.requests[row]) in self._wanted:
+            request = self._rows.requests.get(row)  # it may have ended in the step before
+            if request in self._wanted:
                 spans.append(_Span(request, row, self._rows.epoch.item(row), start, count))
                 tokens += range(offset, offset + count)
             offset += count

@@ -62,8 +62,7 @@ class Batch:
 
         # By row.
         self._unread = np.full(rows, NO_TOKEN, np.int32)
-        # Whether `fill_ahead` took a token that the host has yet to confirm, and that token.
-        self._ahead, self._ahead_tokens = np.zeros(rows, np.bool_), self._unread.copy()
+        self._ahead = np.zeros(rows, np.bool_)  # `fill_ahead` took a token that is not confirmed
         self._cursors, self._row_markers = np.empty(rows, np.object_), np.empty(rows, np.object_)
         self._histories, self._matchers = np.empty(rows, np.object_), np.empty(rows, np.object_)
         self._backends = np.empty(rows, np.object_)  # None unless it simply follows one grammar
@@ -82,8 +81,6 @@ class Batch:
     def vacate(self, row: int, *, keep: bool) -> None:
         """With `keep`, the cursor is brought up to date."""
         self.join()
-        if keep and self._ahead[row] and self._ahead_tokens[row] != NO_TOKEN:  # preempted
-            self.retract(np.array([row], np.int32), np.ones(1, np.int32))
         self._ahead[row] = False
         if keep and self._unread[row] != NO_TOKEN:
             self._cursors[row].read(int(self._unread[row]))
@@ -95,7 +92,7 @@ class Batch:
 
     def fill_ahead(self, rows: Ints, sampled: Callable[[], Ints], out: Mask) -> None:
         def work() -> None:
-            self._unread[rows] = self._ahead_tokens[rows] = sampled()
+            self._unread[rows] = sampled()
             self._fill(rows, out)
 
         self._ahead[rows] = True

@@ -88,7 +88,8 @@ class Grammars:
                 state.awaited.cancel()
             self._library.release(state.entry, len(state.cursor.tokens) if state.cursor else 0)
 
-    def bind(self, key: int, row: int) -> None:
+    def bind(self, key: int, row: int, answered: int) -> None:
+        """`answered` tokens stand. Before a preemption, it may have read more, still in flight."""
         state = self._states[key]
         if self._batch is None:
             self._batch = Batch(self._library.vocabulary, self._rows, self._threads)
@@ -96,7 +97,9 @@ class Grammars:
         if preempted := self._holders.get(row):
             self._unbind(preempted, keep=True)
         state.row, self._holders[row] = row, state
-        self._batch.place(row, self._cursor(state))
+        self._batch.place(row, cursor := self._cursor(state))
+        if surplus := len(cursor.tokens) - answered:
+            self._batch.retract(np.array([row], np.int32), np.array([surplus], np.int32))
 
     def advance(self, rows: Ints, tokens: Ints) -> None:
         """At most once between a row's masks. A token that does not fit empties the next mask."""

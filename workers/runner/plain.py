@@ -12,6 +12,7 @@ from trunkline.workers.attention.recurrent.layer import RecurrentLayer
 from trunkline.workers.runner.cells import AcceptedDrafts
 from trunkline.workers.runner.images import ImageFeed
 from trunkline.workers.runner.interface import Network
+from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.plan import Ints, Plan
 
 
@@ -42,14 +43,14 @@ class PlainRunner:
         self,
         model: Network,
         attention: NetworkAttention,
+        limits: Limits,
         last_tokens: Tensor,
         feed: ImageFeed | None = None,
-        accepted: AcceptedDrafts | None = None,
     ) -> None:
         self._model = model
         self._attention = attention
         self._feed = feed or ImageFeed()
-        self._accepted = accepted
+        self._accepted = AcceptedDrafts(last_tokens, limits.rows)
         self.last_tokens = last_tokens
         self.hidden = torch.empty(0)
 
@@ -59,7 +60,6 @@ class PlainRunner:
             self._model.forward(ForwardBatch(token, token, token - 1, token, _NoAttention()))
             return
         if plan.slack is not None:
-            assert self._accepted
             plan = plan.moved(self._accepted.of(plan.rows, plan.slack).cpu().numpy())
         self._attention.prepare(self._feed.for_attention(plan))
         ids, unread = plan.tokens.copy(), plan.tokens < 0

@@ -98,9 +98,8 @@ class PrefixLookup:
         return len(self._path) - self._pool.cost_of_holding(self._path[-1]) if self._path else 0
 
     def hash_at(self, end: int) -> PrefixHash:
-        """Copy it before an update."""
         if end == len(self._path):
-            return self._prefix
+            return self._prefix.copy()
         state = self.salt.start()
         state.update(self.salt.pack(self.tokens, 0, end * PAGE_SIZE))
         return state

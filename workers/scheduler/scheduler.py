@@ -343,7 +343,7 @@ class Scheduler:
         known, room = state.known[older] + state.slack[older], self.tables.room[older]
         ends = state.limit[older] - 1
         if self.pool.available < (len(rows) + len(older)) * len(limits.groups):
-            ends = np.minimum(ends, room)
+            ends = np.minimum(ends, room - 1)  # the next step needs room for one more
         most = np.maximum(np.minimum(ends - known, depth), 0) * decoding
         most = self.snapshots.most_drafts(known, most)
         offered = self._offer(state, older, most)

@@ -55,6 +55,14 @@ def test_drafts_change_neither_routes_nor_bans(folder, reference):
         assert engine.load().accepted_drafts > load.accepted_drafts
 
 
+def test_routes_go_on_when_a_request_ends_among_its_drafts(folder, reference):
+    itself = dict(speculative_algorithm="STANDALONE", speculative_draft_model_path=str(folder))
+    with open_engine(folder, **itself, **ROUTING) as engine:
+        for length in range(8, 13):
+            jobs = [cases.routed([1, 2, length], length), cases.routed([4, length], 20)]
+            cases.check_routed(engine, reference, jobs)
+
+
 def test_processed_logprobs_share_all_among_what_a_grammar_and_bans_leave(folder, reference):
     options = dict(temperature=2.0, logprobs=9, processed_logprobs=True, stop_token_ids=(2,))
     digits = Constraint(lark=("start: /[0-3]{20}/",))

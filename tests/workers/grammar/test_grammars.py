@@ -65,12 +65,14 @@ def test_state_follows_its_key_through_a_preemption(writer):
     writer.start([writer.job(DIGITS)] * 2)
     assert next_texts(writer, 0) == {"1", "12"}
     advance(writer, 0, "1")
-    writer.grammars.bind(1, 0)  # takes the row while the last token is still unread
-    writer.grammars.bind(0, 5)
+    writer.grammars.bind(1, 0, 0)  # takes the row while the last token is still unread
+    writer.grammars.bind(0, 5, 1)
     assert next_texts(writer, 0) == {"1", "12"} and next_texts(writer, 5) == {"2"}
     advance(writer, 5, "2")
-    writer.grammars.bind(0, 5)
+    writer.grammars.bind(0, 5, 2)
     assert next_texts(writer, 5) == {"3"}
+    writer.grammars.bind(0, 4, 0)  # both were drafts
+    assert next_texts(writer, 4) == {"1", "12"}
 
 
 def test_a_resumed_job_replays_its_tokens(writer):

@@ -78,9 +78,10 @@ class Speculator(Feature):
         for request in step.admitted:
             self._lengths.reset(request.row)
         self._lengths.update(step.plan.rows)
-        if drafts is None or step.depths is None:
+        if drafts is None:
             self._drafter.observe(step, state, lambda: self._would_draft(rows))
         else:
+            assert step.depths is not None
             self._verifier.count(rows, step.depths, drafts)
             self._drafter.observe(step, state, lambda: True)  # which reads the cells of all depths
             self._verifier.advance()

@@ -155,6 +155,27 @@ def test_a_pass_is_launched_before_the_last_steps_drafts_are_read(folder, drafti
     assert all(events[: launches[number + 1]].count("read") == number for number in drafted)
 
 
+def test_a_grammar_forgets_the_drafts_in_flight_at_a_preemption(folder):
+    text = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    loop = constraint({"type": "regex", "pattern": "(ab,){15}"})
+    options = dict(constraint=loop, stop_token_ids=(text.token_to_id("<|end|>"),))
+    settings = dict(context_length=64, max_total_tokens=96, max_running_requests=3)
+    with open_engine(folder, speculative_algorithm="NGRAM", **settings) as engine:
+        for k in range(11):
+            jobs = [job([n] * (1 + k * n % 11), 50, **options) for n in range(3)]
+            answers, _ = acceptance(engine, jobs)
+            assert [text.decode(answer.tokens[:-1]) for answer in answers] == ["ab," * 15] * 3
+        assert engine.scheduler.preemptions > 10
+
+
+def test_requests_that_just_fit_are_not_preempted_for_drafts(folder, blurred):
+    settings = dict(context_length=64, max_total_tokens=64, max_running_requests=2)
+    with open_engine(folder, **settings, **blurred) as engine:
+        for length in range(1, 9):
+            acceptance(engine, [job([n] * length, 33 - length, temperature=1.0) for n in (1, 2)])
+        assert not engine.scheduler.preemptions
+
+
 def test_matches_transformers(folder, reference, blurred):
     with open_engine(folder, **blurred) as engine:
         logits_processors(engine, reference)
