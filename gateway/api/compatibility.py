@@ -6,6 +6,7 @@ from starlette.routing import Route
 
 from trunkline.gateway.api.base.exchange import Exchange, route
 from trunkline.gateway.api.native import tokens
+from trunkline.gateway.api.native.routes import flush_cache
 from trunkline.gateway.api.openai import chat
 from trunkline.gateway.core import Core
 from trunkline.shared.metrics import HELD, GatewayMetrics
@@ -17,15 +18,10 @@ def routes(core: Core, metrics: GatewayMetrics) -> list[Route]:
         route("/invocations", partial(chat.serve, core)),
         route("/v1/tokenize", partial(tokens.tokenize, core)),
         route("/v1/detokenize", partial(tokens.detokenize, core)),
-        route("/reset_prefix_cache", partial(_reset_prefix_cache, core)),
+        route("/reset_prefix_cache", partial(flush_cache, core)),
         route("/load", partial(_load, core, metrics), ["GET"]),
         route("/version", _version, ["GET"]),
     ]
-
-
-async def _reset_prefix_cache(core: Core, exchange: Exchange) -> None:
-    await core.pool.flush_cache()
-    await exchange.reply({"success": True})
 
 
 async def _load(core: Core, metrics: GatewayMetrics, exchange: Exchange) -> None:

@@ -26,7 +26,7 @@ def routes(core: Core, launch: GatewayLaunch) -> list[Route]:
         route("/tokenize", partial(tokens.tokenize, core)),
         route("/detokenize", partial(tokens.detokenize, core)),
         route("/abort_request", partial(_abort, core)),
-        route("/flush_cache", partial(_flush_cache, core), ["GET", "POST"]),
+        route("/flush_cache", partial(flush_cache, core), ["GET", "POST"]),
         route("/model_info", model_info, ["GET"]),
         route("/get_model_info", model_info, ["GET"]),
         route("/server_info", server_info, ["GET"]),
@@ -44,7 +44,7 @@ async def _abort(core: Core, exchange: Exchange) -> None:
     await exchange.reply({"success": True})
 
 
-async def _flush_cache(core: Core, exchange: Exchange) -> None:
+async def flush_cache(core: Core, exchange: Exchange) -> None:
     await core.pool.flush_cache()
     await exchange.reply({"success": True})
 
