@@ -66,7 +66,7 @@ def assert_guesses(folder, settings, reference, states, predict, monkeypatch):
     def record(sampler, logits, spans, positions, slack, cells):
         guess(sampler, logits, spans, positions, slack, cells)
         if slack is not None:
-            positions = positions + sampler._accepted.of(spans, slack).numpy()
+            positions = positions + sampler._cells.moves(spans, slack).numpy()
         numbers = [engine.scheduler.rows.requests[row].number for row in spans]
         drafts = sampler._last_tokens[torch.from_numpy(cells)].tolist()
         guesses.extend(zip(numbers, positions, cells // rows, logits, drafts, strict=True))

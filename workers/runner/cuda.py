@@ -6,7 +6,7 @@ from torch import Tensor
 from trunkline.workers.attention.forward_batch import ForwardBatch
 from trunkline.workers.attention.interface import NetworkAttention
 from trunkline.workers.device.transfer import upload, upload_into
-from trunkline.workers.runner.cells import AcceptedDrafts
+from trunkline.workers.runner.cells import Cells
 from trunkline.workers.runner.graphs import Graphs, capture_sizes
 from trunkline.workers.runner.images import ImageFeed
 from trunkline.workers.runner.interface import LOGITS_BLOCK, Network, Switch
@@ -41,7 +41,7 @@ class CudaRunner:
         self._step_tokens = limits.step_tokens
         self._graphs: Graphs | None = None
         self.last_tokens = last_tokens
-        self._accepted = AcceptedDrafts(last_tokens, limits.rows)
+        self._cells = Cells(last_tokens, limits.rows)
         self._inputs = last_tokens.new_full((self._arrays * _pitch(limits.step_tokens),), PADDING)
         shape = limits.step_tokens, model.hidden_size
         self.hidden = last_tokens.new_zeros(shape, dtype=model.dtype)
@@ -72,7 +72,7 @@ class CudaRunner:
             inputs[3, :count] = feed.positions(plan)
         upload_into(self._inputs[: inputs.size], inputs.ravel())
         if plan.slack is not None:
-            moves = self._accepted.of(inputs[1, :count], plan.slack.repeat(plan.counts))
+            moves = self._cells.moves(inputs[1, :count], plan.slack.repeat(plan.counts))
             self._inputs[: inputs.size].view(inputs.shape)[2:, :count].add_(moves)
         if graphs and padded:
             graphs.replay(padded)

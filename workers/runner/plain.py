@@ -9,7 +9,7 @@ from trunkline.workers.attention.forward_batch import Attend, ForwardBatch
 from trunkline.workers.attention.interface import NetworkAttention
 from trunkline.workers.attention.layer import AttentionLayer
 from trunkline.workers.attention.recurrent.layer import RecurrentLayer
-from trunkline.workers.runner.cells import AcceptedDrafts
+from trunkline.workers.runner.cells import Cells
 from trunkline.workers.runner.images import ImageFeed
 from trunkline.workers.runner.interface import Network
 from trunkline.workers.scheduler.limits import Limits
@@ -50,7 +50,7 @@ class PlainRunner:
         self._model = model
         self._attention = attention
         self._feed = feed or ImageFeed()
-        self._accepted = AcceptedDrafts(last_tokens, limits.rows)
+        self._cells = Cells(last_tokens, limits.rows)
         self.last_tokens = last_tokens
         self.hidden = torch.empty(0)
 
@@ -60,7 +60,7 @@ class PlainRunner:
             self._model.forward(ForwardBatch(token, token, token - 1, token, _NoAttention()))
             return
         if plan.slack is not None:
-            plan = plan.moved(self._accepted.of(plan.rows, plan.slack).cpu().numpy())
+            plan = plan.moved(self._cells.moves(plan.rows, plan.slack).cpu().numpy())
         self._attention.prepare(self._feed.for_attention(plan))
         ids, unread = plan.tokens.copy(), plan.tokens < 0
         ids[unread] = self.last_tokens.cpu().numpy()[~ids[unread]]

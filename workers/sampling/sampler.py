@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trunkline.protocol.sampling import GREEDY_BELOW, Logprob
 from trunkline.workers.device.transfer import Download, upload
-from trunkline.workers.runner.cells import AcceptedDrafts
+from trunkline.workers.runner.cells import Cells
 from trunkline.workers.sampling.bans import Bans
 from trunkline.workers.sampling.logits_processors import LogitsProcessors
 from trunkline.workers.sampling.logprobs import PendingLogprobs, Scoring, as_sampled
@@ -51,7 +51,7 @@ class Sampler:
         self._scoring = scoring
         self._vocab_size = vocab_size
         self._last_tokens = last_tokens
-        self._accepted = AcceptedDrafts(last_tokens, rows)
+        self._cells = Cells(last_tokens, rows)
         self._processors = LogitsProcessors(rows, vocab_size, last_tokens)
         self._params = np.zeros(rows, SAMPLE_PARAMS)  # with the seed in place of the key
         self._logprobs = np.zeros(rows, np.int32)
@@ -125,7 +125,7 @@ class Sampler:
         if slack is not None and params["temperature"].any():  # only the device knows the position
             possible = positions[:, None] + np.arange(slack.max() + 1, dtype=np.int32)
             each = noise_keys(self._params["key"][rows, None], possible).view(np.int64)
-            moves = self._accepted.of(rows, slack).long()
+            moves = self._cells.moves(rows, slack).long()
             keys = upload(each, logits.device).gather(1, moves[:, None])[:, 0]
         self._sample(logits, params, None, self._last_tokens, keys)
 

@@ -51,7 +51,7 @@ class Plan:
         positions = self.positions + by.repeat(self.counts)
         return replace(self, starts=self.starts + by, positions=positions, slack=None)
 
-    def slack_of(self, spans: Ints | Flags) -> Ints | None:
+    def slack_of(self, spans: Ints) -> Ints | None:
         return None if self.slack is None else self.slack[spans]
 
 

@@ -13,6 +13,8 @@ LEAST_GAIN = 0.1  # tokens for each request; drafts make a step about this much 
 
 
 class Lengths:
+    """`update` does the arithmetic beforehand, as the device may idle while drafts are chosen."""
+
     def __init__(self, limits: Limits, least_chance: float) -> None:
         self._log_least = math.log(least_chance)
         self._depths = np.arange(limits.draft_depth + 1)

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from trunkline.workers.device.transfer import upload_into
+from trunkline.workers.runner.cells import Cells
 from trunkline.workers.sampling.sampler import Sampler
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.plan import Ints
@@ -19,7 +20,7 @@ class NgramDrafter:
     least_chance = 0.15
 
     def __init__(self, limits: Limits, last_tokens: Tensor) -> None:
-        self._cells = last_tokens[limits.rows : -limits.rows]
+        self._cells = Cells(last_tokens, limits.rows).drafts
         self._drafts = np.zeros((limits.draft_depth, limits.rows), np.int32)
         self._offsets = np.arange(2 * limits.draft_depth + 1)
 
@@ -47,7 +48,7 @@ class NgramDrafter:
             tokens[drafted] = self._drafts.take(~tokens[drafted] - rows)
 
     def read(self) -> Ints:
-        upload_into(self._cells, self._drafts.ravel())
+        upload_into(self._cells, self._drafts)
         return self._drafts
 
     def observe(self, step: Step, state: Rows, wanted: Callable[[], bool]) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from trunkline.workers.device.transfer import Download
+from trunkline.workers.runner.cells import Cells
 from trunkline.workers.runner.interface import Runner
 from trunkline.workers.sampling.sampler import Sampler
 from trunkline.workers.scheduler.plan import Ints
@@ -51,8 +52,8 @@ class Passes:
         positions, cells = plan.positions[self.newest[spans]] + depth, self.cells(spans, depth)
         sampler.guess(logits, plan.rows[spans], positions, plan.slack_of(spans), cells)
         if depth == self.drafts.max():
-            self._download = Download(self._runner.last_tokens[self._stride : -self._stride])
+            self._download = Download(Cells(self._runner.last_tokens, self._stride).drafts)
 
     def read(self) -> Ints:
         """[depths, rows] the drafts. Waits for the last guess, but not for what follows it."""
-        return self._download.wait()[0].reshape(-1, self._stride)
+        return self._download.wait()[0]

@@ -20,7 +20,7 @@ from trunkline.workers.features.speculation.passes import Passes
 from trunkline.workers.models.decoder import declared_by
 from trunkline.workers.models.predictor import Predictor
 from trunkline.workers.parallel.rpc import RankRPC
-from trunkline.workers.runner.cells import AcceptedDrafts
+from trunkline.workers.runner.cells import Cells
 from trunkline.workers.runner.interface import Network, Runner, Switch
 from trunkline.workers.sampling.sampler import Sampler
 from trunkline.workers.scheduler.limits import Limits
@@ -84,7 +84,7 @@ class PredictionDrafter:
     def __init__(
         self, network: PredictionNetwork, own: Runner, limits: Limits, rpc: RankRPC
     ) -> None:
-        accepted = AcceptedDrafts(own.last_tokens, limits.rows).counts
+        accepted = Cells(own.last_tokens, limits.rows).accepted
 
         def read_own(tokens: Ints) -> None:
             index = upload(tokens, network.states.device)

@@ -108,9 +108,10 @@ class StandaloneDrafter:
             depths = passes.drafts[spans]
             passes.run_singly(spans, depths, passes.cells(spans, depths - 1))
 
-    def _catch_up(self, plan: Plan, state: Rows, spans: Flags, ends: Ints) -> None:
-        """Compute these spans' rows as far as their `ends`, in as few passes as hold them."""
-        rows, slack = plan.rows[spans], plan.slack_of(spans)
+    def _catch_up(self, plan: Plan, state: Rows, chosen: Flags, ends: Ints) -> None:
+        """Compute the chosen spans' rows as far as their `ends`, in as few passes as hold them."""
+        spans = np.flatnonzero(chosen).astype(np.int32)
+        rows = plan.rows[spans]
         starts = plan.starts[spans] - self._lag[rows]
         counts, self._lag[rows] = ends[spans] - starts, 0
         while len(rows):
@@ -122,7 +123,6 @@ class StandaloneDrafter:
             unread = positions >= state.confirmed[token_rows]
             tokens = np.where(unread, ~token_rows, state.tokens[token_rows, positions])
             part = replace(plan, rows=rows[:fit], starts=starts[:fit], counts=counts[:fit])
-            if slack is not None:
-                part, slack = replace(part, slack=slack[:fit]), slack[fit:]
-            self._runner.forward(replace(part, tokens=tokens, positions=positions))
-            rows, starts, counts = rows[fit:], starts[fit:], counts[fit:]
+            slack = plan.slack_of(spans[:fit])
+            self._runner.forward(replace(part, tokens=tokens, positions=positions, slack=slack))
+            spans, rows, starts, counts = spans[fit:], rows[fit:], starts[fit:], counts[fit:]

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from trunkline.workers.device.transfer import upload
-from trunkline.workers.runner.cells import AcceptedDrafts
+from trunkline.workers.runner.cells import Cells
 from trunkline.workers.scheduler.plan import Ints
 
 NO_DRAFT = -2  # equal to no sample, not even NO_TOKEN
@@ -13,8 +13,8 @@ NO_DRAFT = -2  # equal to no sample, not even NO_TOKEN
 
 class Verifier:
     def __init__(self, last_tokens: Tensor, rows: int) -> None:
-        self._accepted = AcceptedDrafts(last_tokens, rows).counts
-        self._sampled = last_tokens.view(-1, rows)[:-1]  # [depths, rows]
+        cells = Cells(last_tokens, rows)
+        self._sampled, self._accepted = cells.tokens, cells.accepted
 
     def count(self, rows: Ints, depths: Ints, drafts: Ints) -> None:
         """Once the step is sampled. The arguments are by sample."""
