@@ -6,6 +6,7 @@ measured with the device already idle so that none of it is waiting. Other flags
 
 import argparse
 import gc
+import itertools
 import json
 import statistics
 import time
@@ -14,6 +15,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from trunkline.bench.client import Json
@@ -82,15 +84,22 @@ class ClosedLoop:
 
 
 def kernel_times(loop: ClosedLoop, steps: int = 20) -> dict[str, int]:
-    """The costliest kernels, in microseconds per step. With PDL, their waits count too."""
+    """The costliest kernels, in microseconds per step.
+
+    With PDL a kernel starts early and waits, so each is counted from the end of the one before it.
+    """
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for _ in range(steps):
             loop.step()
         torch.cuda.synchronize()
+    kernels = [each for each in profiler.events() if each.device_type == DeviceType.CUDA]
+    kernels.sort(key=lambda each: each.time_range.end)
     times: dict[str, float] = defaultdict(float)
-    for event in profiler.key_averages():
-        name = "cuBLAS" if event.key.startswith(("nvjet", "sm90_")) else event.key[:48]
-        times[name] += event.device_time_total / steps
+    for before, kernel in itertools.pairwise(kernels):
+        start = max(kernel.time_range.start, before.time_range.end)
+        name = "cuBLAS" if kernel.name.startswith(("nvjet", "sm90_")) else kernel.name[:48]
+        times[name] += (kernel.time_range.end - start) / steps
+        times["idle"] += (start - before.time_range.end) / steps
     return {name: round(times[name]) for name in sorted(times, key=lambda n: -times[n])[:12]}
 
 
