@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
 
 from trunkline.workers.device.traits import traits_of
 
@@ -104,7 +105,8 @@ def absent(card: Card) -> Iterator[dict[str, Variant]]:
             types, constants, [hints] = (compile[k] for k in ("signature", "constants", "configs"))
             written = json.loads(compile["specialization_data"])["options"]
             options = {k: tuple(v) if isinstance(v, list) else v for k, v in written.items()}
-            variants[key] = Variant(kernel, ASTSource(kernel, types, constants, hints), options)
+            source = GluonASTSource if kernel.is_gluon() else ASTSource
+            variants[key] = Variant(kernel, source(kernel, types, constants, hints), options)
         return True  # so that it is neither compiled nor launched
 
     properties = SimpleNamespace(

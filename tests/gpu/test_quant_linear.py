@@ -155,11 +155,22 @@ def test_a_large_step_of_a_shape_that_no_library_takes(kernels, device, dtype, s
     check(kernels, *both_forms(weight, range(200), range(448), dtype), 150, dtype, gated=False)
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), [(20, 160), (330, 4128), (9000, 672)])
+@pytest.mark.parametrize("scheme", ["uint4 groups", "nvfp4"])
+def test_many_tokens_where_tiles_are_cut_short_split_or_several_to_a_program(
+    kernels, device, dtype, scheme, outputs, inputs
+):
+    weight = random_weight(scheme, outputs, inputs, device)
+    quantized, plain = both_forms(weight, range(outputs), range(inputs), dtype)
+    for gated in (False, True):
+        check(kernels, quantized, plain, 500, dtype, gated=gated)
+
+
 @pytest.mark.parametrize("scheme", ["fp8 channel", "uint4 groups", "mxfp4", "nvfp4"])
 def test_float16(kernels, device, scheme):
     weight = random_weight(scheme, 256, 512, device)
     quantized, plain = both_forms(weight, range(256), range(512), torch.float16)
-    for tokens in (1, 9):
+    for tokens in (1, 9, 200):
         check(kernels, quantized, plain, tokens, torch.float16, gated=False)
 
 

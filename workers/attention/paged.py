@@ -24,7 +24,9 @@ from trunkline.workers.scheduler.plan import Plan
 # Chosen on an H100, for heads of 128.
 NARROW = Tiling(rows=16, block=64, warps=4, stages=3, shortest=64, programs_per_sm=3)
 WIDE = Tiling(rows=64, block=64, warps=4, stages=3, shortest=512, programs_per_sm=2)
-NARROW_FP8 = Tiling(rows=16, block=32, warps=2, stages=3, shortest=64, programs_per_sm=6)
+NARROW_FP8 = Tiling(rows=16, block=32, warps=1, stages=4, shortest=64, programs_per_sm=8)
+# Where one warp's registers would not hold the sums, or the bytes of V.
+NARROW_FP8_SHARED = replace(NARROW_FP8, warps=2, stages=3, programs_per_sm=6)
 # For heads of 256, which halve its block. Only Hopper has the shared memory.
 WIDE_256 = Tiling(rows=128, block=128, warps=8, stages=2, shortest=512, programs_per_sm=1)
 # For heads of 512, which halve theirs too. These fit the registers, and were not timed.
@@ -33,12 +35,15 @@ WIDE_512 = Tiling(rows=64, block=64, warps=8, stages=2, shortest=512, programs_p
 LARGE_TOKEN = 12_288  # values of Q, K and V, beyond which four warps have too few registers
 
 
-def _tilings(head_dim: int, cached: torch.dtype, hopper: bool) -> tuple[Tiling, Tiling]:
+def _tilings(head_dim: int, group: int, cached: torch.dtype, hopper: bool) -> tuple[Tiling, Tiling]:
     if head_dim > 512:
         raise StartupError(f"On a GPU, a head may have up to 512 values, and not {head_dim}.")
     if head_dim > 256:
         return NARROW_512, WIDE_512 if hopper else NARROW_512
-    narrow = NARROW_FP8 if cached.itemsize == 1 else NARROW
+    narrow = NARROW
+    if cached.itemsize == 1:
+        fits = hopper and head_dim <= 128 and group <= NARROW_FP8.rows
+        narrow = NARROW_FP8 if fits else NARROW_FP8_SHARED
     return narrow, WIDE_256 if head_dim == 256 and hopper else WIDE
 
 
@@ -74,10 +79,10 @@ class PagedAttention:
         heads, spec, cache = layers[0].heads, layers[0].cache, caches[layers[0].index]
         group, dim, device = heads // spec.kv_heads, spec.head_dim, cache.pages.device
         self._caches = caches
-        self._pdl = traits_of(device).pdl
+        self._pdl, self._hopper = traits_of(device).pdl, traits_of(device).hopper
         self._long_prefill = long_prefill
         self._long_spans: slice | None = None
-        narrow, wide = _tilings(dim, cache.pages.dtype, traits_of(device).hopper)
+        narrow, wide = _tilings(dim, group, cache.pages.dtype, self._hopper)
         tilings = _fitted(narrow, group, dim, device), _fitted(wide, group, dim, device)
         self._list = work_list(tilings, group, (heads, dim), limits, dtype, cache, spec.window)
 
@@ -163,6 +168,7 @@ class PagedAttention:
             BLOCK_M=launch.tiling.rows,
             BLOCK_N=launch.tiling.block,
             BLOCK_D=max(triton.next_power_of_2(spec.head_dim), 16),
+            HOPPER_FP8=self._hopper and cache.pages.itemsize == 1,
             PDL=self._pdl,
             ALONGSIDE=launch.alongside,
             INVARIANT=launch.invariant,

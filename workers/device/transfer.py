@@ -25,7 +25,7 @@ class Download:
 
     def __init__(self, *tensors: Tensor) -> None:
         self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        self._done = torch.cuda.Event() if tensors[0].is_cuda else None
+        self._done = torch.Event(tensors[0].device) if tensors[0].is_cuda else None
         if self._done:
             self._done.record()
 

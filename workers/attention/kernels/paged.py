@@ -11,6 +11,7 @@ import triton.language as tl
 
 from trunkline.shared.pages import PAGE_SIZE
 from trunkline.workers.attention import work as layout
+from trunkline.workers.attention.kernels.fp8 import load_in_pairs, split_queries
 from trunkline.workers.kernels.activations import tanh
 from trunkline.workers.kernels.pdl import let_next_start, wait
 
@@ -47,25 +48,28 @@ def either(first: tl.tensor, these: tl.tensor, others: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scores(q: tl.tensor, k: tl.tensor, scale: float, CAP: tl.constexpr) -> tl.tensor:
+def _scores(q: tl.tuple, k: tl.tensor, scale: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
     """Yet to be scaled."""
-    scores = tl.dot(q, k.to(q.dtype).T)
+    if len(q) == 1:
+        scores = tl.dot(q[0], k.to(q[0].dtype).T)
+    else:
+        scores = tl.dot(q[0], k.T, tl.dot(q[1], k.T))
     if CAP > 0:
-        scores = tanh(scores * (scale / CAP)) * (CAP / scale)
+        scores = tanh(scores * (scale / CAP)[:, None]) * (CAP / scale)[:, None]
     return scores
 
 
 @triton.jit
 def _fold(
-    state: tl.tuple,
-    q: tl.tensor,  # [BLOCK_M, BLOCK_D]
+    state: tl.tuple,  # its weighted sums are of all values, or of the even and the odd ones
+    q: tl.tuple,  # the terms, [BLOCK_M, BLOCK_D], of which the queries are the sum
     position: tl.tensor,  # [BLOCK_M]
     last: tl.tensor,  # [BLOCK_M] the last position that each sees
     keys: tl.tensor,  # this head's K in page 0
     pages: tl.tensor,  # the row's page table
     start: tl.tensor,
     end: tl.tensor,
-    scale: float,
+    scale: tl.tensor,  # [BLOCK_M]
     PAGE_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -90,28 +94,35 @@ def _fold(
     for block in range(start, end, BLOCK_N):
         cells = keys + page.to(tl.int64)[:, None] * PAGE_STRIDE + within
         if MASKED:
-            present = (block + n < end)[:, None] & (d[None, :] < DIM)
+            present = block + n < end
             if ALIGNED:  # a window has let go of the pages before
-                present &= (block + n >= oldest)[:, None]
-            scores = _scores(q, tl.load(cells, mask=present, other=0.0), scale, CAP)
+                present &= block + n >= oldest
+            real = present[:, None] & (d[None, :] < DIM)
+            scores = _scores(q, tl.load(cells, mask=real, other=0.0), scale, CAP)
             seen = (block + n)[None, :] <= tl.minimum(last, end - 1)[:, None]
             if CHUNKED:
                 seen &= (block + n)[None, :] >= (position // WINDOW * WINDOW)[:, None]
             elif WINDOW:
                 seen &= (block + n)[None, :] > position[:, None] - WINDOW
             scores = tl.where(seen, scores, -float("inf"))
-            v = tl.load(cells + VALUES, mask=present, other=0.0)
+            if len(weighted) == 2:
+                rows = keys + page.to(tl.int64) * PAGE_STRIDE + n % PAGE * DIM
+                v = load_in_pairs(rows + VALUES, present, DIM, BLOCK_D)
+            else:
+                v = (tl.load(cells + VALUES, mask=real, other=0.0),)
         else:
             scores = _scores(q, tl.load(cells), scale, CAP)
-            v = tl.load(cells + VALUES)
+            v = (tl.load(cells + VALUES),)
         ahead = block + BLOCK_N
         page = tl.load(pages + ahead // PAGE + n // PAGE, mask=ahead + n < end, other=0)
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights = tl.exp2(scores * scale - new_peak[:, None])
+        weights = tl.exp2(scores * scale[:, None] - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
-        weighted = tl.dot(weights.to(q.dtype), v.to(q.dtype), weighted * decay[:, None])
-        peak = new_peak
+        weights, sums = weights.to(tl.float16 if v[0].dtype.is_fp8() else v[0].dtype), ()
+        for part in tl.static_range(len(v)):
+            sums += (tl.dot(weights, v[part].to(weights.dtype), weighted[part] * decay[:, None]),)
+        weighted, peak = sums, new_peak
     return weighted, peak, total
 
 
@@ -142,12 +153,14 @@ def attend(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    HOPPER_FP8: tl.constexpr,  # the cache is in FP8, and the GPU is Hopper
     PDL: tl.constexpr,
     ALONGSIDE: tl.constexpr,  # the previous kernel is the other list's, which began after Q and KV
     INVARIANT: tl.constexpr,  # a query takes the same blocks through the same loop, in any tile
 ) -> None:
     """A program takes an item and a KV head. A tile's rows are (query, head of the group)."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
+    PAIRED: tl.constexpr = HOPPER_FP8 and BLOCK_M < 64
     program = tl.program_id(0)
     jobs = tl.load(work + LIST) * KV_HEADS
     items = work + tl.load(work + LIST + 1)
@@ -174,12 +187,16 @@ def attend(
 
         q_rows = qkv + token * QKV_STRIDE + head * DIM
         q = load_queries(q_rows[:, None] + d[None, :], cells, cache)
-        factor = scale
+        terms, factor = (q,), tl.full([BLOCK_M], scale, tl.float32)
+        if HOPPER_FP8 and BLOCK_M >= 64 and BLOCK_D >= 32:  # the tensor cores take K as it is
+            terms, q_scale = split_queries(q)
+            factor *= q_scale
         if kv_scales is not None:
             factor *= tl.load(kv_scales + kv_head)
         keys = cache + kv_head * (PAGE * DIM)
+        zeros = tl.zeros([BLOCK_M, BLOCK_D >> PAIRED], tl.float32)
         state = (
-            tl.zeros([BLOCK_M, BLOCK_D], tl.float32),
+            (zeros, zeros) if PAIRED else (zeros,),
             tl.full([BLOCK_M], NO_SCORE, tl.float32),
             tl.zeros([BLOCK_M], tl.float32),
         )
@@ -192,16 +209,17 @@ def attend(
             seen_by_all = tl.minimum(end, tl.min(position) + 1)
             clear = start + tl.maximum(seen_by_all - start, 0) // BLOCK_N * BLOCK_N
             state = _fold(
-                state, q, position, last, keys, pages, start, clear, factor,
+                state, terms, position, last, keys, pages, start, clear, factor,
                 PAGE_STRIDE, KV_HEADS, DIM, WINDOW, CHUNKED, CAP, BLOCK_N, BLOCK_D, MASKED=False,
                 ALIGNED=False,
             )  # fmt: skip
             start = clear
-        weighted, peak, total = _fold(
-            state, q, position, last, keys, pages, start, end, factor,
+        sums, peak, total = _fold(
+            state, terms, position, last, keys, pages, start, end, factor,
             PAGE_STRIDE, KV_HEADS, DIM, WINDOW, CHUNKED, CAP, BLOCK_N, BLOCK_D, MASKED=True,
             ALIGNED=INVARIANT and WINDOW > 0,
         )  # fmt: skip
+        weighted = tl.interleave(sums[0], sums[1]) if PAIRED else sums[0]
 
         if kv_scales is not None:
             weighted *= tl.load(kv_scales + KV_HEADS + kv_head)

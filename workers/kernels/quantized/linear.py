@@ -15,6 +15,7 @@ from trunkline.workers.kernels.quant_weight import (
     QuantActivation,
     QuantWeight,
 )
+from trunkline.workers.kernels.quantized import specialized
 from trunkline.workers.kernels.quantized.activations import quantize_rows
 from trunkline.workers.kernels.quantized.matvec import MOST_INPUTS, matvec
 from trunkline.workers.kernels.quantized.product import Tiling, expand, gather, product
@@ -48,6 +49,8 @@ _W8A8_GROUPS = (
     _Choice(64, Tiling(64, 128, BLOCK, 1, 4, 4), 1),
 )
 _W8A8_LARGE = Tiling(64, 128, 128, 1, 4, 4)  # for shapes that no library takes
+_SPECIALIZED = Tiling(specialized.TOKENS, specialized.ROWS, specialized.INPUTS, 1, 0, 0, True)
+_SPECIALIZED_TOKENS = range(65, 4097)  # beyond, expanding the weight costs next to nothing
 _TORCH_TOKENS = 512  # from here on its FP8 product is faster than sgl-kernel's
 _LEAST_SPLIT = 512  # inputs
 
@@ -101,7 +104,7 @@ class CudaQuantKernels:
             x = gather(x, weight.order)
         if (self._tiled_for or len(x)) == 1 and weight.inputs <= MOST_INPUTS:
             return matvec(x, weight, bias, gated)
-        if tiling := self._tiling(_UNPACKING, weight, len(x)):
+        if tiling := self._specialized(weight, len(x)) or self._tiling(_UNPACKING, weight, len(x)):
             return product(x, weight, bias, gated, tiling)
         out = functional.linear(x, expand(weight, x.dtype), bias)
         return self._plain.gate(out) if gated else out
@@ -140,6 +143,13 @@ class CudaQuantKernels:
             if out is not None and bias is not None:
                 out += bias
         return out
+
+    def _specialized(self, weight: QuantWeight, tokens: int) -> Tiling | None:
+        tokens, four_bits = self._tiled_for or tokens, weight.values.dtype == torch.int16
+        if not (self._gpu.hopper and four_bits and tokens in _SPECIALIZED_TOKENS):
+            return None
+        splits = specialized.best_splits(weight, tokens, self._gpu.multiprocessors)
+        return _SPECIALIZED._replace(splits=splits)
 
     def _tiling(
         self, choices: tuple[_Choice, ...], weight: QuantWeight, tokens: int

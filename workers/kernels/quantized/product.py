@@ -14,6 +14,7 @@ from torch import Tensor
 from trunkline.workers.device.traits import traits_of
 from trunkline.workers.kernels.pdl import dependent, let_next_start, prefetch, wait
 from trunkline.workers.kernels.quant_weight import QuantActivation, QuantWeight
+from trunkline.workers.kernels.quantized import specialized
 from trunkline.workers.kernels.quantized.unpack import load_groups, load_tile, rows_at, unpack_tile
 
 PREFETCH_BYTES = 8 << 20  # of a weight, pulled into L2 while earlier kernels run
@@ -28,6 +29,7 @@ class Tiling(NamedTuple):
     splits: int
     warps: int
     stages: int
+    specialized: bool = False  # it is that module's
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -205,14 +207,18 @@ def product(
         results = inputs.new_empty((splits, tokens, rows), dtype=torch.float32)
     own_bias, own_gate = (bias, gated) if splits == 1 else (None, False)
 
-    early = 0
-    if pdl and tokens <= tiling.tokens:
-        early = min(weight.values.nbytes, PREFETCH_BYTES) // (rows * splits) // 128 * 128
-    _product[(triton.cdiv(tokens, tiling.tokens), triton.cdiv(rows, tiling.rows), splits)](
-        inputs, x_scales, results, own_bias, tokens, *weight.operands, weight.factors,
-        rows >> own_gate, int(own_gate), tiling.tokens, tiling.rows, tiling.inputs, split_k, early,
-        32 * tiling.warps, pdl, num_warps=tiling.warps, num_stages=tiling.stages, **dependent(pdl),
-    )  # fmt: skip
+    if tiling.specialized:
+        specialized.launch(inputs, weight, results, own_bias, own_gate, split_k)
+    else:
+        early = 0
+        if pdl and tokens <= tiling.tokens:
+            early = min(weight.values.nbytes, PREFETCH_BYTES) // (rows * splits) // 128 * 128
+        _product[(triton.cdiv(tokens, tiling.tokens), triton.cdiv(rows, tiling.rows), splits)](
+            inputs, x_scales, results, own_bias, tokens, *weight.operands, weight.factors,
+            rows >> own_gate, int(own_gate), tiling.tokens, tiling.rows, tiling.inputs, split_k,
+            early, 32 * tiling.warps, pdl, num_warps=tiling.warps, num_stages=tiling.stages,
+            **dependent(pdl),
+        )  # fmt: skip
     if splits > 1:
         _sum_splits[(tokens, triton.cdiv(out.shape[1], SUM_BLOCK))](
             results, out, bias, tokens, out.shape[1], splits, gated, SUM_BLOCK, pdl,

@@ -92,6 +92,39 @@ def _field(packed: tl.tensor, J: tl.constexpr, ELEMENT: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def unpack_fields(
+    packed: tl.tensor,  # int16 [rows, runs, a run's inputs / 4]
+    groups: tl.tuple,  # as from `load_groups`
+    ELEMENT: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """[rows, inputs] of 4-bit weights."""
+    N: tl.constexpr = packed.shape[0]
+    UNITS: tl.constexpr = packed.shape[1] * packed.shape[2] // 8
+    scale, zero = widen_scales(groups[0])[:, :, None], groups[1].to(tl.float32)[:, :, None]
+    early = scale  # of a unit's first half
+    if ELEMENT == "nvfp4":
+        early, scale = widen_pairs(groups[0][:, :, None])
+    if _INTERPRETED or tl.target_info.is_hip():  # neither runs PTX
+        a = ((_field(packed, 0, ELEMENT) - zero) * early).to(DTYPE)
+        b = ((_field(packed, 1, ELEMENT) - zero) * early).to(DTYPE)
+        c = ((_field(packed, 2, ELEMENT) - zero) * scale).to(DTYPE)
+        d = ((_field(packed, 3, ELEMENT) - zero) * scale).to(DTYPE)
+    else:
+        bias = early if ELEMENT == "nvfp4" else -zero - (128 if tl.bfloat16 == DTYPE else 1024)
+        a, b, c, d = tl.inline_asm_elementwise(
+            _unpacking(ELEMENT, tl.bfloat16 == DTYPE),
+            "=&r,=&r,=&r,=&r,r,r,r",
+            [packed, bias.to(DTYPE), scale.to(DTYPE)],
+            dtype=(tl.int16, tl.int16, tl.int16, tl.int16),
+            is_pure=True,
+            pack=2,
+        )
+    tile = tl.join(tl.join(a, c), tl.join(b, d)).reshape(N, UNITS, 8, 4)
+    return tile.permute(0, 1, 3, 2).to(DTYPE, bitcast=True).reshape(N, 32 * UNITS)
+
+
+@triton.jit
 def unpack_tile(
     values: tl.tensor,
     groups: tl.tuple,  # from `load_groups`, which a loop does well to call a step ahead
@@ -109,27 +142,7 @@ def unpack_tile(
     if values.dtype.element_ty == tl.int16:
         k = start // 4 + tl.arange(0, BLOCK_K // 4)[None, :]
         packed = tl.load(values + rows[:, None] * (K // 4) + k, mask=(k < K // 4) | WHOLE, other=0)
-        packed = packed.reshape(N, RUNS, BLOCK_K // RUNS // 4)
-        early = scale  # of a unit's first half
-        if ELEMENT == "nvfp4":
-            early, scale = widen_pairs(groups[0][:, :, None])
-        if _INTERPRETED or tl.target_info.is_hip():  # neither runs PTX
-            a = ((_field(packed, 0, ELEMENT) - zero) * early).to(DTYPE)
-            b = ((_field(packed, 1, ELEMENT) - zero) * early).to(DTYPE)
-            c = ((_field(packed, 2, ELEMENT) - zero) * scale).to(DTYPE)
-            d = ((_field(packed, 3, ELEMENT) - zero) * scale).to(DTYPE)
-        else:
-            bias = early if ELEMENT == "nvfp4" else -zero - (128 if tl.bfloat16 == DTYPE else 1024)
-            a, b, c, d = tl.inline_asm_elementwise(
-                _unpacking(ELEMENT, tl.bfloat16 == DTYPE),
-                "=&r,=&r,=&r,=&r,r,r,r",
-                [packed, bias.to(DTYPE), scale.to(DTYPE)],
-                dtype=(tl.int16, tl.int16, tl.int16, tl.int16),
-                is_pure=True,
-                pack=2,
-            )
-        tile = tl.join(tl.join(a, c), tl.join(b, d)).reshape(N, BLOCK_K // 32, 8, 4)
-        tile = tile.permute(0, 1, 3, 2).to(DTYPE, bitcast=True)
+        tile = unpack_fields(packed.reshape(N, RUNS, BLOCK_K // RUNS // 4), groups, ELEMENT, DTYPE)
     elif ELEMENT == "int8":
         # A byte goes where it adds itself to the float 2^15: the GPU converts integers slowly.
         k = start // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
