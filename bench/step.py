@@ -9,13 +9,13 @@ import gc
 import itertools
 import json
 import statistics
+import sys
 import time
 from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 import torch
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from trunkline.bench.client import Json
@@ -36,18 +36,19 @@ LOADS["full"] = replace(WORKLOADS["batch"], clients=512)  # every row in use
 
 
 class ClosedLoop:
-    def __init__(self, engine: Engine, load: Workload, vocab_size: int) -> None:
+    def __init__(self, engine: Engine, load: Workload, vocab_size: int, seed: int = 0) -> None:
         self._engine, self._load, self._vocab_size = engine, load, vocab_size
-        self._rng = np.random.default_rng()
+        self._rng = np.random.default_rng(seed)
         own = [self._text(load.shared_tokens) for _ in range(load.system_prompts)]
         template = self._text(TEMPLATE_BEFORE)
         self._systems = [template + system for system in own]
         self._sent, self._due = 0, load.clients
+        self._most = sys.maxsize
         self.tokens = 0
 
     def step(self) -> float:
         """Seconds in the worker's own code: taking the new jobs, a step, and encoding outputs."""
-        jobs = [self._job() for _ in range(self._due)]
+        jobs = [self._job() for _ in range(min(self._due, self._most - self._sent))]
         start = time.perf_counter()
         for job in jobs:
             self._sent += 1
@@ -66,6 +67,13 @@ class ClosedLoop:
             self.step()
             steps += 1
         return (self.tokens - before) / elapsed, 1e3 * elapsed / steps
+
+    def finish(self, requests: int) -> float:
+        """Tokens per second, from the first of so many requests to the end of the last."""
+        start, self._most = time.perf_counter(), requests
+        while self._sent < requests or not self._engine.idle:
+            self.step()
+        return self.tokens / (time.perf_counter() - start)
 
     def close(self) -> None:
         for gateway in range(GATEWAYS):
@@ -92,7 +100,7 @@ def kernel_times(loop: ClosedLoop, steps: int = 20) -> dict[str, int]:
         for _ in range(steps):
             loop.step()
         torch.cuda.synchronize()
-    kernels = [each for each in profiler.events() if each.device_type == DeviceType.CUDA]
+    kernels = [each for each in profiler.events() if each.device_type.name == "CUDA"]
     kernels.sort(key=lambda each: each.time_range.end)
     times: dict[str, float] = defaultdict(float)
     for before, kernel in itertools.pairwise(kernels):
@@ -114,12 +122,22 @@ def measure(loop: ClosedLoop, seconds: float) -> dict[str, float]:
     return {"tokens_per_s": round(rate), "step_ms": round(step_ms, 2), "host_ms": host_ms}
 
 
+def count(engine: Engine, loop: ClosedLoop, requests: int) -> dict[str, float]:
+    before, rate, after = engine.load(), loop.finish(requests), engine.load()
+    return {
+        "tokens_per_s": round(rate),
+        "drafted": after.drafted_tokens - before.drafted_tokens,
+        "accepted": after.accepted_drafts - before.accepted_drafts,
+    }
+
+
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("folder")
     parser.add_argument("workloads", nargs="+", choices=LOADS)
     parser.add_argument("--seconds", type=float, default=2)
+    parser.add_argument("--scale", type=float, help="instead, time this multiple of a set count")
     parser.add_argument("--profile", action="store_true", help="also list the costliest kernels")
     args, flags = parser.parse_known_args()
     settings = read_settings(read_words([args.folder, *flags])[1], {}).settings
@@ -128,10 +146,14 @@ def main() -> None:
     grammars = build_grammars(launch, rank)
     engine = build_engine(rank, grammars)
     gc.freeze()
-    for name in args.workloads:
-        loop = ClosedLoop(engine, LOADS[name], rank.vocab_size)
-        print(json.dumps({"workload": name} | measure(loop, args.seconds)), flush=True)
-        if args.profile:
+    for turn, name in enumerate(args.workloads):
+        loop = ClosedLoop(engine, LOADS[name], rank.vocab_size, turn)
+        if args.scale:
+            figures = count(engine, loop, round(args.scale * LOADS[name].requests))
+        else:
+            figures = measure(loop, args.seconds)
+        print(json.dumps({"workload": name} | figures), flush=True)
+        if args.profile and not args.scale:
             print(json.dumps(kernel_times(loop)), flush=True)
         loop.close()
     grammars.close()

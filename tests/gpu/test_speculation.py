@@ -7,7 +7,13 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.harness.checkpoints import tiny_checkpoint
-from tests.harness.drafting import acceptance, blurred_copy, looping_jobs, predicting_checkpoint
+from tests.harness.drafting import (
+    acceptance,
+    blurred_copy,
+    keep_hoping,
+    looping_jobs,
+    predicting_checkpoint,
+)
 from tests.harness.engine import job, open_engine
 from tests.harness.engine_cases import Reference, logits_processors, mixed_batch
 from tests.harness.heads import LAYOUTS, exact_head, with_prediction_layer
@@ -20,7 +26,8 @@ ROUNDING = 0.2
 
 
 @pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "NEXTN", "MTP", *LAYOUTS])
-def test_answers_are_the_models_own(device, tmp_path, algorithm):
+def test_answers_are_the_models_own(device, tmp_path, algorithm, monkeypatch):
+    keep_hoping(monkeypatch)
     tokenizer, settings = write_byte_tokenizer(tmp_path), dict(speculative_algorithm=algorithm)
     if algorithm == "NEXTN":
         latents = dict(kv_lora_rank=512, qk_rope_head_dim=64)

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.engine import generate, job, open_engine
+from trunkline.workers.features.speculation import lengths
 from trunkline.workers.sampling.sampler import Sampler
 
 
@@ -45,6 +46,11 @@ def predicting_checkpoint(folder, family="deepseek_v3", **config):
     return served, plain
 
 
+def keep_hoping(monkeypatch):
+    """Each request starts with drafts, however others' have fared. For poor drafters."""
+    monkeypatch.setattr(lengths, "SHARED_MEMORY", 0)
+
+
 def acceptance(engine, jobs):
     """The answers, and the share of these jobs' drafts that held."""
     before = engine.load()
@@ -72,6 +78,7 @@ def assert_guesses(folder, settings, reference, states, predict, monkeypatch):
         guesses.extend(zip(numbers, positions, cells // rows, logits, drafts, strict=True))
 
     monkeypatch.setattr(Sampler, "guess", record)
+    keep_hoping(monkeypatch)
     prompts = [reference.prompt(length, n) for n, length in enumerate([7, 29] + [1] * (rows - 2))]
     jobs = [job(each, 14 if len(each) > 1 else 4, temperature=4.0) for each in prompts]
     sizes = dict(max_running_requests=rows, chunked_prefill_size=32, max_total_tokens=4096)

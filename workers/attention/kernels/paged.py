@@ -119,7 +119,8 @@ def _fold(
         weights = tl.exp2(scores * scale[:, None] - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
-        weights, sums = weights.to(tl.float16 if v[0].dtype.is_fp8() else v[0].dtype), ()
+        weights = weights.to(tl.float16 if v[0].dtype.is_fp8() else v[0].dtype)
+        sums: tl.tuple = ()
         for part in tl.static_range(len(v)):
             sums += (tl.dot(weights, v[part].to(weights.dtype), weighted[part] * decay[:, None]),)
         weighted, peak = sums, new_peak

@@ -9,6 +9,7 @@ from trunkline.workers.scheduler.plan import Flags, Ints
 
 HOPE = 0.75  # the acceptance assumed without evidence; it counts as one trial
 MEMORY = 0.97  # evidence fades by this each step, so a request that has backed off tries again
+SHARED_MEMORY = 0.99  # likewise for that of all requests, in which each step is one trial
 LEAST_GAIN = 0.1  # tokens for each request; drafts make a step about this much longer
 
 
@@ -20,6 +21,7 @@ class Lengths:
         self._depths = np.arange(limits.draft_depth + 1)
         self._hits = np.zeros(limits.rows)
         self._trials = np.zeros(limits.rows)
+        self._shared_hits = self._shared_trials = 0.0
         self._worth = np.zeros(limits.rows, np.int32)
         self._gains = np.zeros((limits.rows, len(self._depths)))  # tokens, by the number of drafts
 
@@ -35,11 +37,18 @@ class Lengths:
     def record(self, rows: Ints, held: Flags) -> None:
         np.add.at(self._trials, rows, 1)
         np.add.at(self._hits, rows[held], 1)
+        if len(held):
+            self._shared_hits += np.count_nonzero(held) / len(held)
+            self._shared_trials += 1
 
     def update(self, rows: Ints) -> None:
         """Each draft holds only if all before it do, so its chance is a power of the acceptance."""
         self._hits *= MEMORY
         self._trials *= MEMORY
-        rate = (self._hits[rows] + HOPE) / (self._trials[rows] + 1)
+        self._shared_hits *= SHARED_MEMORY
+        self._shared_trials *= SHARED_MEMORY
+        # Or each new request would find out for itself that a drafter is of no use.
+        hope = min((self._shared_hits + HOPE) / (self._shared_trials + 1), HOPE)
+        rate = (self._hits[rows] + hope) / (self._trials[rows] + 1)
         self._worth[rows] = self._log_least / np.log(rate)
         self._gains[rows] = (rate[:, None] ** self._depths).cumsum(axis=1) - 1

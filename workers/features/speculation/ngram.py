@@ -11,7 +11,7 @@ from trunkline.workers.sampling.sampler import Sampler
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.plan import Ints
 from trunkline.workers.scheduler.rows import Rows
-from trunkline.workers.scheduler.scheduler import Step
+from trunkline.workers.scheduler.scheduler import Scheduler, Step
 
 MATCH_LENGTHS = (2, 4, 8)  # tokens; the longest that matches is trusted
 
@@ -23,6 +23,9 @@ class NgramDrafter:
         self._cells = Cells(last_tokens, limits.rows).drafts
         self._drafts = np.zeros((limits.draft_depth, limits.rows), np.int32)
         self._offsets = np.arange(2 * limits.draft_depth + 1)
+
+    def start(self, scheduler: Scheduler) -> None:
+        pass
 
     def offer(self, state: Rows, rows: Ints, most: Ints) -> Ints:
         counts = most.copy()

@@ -26,7 +26,7 @@ from trunkline.workers.sampling.sampler import Sampler
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.plan import Ints
 from trunkline.workers.scheduler.rows import Rows
-from trunkline.workers.scheduler.scheduler import Step
+from trunkline.workers.scheduler.scheduler import Scheduler, Step
 
 
 class PredictionNetwork:
@@ -108,6 +108,9 @@ class PredictionDrafter:
         # By row, of the last pass: where the output for its newest token is; if it can draft.
         self._sources = np.zeros(limits.rows, np.int32)
         self._ready = np.zeros(limits.rows, np.bool_)
+
+    def start(self, scheduler: Scheduler) -> None:
+        pass
 
     def offer(self, state: Rows, rows: Ints, most: Ints) -> Ints:
         counts: Ints = most * self._ready[rows]

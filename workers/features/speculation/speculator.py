@@ -23,11 +23,14 @@ from trunkline.workers.sampling.sampler import Sampler
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.plan import Flags, Ints
 from trunkline.workers.scheduler.rows import Rows
-from trunkline.workers.scheduler.scheduler import Step
+from trunkline.workers.scheduler.scheduler import Scheduler, Step
 
 
 class Drafter(Protocol):
     least_chance: float  # a draft that is less likely to hold does not repay its cost
+
+    def start(self, scheduler: Scheduler) -> None:
+        """Before any other call."""
 
     def offer(self, state: Rows, rows: Ints, most: Ints) -> Ints:
         """How many drafts it has for each of `rows`, up to `most`."""
@@ -57,6 +60,9 @@ class Speculator(Feature):
     @property
     def needs_positions(self) -> bool:
         return self._waits
+
+    def start(self, scheduler: Scheduler) -> None:
+        self._drafter.start(scheduler)
 
     def offer(self, state: Rows, rows: Ints, most: Ints) -> Ints:
         counts = self._lengths.choose(rows, most)

@@ -1,8 +1,8 @@
-"""Drafts from a smaller model, which computes every token that the served one does.
+"""Drafts from a smaller model, which computes the same tokens as the served one.
 
-Its KV thus lies in the same pages, and a prefix hit or a restored page serves both. Nobody else
-reads a page until it is full. So while a row has no drafts, the model computes its answer a page at
-a time, and reads its KV once for all those tokens.
+Its KV thus lies in the same pages, and a prefix hit serves both. Nobody else reads a page until it
+is full. So while a row has no drafts, the model computes its answer a page at a time, and reads its
+KV once for all those tokens.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from trunkline.shared.pages import PAGE_SIZE
 from trunkline.workers.attention.forward_batch import ForwardBatch
+from trunkline.workers.features.speculation.backlog import Backlog
 from trunkline.workers.features.speculation.passes import Passes
 from trunkline.workers.models.interface import LanguageModel
 from trunkline.workers.runner.interface import Network, Runner, Switch
@@ -22,7 +23,7 @@ from trunkline.workers.sampling.sampler import Sampler
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.plan import Flags, Ints, Plan
 from trunkline.workers.scheduler.rows import Rows
-from trunkline.workers.scheduler.scheduler import Step
+from trunkline.workers.scheduler.scheduler import Scheduler, Step
 
 
 class DraftModel:
@@ -63,37 +64,40 @@ class StandaloneDrafter:
         # A snapshot of recurrent state may be taken within a page.
         self._may_lag = not limits.state_pages and limits.step_tokens >= PAGE_SIZE
         self._given = np.zeros(limits.rows, np.int32)  # the tokens that a row was admitted with
-        self._lag = np.zeros(limits.rows, np.int32)  # that only the served model has computed
+
+    def start(self, scheduler: Scheduler) -> None:
+        self._backlog = Backlog(scheduler)
 
     def offer(self, state: Rows, rows: Ints, most: Ints) -> Ints:
-        return most
+        if not self._backlog.is_quiet(len(rows)):
+            return np.zeros_like(most)
+        self._backlog.earn(rows[most > 0])
+        counts: Ints = most * self._backlog.follows(rows)
+        return counts
 
     def draft(self, step: Step, state: Rows, sampler: Sampler) -> None:
-        plan = step.plan
-        for request in step.admitted:
-            self._given[request.row], self._lag[request.row] = len(request.tokens), 0
+        plan, backlog = step.plan, self._backlog
+        for span, request in enumerate(step.admitted, len(plan.rows) - len(step.admitted)):
+            self._given[request.row] = len(request.tokens)
+            backlog.admit(request, plan.starts.item(span))
+        due = backlog.follows(plan.rows)
         if step.depths is None:
             ends = plan.starts + plan.counts
             waits = (plan.starts >= self._given[plan.rows]) & (ends % PAGE_SIZE > 0) & self._may_lag
             if plan.slack is not None:  # its page may be full
                 waits &= plan.slack == 0
-            self._lag[plan.rows[waits]] += 1
-            self._catch_up(plan, state, ~waits, ends)
+            due &= ~waits
+            backlog.lag[plan.rows[~due]] += plan.counts[~due]
+            self._catch_up(plan, state, due, ends)
             return
-        if (lagging := self._lag[plan.rows] > 0).any():  # none of which has slack
-            self._catch_up(plan, state, lagging, plan.starts)
         self._passes = passes = Passes(self._runner, step, self._rows)
-        known = np.ones(len(plan.tokens), np.bool_)
-        known[plan.sample_tokens[step.depths > 0]] = False
-        counts = plan.counts - passes.drafts
-        tokens, positions = plan.tokens[known], plan.positions[known]
-        self._runner.forward(replace(plan, counts=counts, tokens=tokens, positions=positions))
-
-        spans = passes.deeper_than(0)
-        passes.guess(sampler, spans, 1, counts.cumsum(dtype=np.int32)[spans] - 1)
-        for depth in range(1, passes.drafts.max()):
+        backlog.lag[plan.rows[~due]] += plan.counts[~due]
+        # Which leaves the tokens that give the first drafts to one pass. None that lags has slack.
+        ends = plan.starts + plan.counts - passes.drafts - (passes.drafts > 0)
+        self._catch_up(plan, state, due, ends)
+        for depth in range(passes.drafts.max()):
             spans = passes.deeper_than(depth)
-            passes.run_singly(spans, depth, passes.cells(spans, depth))
+            passes.run_singly(spans, depth, ~plan.tokens[passes.newest[spans] + depth])
             passes.guess(sampler, spans, depth + 1, np.arange(len(spans), dtype=np.int32))
 
     def read(self) -> Ints:
@@ -110,19 +114,22 @@ class StandaloneDrafter:
 
     def _catch_up(self, plan: Plan, state: Rows, chosen: Flags, ends: Ints) -> None:
         """Compute the chosen spans' rows as far as their `ends`, in as few passes as hold them."""
-        spans = np.flatnonzero(chosen).astype(np.int32)
-        rows = plan.rows[spans]
-        starts = plan.starts[spans] - self._lag[rows]
-        counts, self._lag[rows] = ends[spans] - starts, 0
-        while len(rows):
-            offsets = counts.cumsum(dtype=np.int32)
-            fit = int(offsets.searchsorted(self._step_tokens, "right"))
-            token_rows = rows[:fit].repeat(counts[:fit])
+        lag = self._backlog.lag
+        starts = plan.starts - lag[plan.rows]
+        lag[plan.rows[chosen]] = 0
+        left = (ends - starts) * chosen
+        for span in np.flatnonzero((left > 0) & (starts < self._given[plan.rows])).tolist():
+            self._backlog.computed(plan.rows.item(span), ends.item(span))
+        while left.any():
+            taken = np.clip(self._step_tokens - (left.cumsum(dtype=np.int32) - left), 0, left)
+            spans = np.flatnonzero(taken).astype(np.int32)
+            rows, counts = plan.rows[spans], taken[spans]
+            token_rows = rows.repeat(counts)
             positions = np.arange(len(token_rows), dtype=np.int32)
-            positions += (starts + counts - offsets)[:fit].repeat(counts[:fit])
+            positions += (starts[spans] + counts - counts.cumsum(dtype=np.int32)).repeat(counts)
             unread = positions >= state.confirmed[token_rows]
             tokens = np.where(unread, ~token_rows, state.tokens[token_rows, positions])
-            part = replace(plan, rows=rows[:fit], starts=starts[:fit], counts=counts[:fit])
-            slack = plan.slack_of(spans[:fit])
+            part = replace(plan, rows=rows, starts=starts[spans], counts=counts, admits=True)
+            slack = plan.slack_of(spans)
             self._runner.forward(replace(part, tokens=tokens, positions=positions, slack=slack))
-            spans, rows, starts, counts = spans[fit:], rows[fit:], starts[fit:], counts[fit:]
+            starts, left = starts + taken, left - taken

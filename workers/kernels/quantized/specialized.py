@@ -1,8 +1,8 @@
 """Many tokens times a 4-bit weight on Hopper, by warps that each have one job.
 
-One warp loads tiles by TMA. Two warp groups each unpack their own rows and multiply them. No barrier
-joins those two, so one unpacks while the other has the tensor cores. Triton's own pipeline keeps all
-warps in step, so this is in Gluon, its lower level.
+One warp loads tiles by TMA. Two warp groups each unpack their own rows and multiply them. No
+barrier joins those two, so one unpacks while the other has the tensor cores. Triton's own pipeline
+keeps all warps in step, so this is in Gluon, its lower level.
 """
 
 from typing import NamedTuple
@@ -38,12 +38,12 @@ class _Layer(NamedTuple):
     zeros: Tensor | None
     factors: Tensor | None
     bias: Tensor | None
+    split_k: int  # inputs in each split
     ELEMENT: gl.constexpr
     K: gl.constexpr
     GROUP: gl.constexpr
     N: gl.constexpr  # outputs. If GATED, the weight has twice as many rows
     GATED: gl.constexpr
-    split_k: int  # inputs in each split
 
 
 @gluon.jit
@@ -122,7 +122,9 @@ def _finish(total: gl.tensor, first: gl.tensor, layer: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def _store(out: gl.tensor, total: gl.tensor, first: gl.tensor, tokens: int, N: gl.constexpr) -> None:
+def _store(
+    out: gl.tensor, total: gl.tensor, first: gl.tensor, tokens: int, N: gl.constexpr
+) -> None:
     m = gl.arange(0, BLOCK_M, gl.SliceLayout(1, STORED))[:, None]
     n = first + gl.arange(0, PART, gl.SliceLayout(0, STORED))[None, :]
     results = gl.convert_layout(total.to(out.dtype.element_ty).permute(1, 0), STORED)
@@ -216,7 +218,7 @@ def launch(
 ) -> None:
     _, scales, zeros, *kind, _ = weight.operands
     constants = map(gl.constexpr, (*kind, len(weight) >> gated, int(gated)))
-    layer = _Layer(scales, zeros, weight.factors, bias, *constants, split_k)
+    layer = _Layer(scales, zeros, weight.factors, bias, split_k, *constants)
     tiles = triton.cdiv(len(x), TOKENS) * triton.cdiv(len(weight), ROWS)
     tiles *= triton.cdiv(weight.inputs, split_k)
     _specialized[(min(tiles, traits_of(x.device).multiprocessors),)](

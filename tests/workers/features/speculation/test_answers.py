@@ -14,6 +14,7 @@ from tests.harness.drafting import (
     acceptance,
     assert_guesses,
     blurred_copy,
+    keep_hoping,
     looping_jobs,
     predicting_checkpoint,
 )
@@ -53,7 +54,8 @@ def blurred(folder):
 
 
 @pytest.fixture(params=["NGRAM", "STANDALONE", "NEXTN", "EAGLE3"])
-def drafting(request, folder, blurred):
+def drafting(request, folder, blurred, monkeypatch):
+    keep_hoping(monkeypatch)
     if request.param == "EAGLE3":
         head = replace(LAYOUTS["EAGLE-3"], config={LAYER_IDS: [0, 1]}, reads=(0, 1))
         return head.write(folder.with_name("head"), folder)
@@ -200,8 +202,9 @@ def test_drafts_over_shared_layers_chunks_and_glms_prediction_layer(tmp_path, fa
             reference.assert_greedy(prompt, answer, adjust)
 
 
-def test_sampled_answers_have_the_models_distribution(folder, reference, blurred):
+def test_sampled_answers_have_the_models_distribution(folder, reference, blurred, monkeypatch):
     """Pearson's test on whole three-token answers, against transformers' probabilities."""
+    keep_hoping(monkeypatch)
     prompt, chances, samples = reference.prompt(6, 0), {(): 1.0}, 300
     for _ in range(3):
         tops = {text: reference.logits([*prompt, *text])[-1].topk(2) for text in chances}
@@ -213,7 +216,7 @@ def test_sampled_answers_have_the_models_distribution(folder, reference, blurred
             )
         }
     jobs = [job(prompt, 3, temperature=1.0, top_k=2, seed=seed) for seed in range(samples)]
-    with open_engine(folder, max_running_requests=5, **blurred) as engine:
+    with open_engine(folder, max_running_requests=4, **blurred) as engine:
         answers, rate = acceptance(engine, jobs)
         assert engine.load().drafted_tokens > samples / 2
     counts = Counter(tuple(answer.tokens) for answer in answers)
@@ -235,9 +238,9 @@ def test_a_model_that_drafts_for_itself_is_never_wrong(folder, reference):
             assert acceptance(engine, jobs)[1] == 1
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
-def test_a_draft_model_catches_up_by_pages_on_a_busy_server(
-    tokenizer, tmp_path, family, monkeypatch
+@pytest.mark.parametrize(("family", "draft_passes"), [("llama", []), ("gpt_oss", [1 + 2 * 3])])
+def test_a_draft_model_rests_on_a_busy_server_or_with_windows_follows_by_pages(
+    tokenizer, tmp_path, family, draft_passes, monkeypatch
 ):
     """And leaves no gap, either for a request that goes on or for one that finds its pages."""
     folder = tiny_checkpoint(tmp_path, family, tokenizer=tokenizer)
@@ -249,13 +252,37 @@ def test_a_draft_model_catches_up_by_pages_on_a_busy_server(
     prompts = [[n, 7, 8] for n in range(12)]
     with open_engine(folder, chunked_prefill_size=64, **itself) as engine:
         answers = generate(engine, [job(prompt, 40, temperature=1.0) for prompt in prompts])
-        assert sorted(passes.values()) == [1 + 2 * 3, 40]  # two pages, of 12 rows, in steps of 64
+        assert sorted(passes.values()) == [*draft_passes, 40]  # two pages of 12 rows, by 64s
         pairs = [*zip(prompts, answers, strict=True)]
         turns = [job(prompt + answer.tokens, 9) for prompt, answer in pairs[:2]]
         answers, rate = acceptance(engine, turns)
         assert rate == 1 and all(answer.cached_tokens == 32 for answer in answers)
         uneven = [job([n, 9], 8 if n else 30, temperature=1.0) for n in range(12)]
         assert acceptance(engine, uneven)[1] == 1
+
+
+def test_a_draft_model_catches_up_once_and_only_for_long_answers(folder, reference, monkeypatch):
+    itself = dict(speculative_algorithm="STANDALONE", speculative_draft_model_path=str(folder))
+    tokens, forward = Counter(), PlainRunner.forward
+
+    def count(runner, plan):
+        tokens[runner is engine._runner] += len(plan.tokens)
+        forward(runner, plan)
+
+    def computed_by_draft(jobs):
+        tokens.clear()
+        generate(engine, jobs)
+        return tokens[False]
+
+    monkeypatch.setattr(PlainRunner, "forward", count)
+    crowd = [job([n, 9], 3) for n in range(12)]
+    with open_engine(folder, chunked_prefill_size=64, **itself) as engine:
+        assert computed_by_draft([*crowd, job(reference.prompt(300, 0), 12)]) == 0
+        assert computed_by_draft([*crowd, job(prompt := reference.prompt(300, 1), 60)]) > 300
+        assert computed_by_draft([job(prompt, 10)]) < 40
+        assert computed_by_draft([job(reference.prompt(300, 0), 20)]) > 300  # cached, for one model
+        load = engine.load()
+        assert load.accepted_drafts == load.drafted_tokens > 30
 
 
 def test_the_prediction_layer_matches_transformers(folder, reference, monkeypatch):
@@ -297,9 +324,20 @@ def test_drafts_back_off_as_the_batch_grows_or_acceptance_falls(
         tmp_path, tokenizer=tokenizer, vocab_size=200, max_position_embeddings=8192
     )
     assert drafts_per_token(folder, 1) > 0.75
-    assert 0.4 < drafts_per_token(folder, 8) < 0.55
-    assert drafts_per_token(folder, 16) == 0
+    assert 0.65 < drafts_per_token(folder, 4) < 0.75
+    assert drafts_per_token(folder, 8) == 0
     assert 0 < drafts_per_token(stranger, 1) < 0.25
+
+
+def test_new_requests_seldom_try_a_drafter_that_has_failed_the_others(folder, tmp_path):
+    head = replace(LAYOUTS["EAGLE-3"], config={LAYER_IDS: [0, 1]}, reads=(0, 1))
+    with open_engine(folder, **head.write(tmp_path, folder)) as engine:
+        drafted = []
+        for n in range(30):
+            generate(engine, [job([n, 9], 10)])
+            drafted.append(engine.load().drafted_tokens)
+        assert engine.load().accepted_drafts == 0
+    assert 3 <= drafted[-1] - drafted[0] <= 10
 
 
 @pytest.mark.parametrize(
