@@ -22,7 +22,12 @@ import trunkline.workers
 from bench.cards.absent import CARDS, Card, Variant, absent, name_of
 from bench.cards.cases import Refused, cases
 
-HOPPER_ONLY = "kernels.skinny.", "kernels.packed_attention.", "kernels.quantized.block_experts."
+HOPPER_ONLY = (
+    "kernels.skinny.",
+    "kernels.packed_attention.",
+    "kernels.quantized.block_experts.",
+    "kernels.quantized.specialized.",
+)
 TENSOR_MEMORY_COLUMNS, MOST_THREADS = 512, 1024
 
 
@@ -30,7 +35,7 @@ def all_kernels() -> set[str]:
     """With the functions that they call."""
     root, names = Path(trunkline.workers.__file__).parent, set()
     for file in root.rglob("*.py"):
-        if "triton.jit" in file.read_text():
+        if re.search(r"@(triton|gluon)\.jit", file.read_text()):
             path = file.relative_to(root).with_suffix("").parts
             module = importlib.import_module(".".join(["trunkline.workers", *path]))
             names |= {name_of(each) for each in vars(module).values() if _is_ours(each)}

@@ -16,7 +16,8 @@ LEAST_GAIN = 0.1  # tokens for each request; drafts make a step about this much 
 class Lengths:
     """`update` does the arithmetic beforehand, as the device may idle while drafts are chosen."""
 
-    def __init__(self, limits: Limits, least_chance: float) -> None:
+    def __init__(self, limits: Limits, least_chance: float, *, shared: bool) -> None:
+        self._shared = shared
         self._log_least = math.log(least_chance)
         self._depths = np.arange(limits.draft_depth + 1)
         self._hits = np.zeros(limits.rows)
@@ -37,7 +38,7 @@ class Lengths:
     def record(self, rows: Ints, held: Flags) -> None:
         np.add.at(self._trials, rows, 1)
         np.add.at(self._hits, rows[held], 1)
-        if len(held):
+        if self._shared and len(held):
             self._shared_hits += np.count_nonzero(held) / len(held)
             self._shared_trials += 1
 

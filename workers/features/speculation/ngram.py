@@ -18,6 +18,7 @@ MATCH_LENGTHS = (2, 4, 8)  # tokens; the longest that matches is trusted
 
 class NgramDrafter:
     least_chance = 0.15
+    consistent = False
 
     def __init__(self, limits: Limits, last_tokens: Tensor) -> None:
         self._cells = Cells(last_tokens, limits.rows).drafts

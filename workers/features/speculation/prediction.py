@@ -80,6 +80,7 @@ class _Watched:
 
 class PredictionDrafter:
     least_chance = 0.25
+    consistent = True
 
     def __init__(
         self, network: PredictionNetwork, own: Runner, limits: Limits, rpc: RankRPC

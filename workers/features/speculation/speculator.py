@@ -28,6 +28,7 @@ from trunkline.workers.scheduler.scheduler import Scheduler, Step
 
 class Drafter(Protocol):
     least_chance: float  # a draft that is less likely to hold does not repay its cost
+    consistent: bool  # how its drafts fare in one request tells how they will in the next
 
     def start(self, scheduler: Scheduler) -> None:
         """Before any other call."""
@@ -51,7 +52,7 @@ class Speculator(Feature):
     ) -> None:
         self._drafter = drafter
         self._limits = limits
-        self._lengths = Lengths(limits, drafter.least_chance)
+        self._lengths = Lengths(limits, drafter.least_chance, shared=drafter.consistent)
         self._verifier = Verifier(last_tokens, limits.rows)
         self._waits = waits
         self._moves = np.zeros(limits.rows, np.int32)  # the drafts that `verify` last accepted

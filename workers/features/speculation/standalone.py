@@ -55,6 +55,7 @@ class DraftModel:
 
 class StandaloneDrafter:
     least_chance = 0.3
+    consistent = True
 
     def __init__(self, runner: Runner, limits: Limits) -> None:
         self._runner = runner
