@@ -38,6 +38,7 @@ class PagePool:
         self.lower: LowerTier | None = None
         # Told of published pages, once the steps that write them have been launched.
         self.on_settled: Callable[[list[int]], None] | None = None
+        self.on_allocated: Callable[[list[int]], None] | None = None
         self._free = list(range(pages - 1, NO_PAGE, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and not held, oldest first
         self._by_name: dict[bytes, int] = {}
@@ -64,6 +65,8 @@ class PagePool:
         keep = len(self._free) - count
         pages = self._free[keep:]
         del self._free[keep:]
+        if self.on_allocated:
+            self.on_allocated(pages)
         return pages
 
     def free(self, pages: list[int]) -> None:

@@ -30,8 +30,8 @@ class Passes:
         """The spans that have more drafts than this."""
         return np.flatnonzero(self.drafts > depth).astype(np.int32)
 
-    def run_singly(self, spans: Ints, depths: Ints | int, cells: Ints) -> None:
-        """One token for each span, from a cell, in the place of the span's token at `depths`."""
+    def run_singly(self, spans: Ints, depths: Ints | int, tokens: Ints) -> None:
+        """One token (an id, or ~cell) for each span, in the place of the span's at `depths`."""
         plan, at = self._plan, self.newest[spans] + depths
         positions = plan.positions[at]
         self._runner.forward(
@@ -40,7 +40,7 @@ class Passes:
                 rows=plan.rows[spans],
                 starts=positions,
                 counts=np.ones_like(spans),
-                tokens=~cells,
+                tokens=tokens,
                 positions=positions,
                 slack=plan.slack_of(spans),
             )

@@ -127,7 +127,7 @@ class PredictionDrafter:
         for depth in range(1, passes.drafts.max()):
             self._read_own(sources[passes.drafts[spans] > depth])
             spans = passes.deeper_than(depth)
-            passes.run_singly(spans, depth - 1, passes.cells(spans, depth))
+            passes.run_singly(spans, depth - 1, ~passes.cells(spans, depth))
             sources = np.arange(len(spans), dtype=np.int32)
             passes.guess(sampler, spans, depth + 1, sources)
 

@@ -21,7 +21,7 @@ from trunkline.workers.models.interface import LanguageModel
 from trunkline.workers.runner.interface import Network, Runner, Switch
 from trunkline.workers.sampling.sampler import Sampler
 from trunkline.workers.scheduler.limits import Limits
-from trunkline.workers.scheduler.plan import Flags, Ints, Plan
+from trunkline.workers.scheduler.plan import Ints, Plan
 from trunkline.workers.scheduler.rows import Rows
 from trunkline.workers.scheduler.scheduler import Scheduler, Step
 
@@ -65,6 +65,7 @@ class StandaloneDrafter:
         # A snapshot of recurrent state may be taken within a page.
         self._may_lag = not limits.state_pages and limits.step_tokens >= PAGE_SIZE
         self._given = np.zeros(limits.rows, np.int32)  # the tokens that a row was admitted with
+        self._lag = np.zeros(limits.rows, np.int32)  # in its last page, that the draft model lacks
 
     def start(self, scheduler: Scheduler) -> None:
         self._backlog = Backlog(scheduler)
@@ -72,33 +73,34 @@ class StandaloneDrafter:
     def offer(self, state: Rows, rows: Ints, most: Ints) -> Ints:
         if not self._backlog.is_quiet(len(rows)):
             return np.zeros_like(most)
-        self._backlog.earn(rows[most > 0])
-        counts: Ints = most * self._backlog.follows(rows)
+        self._backlog.earn(wanting := rows[most > 0], state.computed[wanting])
+        counts: Ints = most * self._backlog.followed[rows]
         return counts
 
     def draft(self, step: Step, state: Rows, sampler: Sampler) -> None:
         plan, backlog = step.plan, self._backlog
         for span, request in enumerate(step.admitted, len(plan.rows) - len(step.admitted)):
+            backlog.admit(request, start := plan.starts.item(span))
             self._given[request.row] = len(request.tokens)
-            backlog.admit(request, plan.starts.item(span))
-        due = backlog.follows(plan.rows)
+            self._lag[request.row] = start % PAGE_SIZE if backlog.may_skip else 0
+        due, ends = backlog.followed[plan.rows], plan.starts + plan.counts
+        self._compute(replace(plan, slack=None), state, *backlog.gaps(plan, due))
+        passes = Passes(self._runner, step, self._rows)
         if step.depths is None:
-            ends = plan.starts + plan.counts
             waits = (plan.starts >= self._given[plan.rows]) & (ends % PAGE_SIZE > 0) & self._may_lag
             if plan.slack is not None:  # its page may be full
                 waits &= plan.slack == 0
             due &= ~waits
-            backlog.lag[plan.rows[~due]] += plan.counts[~due]
-            self._catch_up(plan, state, due, ends)
-            return
-        self._passes = passes = Passes(self._runner, step, self._rows)
-        backlog.lag[plan.rows[~due]] += plan.counts[~due]
-        # Which leaves the tokens that give the first drafts to one pass. None that lags has slack.
-        ends = plan.starts + plan.counts - passes.drafts - (passes.drafts > 0)
-        self._catch_up(plan, state, due, ends)
+        else:
+            ends -= passes.drafts + (passes.drafts > 0)  # the newest token gives the first draft
+        starts = plan.starts - self._lag[plan.rows]  # no row has both a lag and slack
+        self._compute(plan, state, starts, np.where(due, ends, starts))
+        self._lag[plan.rows] = np.where(due, 0, np.minimum(ends - starts, ends % PAGE_SIZE))
+
+        self._passes = passes
         for depth in range(passes.drafts.max()):
             spans = passes.deeper_than(depth)
-            passes.run_singly(spans, depth, ~plan.tokens[passes.newest[spans] + depth])
+            passes.run_singly(spans, depth, plan.tokens[passes.newest[spans] + depth])
             passes.guess(sampler, spans, depth + 1, np.arange(len(spans), dtype=np.int32))
 
     def read(self) -> Ints:
@@ -111,16 +113,11 @@ class StandaloneDrafter:
             passes = Passes(self._runner, step, self._rows)
             spans = passes.deeper_than(0)
             depths = passes.drafts[spans]
-            passes.run_singly(spans, depths, passes.cells(spans, depths - 1))
+            passes.run_singly(spans, depths, ~passes.cells(spans, depths - 1))
 
-    def _catch_up(self, plan: Plan, state: Rows, chosen: Flags, ends: Ints) -> None:
-        """Compute the chosen spans' rows as far as their `ends`, in as few passes as hold them."""
-        lag = self._backlog.lag
-        starts = plan.starts - lag[plan.rows]
-        lag[plan.rows[chosen]] = 0
-        left = (ends - starts) * chosen
-        for span in np.flatnonzero((left > 0) & (starts < self._given[plan.rows])).tolist():
-            self._backlog.computed(plan.rows.item(span), ends.item(span))
+    def _compute(self, plan: Plan, state: Rows, starts: Ints, ends: Ints) -> None:
+        """These tokens of each span's row, in as few passes as hold them."""
+        left = ends - starts
         while left.any():
             taken = np.clip(self._step_tokens - (left.cumsum(dtype=np.int32) - left), 0, left)
             spans = np.flatnonzero(taken).astype(np.int32)
@@ -130,6 +127,7 @@ class StandaloneDrafter:
             positions += (starts[spans] + counts - counts.cumsum(dtype=np.int32)).repeat(counts)
             unread = positions >= state.confirmed[token_rows]
             tokens = np.where(unread, ~token_rows, state.tokens[token_rows, positions])
+            # A row may have changed hands in a step that this runner had no part in.
             part = replace(plan, rows=rows, starts=starts[spans], counts=counts, admits=True)
             slack = plan.slack_of(spans)
             self._runner.forward(replace(part, tokens=tokens, positions=positions, slack=slack))

@@ -280,9 +280,21 @@ def test_a_draft_model_catches_up_once_and_only_for_long_answers(folder, referen
         assert computed_by_draft([*crowd, job(reference.prompt(300, 0), 12)]) == 0
         assert computed_by_draft([*crowd, job(prompt := reference.prompt(300, 1), 60)]) > 300
         assert computed_by_draft([job(prompt, 10)]) < 40
-        assert computed_by_draft([job(reference.prompt(300, 0), 20)]) > 300  # cached, for one model
+        assert computed_by_draft([job(reference.prompt(300, 0), 40)]) > 300  # cached, for one model
+        assert 200 < computed_by_draft([job(reference.prompt(200, 2), 5)] * 4) < 300
         load = engine.load()
         assert load.accepted_drafts == load.drafted_tokens > 30
+
+
+def test_a_draft_model_computes_the_pages_that_the_cache_swaps_in_or_reuses(folder, reference):
+    itself = dict(speculative_algorithm="STANDALONE", speculative_draft_model_path=str(folder))
+    crowd = [job([n, 9], 50) for n in range(8)]
+    asked = [job(reference.prompt(length, 0), 50) for length in (32, 5)]
+    with open_engine(folder, **itself) as engine:
+        for _ in range(2):
+            generate(engine, [*crowd, *asked])
+            assert [acceptance(engine, [each])[1] for each in asked] == [1, 1]
+            engine.flush_cache()
 
 
 def test_the_prediction_layer_matches_transformers(folder, reference, monkeypatch):
