@@ -41,7 +41,7 @@ class Stream:
             self._stream = torch.cuda.Stream(device, priority=-1 if urgent else 0)
 
     def use(self) -> AbstractContextManager[object]:
-        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+        return nullcontext() if self._stream is None else self._stream
 
     def fork(self) -> AbstractContextManager[object]:
         """Use it, for work that follows what the current stream has so far."""
@@ -52,7 +52,9 @@ class Stream:
     def join(self) -> None:
         """Make the current stream wait for what this one has so far."""
         if self._stream is not None:
-            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+            event = torch.Event(self._device)  # far quicker than `torch.cuda`'s own
+            event.record(self._stream)
+            event.wait()
 
     def launched(self) -> Event:
         return Event(self._stream)

@@ -21,7 +21,7 @@ from trunkline.workers.features.speculation.lengths import Lengths
 from trunkline.workers.features.speculation.verification import NO_DRAFT, Verifier
 from trunkline.workers.sampling.sampler import Sampler
 from trunkline.workers.scheduler.limits import Limits
-from trunkline.workers.scheduler.plan import Flags, Ints
+from trunkline.workers.scheduler.plan import Flags, Ints, Plan
 from trunkline.workers.scheduler.rows import Rows
 from trunkline.workers.scheduler.scheduler import Scheduler, Step
 
@@ -86,7 +86,7 @@ class Speculator(Feature):
             self._lengths.reset(request.row)
         self._lengths.update(step.plan.rows)
         if drafts is None:
-            self._drafter.observe(step, state, lambda: self._would_draft(rows))
+            self._drafter.observe(step, state, lambda: self._would_draft(step.plan))
         else:
             assert step.depths is not None
             self._verifier.count(rows, step.depths, drafts)
@@ -121,9 +121,11 @@ class Speculator(Feature):
     def report(self, load: Load) -> None:
         load.drafted_tokens, load.accepted_drafts = self._drafted, self._accepted
 
-    def _would_draft(self, rows: Ints) -> bool:
-        """For a step of these rows alone."""
-        limits = self._limits
+    def _would_draft(self, plan: Plan) -> bool:
+        """In the next step. To ready a drafter in a large one would cost more than it gains."""
+        limits, rows = self._limits, plan.sample_rows
+        if len(plan.tokens) > limits.cheap_tokens:
+            return False
         if not len(rows) or (depth := limits.cheap_tokens // len(rows) - 1) <= 0:
             return False
         most = np.full_like(rows, min(depth, limits.draft_depth))

@@ -51,7 +51,7 @@ _W8A8_GROUPS = (
 _W8A8_LARGE = Tiling(64, 128, 128, 1, 4, 4)  # for shapes that no library takes
 _SPECIALIZED = Tiling(specialized.TOKENS, specialized.ROWS, specialized.INPUTS, 1, 0, 0, True)
 _SPECIALIZED_TOKENS = range(65, 4097)  # beyond, expanding the weight costs next to nothing
-_TORCH_TOKENS = 512  # from here on its FP8 product is faster than sgl-kernel's
+_TORCH_TOKENS = 192  # from here on its FP8 product is faster than sgl-kernel's
 _LEAST_SPLIT = 512  # inputs
 
 
