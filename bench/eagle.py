@@ -139,19 +139,25 @@ def repeated(answers: Sequence[Sequence[int]]) -> float:
 
 @torch.inference_mode()
 def measure(args: argparse.Namespace, folder: Path, prompts: list[list[int]]) -> None:
-    """One request at a time, on each engine in turn."""
+    """One request at a time, on each engine in turn.
+
+    A step with drafts rounds otherwise, so answers are compared under deterministic inference too.
+    """
     head = SpeculationSettings("EAGLE3", str(args.folder / "head"))
-    engines = [
-        Engines(str(folder), each, rows=1).drafting for each in (SpeculationSettings(), head)
-    ]
+    engines, exact = (
+        [Engines(str(folder), each, 1, alike).drafting for each in (SpeculationSettings(), head)]
+        for alike in (False, True)
+    )
     for engine in engines:
         run(engine, prompts[:1], Sampling(8, 0))  # warms up
     for temperature in TEMPERATURES:
-        plain, drafting = list[Run](), list[Run]()
+        plain, drafting, same = list[Run](), list[Run](), 0
         for seed, prompt in enumerate(prompts):
             sampling = Sampling(len(prompt), seed, temperature)
             plain.append(run(engines[0], [prompt], sampling))
             drafting.append(run(engines[1], [prompt], sampling))
+            one, other = (run(engine, [prompt], sampling).answers for engine in exact)
+            same += one == other
         answers = [each.answers[0] for each in drafting]
         tokens, accepted = sum(map(len, answers)), sum(each.accepted for each in drafting)
         without, with_head = (sum(each.seconds for each in runs) for runs in (plain, drafting))
@@ -165,6 +171,7 @@ def measure(args: argparse.Namespace, folder: Path, prompts: list[list[int]]) ->
             "same_answers": sum(
                 a.answers == b.answers for a, b in zip(plain, drafting, strict=True)
             ),
+            "same_if_deterministic": same,
             "answers": len(answers),
         }
         results.append(args.results, figures)

@@ -23,6 +23,7 @@ from trunkline.shared.checkpoint import resolve
 from trunkline.shared.launch import WorkerLaunch
 from trunkline.shared.settings import Settings
 from trunkline.shared.settings.engine import EngineSettings
+from trunkline.shared.settings.model import ModelSettings
 from trunkline.shared.settings.speculation import SpeculationSettings
 from trunkline.workers.build import build_engine, build_grammars, build_rank
 from trunkline.workers.engine.engine import Engine
@@ -82,9 +83,12 @@ class Stopwatch(Feature):
 class Engines:
     """One model in memory, under an engine that drafts and one that does not."""
 
-    def __init__(self, folder: str, speculation: SpeculationSettings, rows: int) -> None:
+    def __init__(
+        self, folder: str, speculation: SpeculationSettings, rows: int, deterministic: bool = False
+    ) -> None:
         engine = EngineSettings(max_total_tokens=16_384, max_running_requests=rows)
-        settings = Settings(engine=engine, speculation=speculation)
+        model = ModelSettings(enable_deterministic_inference=deterministic)
+        settings = Settings(model=model, engine=engine, speculation=speculation)
         device = "cuda:0" if torch.cuda.is_available() else "cpu"
         launch = WorkerLaunch(settings, folder, 0, "", device=device)
         rank = build_rank(launch, Group.single())

@@ -133,6 +133,7 @@ def absent(card: Card) -> Iterator[dict[str, Variant]]:
     with ExitStack() as stack:
         stack.callback(traits_of.cache_clear)
         stack.enter_context(cuda)
+        stack.enter_context(mock.patch.object(torch, "Event"))
         stack.enter_context(mock.patch.object(torch.version, "hip", "7" if card.rocm else None))
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
         stack.enter_context(mock.patch.object(triton.knobs.runtime, "jit_cache_hook", note))
