@@ -15,7 +15,6 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-import numpy as np
 import torch
 from msgspec.structs import replace
 from safetensors.torch import save_file
@@ -43,8 +42,7 @@ class AdaptedLoop(ClosedLoop):
     def __init__(
         self, engine: Engine, load: Workload, vocab_size: int, adapters: Sequence[Adapter]
     ) -> None:
-        super().__init__(engine, load, vocab_size)
-        self._rng = np.random.default_rng(0)
+        super().__init__(engine, load, vocab_size, seed=0)
         self._adapters = adapters
 
     def _job(self) -> Job:

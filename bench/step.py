@@ -19,6 +19,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from trunkline.bench.client import Json
+from trunkline.bench.numbers import positive
 from trunkline.bench.workloads import WORKLOADS, Workload
 from trunkline.flags.read import read_settings
 from trunkline.flags.sources import read_words
@@ -36,7 +37,7 @@ LOADS["full"] = replace(WORKLOADS["batch"], clients=512)  # every row in use
 
 
 class ClosedLoop:
-    def __init__(self, engine: Engine, load: Workload, vocab_size: int, seed: int = 0) -> None:
+    def __init__(self, engine: Engine, load: Workload, vocab_size: int, seed: int) -> None:
         self._engine, self._load, self._vocab_size = engine, load, vocab_size
         self._rng = np.random.default_rng(seed)
         own = [self._text(load.shared_tokens) for _ in range(load.system_prompts)]
@@ -137,7 +138,7 @@ def main() -> None:
     parser.add_argument("folder")
     parser.add_argument("workloads", nargs="+", choices=LOADS)
     parser.add_argument("--seconds", type=float, default=2)
-    parser.add_argument("--scale", type=float, help="instead, time this multiple of a set count")
+    parser.add_argument("--scale", type=positive, help="time this multiple of a set count instead")
     parser.add_argument("--profile", action="store_true", help="also list the costliest kernels")
     args, flags = parser.parse_known_args()
     settings = read_settings(read_words([args.folder, *flags])[1], {}).settings
