@@ -159,8 +159,9 @@ class CudaQuantKernels:
         if choice is None:
             return None
         tiling = choice.tiling
-        # Other GPUs have as little as 99 KB of shared memory, and 8 bits take more of it than 4.
-        if not self._gpu.hopper or (tiling.tokens > 128 and weight.values.itemsize == 1):
+        # Other GPUs have as little as 99 KB of shared memory. On Hopper only 8-bit weights come to
+        # the largest tiles, and they take more of it than 4.
+        if not self._gpu.hopper or tiling.tokens > 128:
             tiling = tiling._replace(inputs=tiling.inputs // 2, stages=self._gpu.stages(3))
         if self._gpu.rocm:  # where the whole tile of sums passes through shared memory
             tiling = tiling._replace(tokens=min(tiling.tokens, 128), rows=min(tiling.rows, 128))

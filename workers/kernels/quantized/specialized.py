@@ -196,9 +196,15 @@ def _specialized(
     )
 
 
+def _tiles(weight: QuantWeight, tokens: int) -> int:
+    """In each split of the inputs."""
+    count: int = triton.cdiv(tokens, TOKENS) * triton.cdiv(len(weight), ROWS)
+    return count
+
+
 def best_splits(weight: QuantWeight, tokens: int, multiprocessors: int) -> int:
     """Of the inputs. More tiles may fill the last wave, but their sums must then be added."""
-    tiles = triton.cdiv(tokens, TOKENS) * triton.cdiv(len(weight), ROWS)
+    tiles = _tiles(weight, tokens)
 
     def cost(splits: int) -> float:
         waves: int = triton.cdiv(tiles * splits, multiprocessors)
@@ -219,8 +225,7 @@ def launch(
     _, scales, zeros, *kind, _ = weight.operands
     constants = map(gl.constexpr, (*kind, len(weight) >> gated, int(gated)))
     layer = _Layer(scales, zeros, weight.factors, bias, split_k, *constants)
-    tiles = triton.cdiv(len(x), TOKENS) * triton.cdiv(len(weight), ROWS)
-    tiles *= triton.cdiv(weight.inputs, split_k)
+    tiles = _tiles(weight, len(x)) * triton.cdiv(weight.inputs, split_k)
     _specialized[(min(tiles, traits_of(x.device).multiprocessors),)](
         _described(x, TOKENS, INPUTS), _described(weight.values, ROWS // 4, INPUTS // 4),
         out, len(x), tiles, layer, num_warps=4, maxnreg=168, launch_pdl=True,
