@@ -8,7 +8,7 @@ caught up when that covers its tokens. So only answers that are long enough to r
 import numpy as np
 
 from trunkline.shared.pages import PAGE_SIZE
-from trunkline.workers.scheduler.plan import Flags, Ints, Plan
+from trunkline.workers.scheduler.plan import Ints, Plan
 from trunkline.workers.scheduler.request import Request
 from trunkline.workers.scheduler.scheduler import Scheduler
 
@@ -52,12 +52,13 @@ class Backlog:
         self._credit[rows] += CREDIT_PER_STEP
         self.followed[rows] |= self._credit[rows] > positions
 
-    def gaps(self, plan: Plan, followed: Flags) -> tuple[Ints, Ints]:
+    def gaps(self, plan: Plan) -> tuple[Ints, Ints]:
         """For each span, the start and end of what to compute again before it, in whole pages.
 
         They are looked at as the row passes them, since until then the cache may swap them.
         """
         starts, ends = np.zeros_like(plan.rows), np.zeros_like(plan.rows)
+        followed = self.followed[plan.rows]
         if not (self.may_skip and followed.any()):
             return starts, ends
         own = followed.repeat(plan.counts)

@@ -83,21 +83,22 @@ class StandaloneDrafter:
             backlog.admit(request, start := plan.starts.item(span))
             self._given[request.row] = len(request.tokens)
             self._lag[request.row] = start % PAGE_SIZE if backlog.may_skip else 0
+        self._compute(replace(plan, slack=None), state, *backlog.gaps(plan))
         due, ends = backlog.followed[plan.rows], plan.starts + plan.counts
-        self._compute(replace(plan, slack=None), state, *backlog.gaps(plan, due))
-        passes = Passes(self._runner, step, self._rows)
-        if step.depths is None:
+        if step.drafts is None:
             waits = (plan.starts >= self._given[plan.rows]) & (ends % PAGE_SIZE > 0) & self._may_lag
             if plan.slack is not None:  # its page may be full
                 waits &= plan.slack == 0
             due &= ~waits
         else:
-            ends -= passes.drafts + (passes.drafts > 0)  # the newest token gives the first draft
+            ends -= step.drafts + (step.drafts > 0)  # the newest token gives the first draft
         starts = plan.starts - self._lag[plan.rows]  # no row has both a lag and slack
         self._compute(plan, state, starts, np.where(due, ends, starts))
         self._lag[plan.rows] = np.where(due, 0, np.minimum(ends - starts, ends % PAGE_SIZE))
+        if step.drafts is None:
+            return
 
-        self._passes = passes
+        self._passes = passes = Passes(self._runner, step, self._rows)
         for depth in range(passes.drafts.max()):
             spans = passes.deeper_than(depth)
             passes.run_singly(spans, depth, plan.tokens[passes.newest[spans] + depth])
@@ -110,7 +111,7 @@ class StandaloneDrafter:
     def observe(self, step: Step, state: Rows, wanted: Callable[[], bool]) -> None:
         """Each last draft's KV, in case it holds."""
         if step.depths is not None:
-            passes = Passes(self._runner, step, self._rows)
+            passes = Passes(self._runner, step, self._rows)  # anew: its positions are now exact
             spans = passes.deeper_than(0)
             depths = passes.drafts[spans]
             passes.run_singly(spans, depths, ~passes.cells(spans, depths - 1))
@@ -127,8 +128,15 @@ class StandaloneDrafter:
             positions += (starts[spans] + counts - counts.cumsum(dtype=np.int32)).repeat(counts)
             unread = positions >= state.confirmed[token_rows]
             tokens = np.where(unread, ~token_rows, state.tokens[token_rows, positions])
-            # A row may have changed hands in a step that this runner had no part in.
-            part = replace(plan, rows=rows, starts=starts[spans], counts=counts, admits=True)
-            slack = plan.slack_of(spans)
-            self._runner.forward(replace(part, tokens=tokens, positions=positions, slack=slack))
+            part = replace(
+                plan,
+                rows=rows,
+                starts=starts[spans],
+                counts=counts,
+                tokens=tokens,
+                positions=positions,
+                slack=plan.slack_of(spans),
+                admits=True,  # a row may have changed hands in a step that this runner skipped
+            )
+            self._runner.forward(part)
             starts, left = starts + taken, left - taken

@@ -62,6 +62,10 @@ def drafting(request, folder, blurred, monkeypatch):
     return blurred if request.param == "STANDALONE" else dict(speculative_algorithm=request.param)
 
 
+def itself(folder):
+    return dict(speculative_algorithm="STANDALONE", speculative_draft_model_path=str(folder))
+
+
 def constraint(format_):
     return Constraint(json.dumps({"type": "structural_tag", "format": format_}))
 
@@ -230,12 +234,17 @@ def test_sampled_answers_have_the_models_distribution(folder, reference, blurred
 
 def test_a_model_that_drafts_for_itself_is_never_wrong(folder, reference):
     """So the draft's KV is whole: after accepted drafts, prefix hits and copied pages."""
-    itself = dict(speculative_algorithm="STANDALONE", speculative_draft_model_path=str(folder))
-    with open_engine(folder, chunked_prefill_size=20, **itself) as engine:
+    with open_engine(folder, chunked_prefill_size=20, **itself(folder)) as engine:
         prompts = [reference.prompt(length, 0) for length in (9, 40, 59)]
         for temperature in (0.0, 1.0):
             jobs = [job(prompt, 40, temperature=temperature) for prompt in prompts]
             assert acceptance(engine, jobs)[1] == 1
+
+
+def test_nor_is_it_wrong_when_a_step_has_fewer_drafts_than_the_last(folder, reference):
+    jobs = [job(reference.prompt(3 + n, n), 12 + 7 * n, temperature=1.0) for n in range(10)]
+    with open_engine(folder, max_running_requests=4, **itself(folder)) as engine:
+        assert acceptance(engine, jobs)[1] == 1
 
 
 @pytest.mark.parametrize(("family", "draft_passes"), [("llama", []), ("gpt_oss", [1 + 2 * 3])])
@@ -244,13 +253,12 @@ def test_a_draft_model_rests_on_a_busy_server_or_with_windows_follows_by_pages(
 ):
     """And leaves no gap, either for a request that goes on or for one that finds its pages."""
     folder = tiny_checkpoint(tmp_path, family, tokenizer=tokenizer)
-    itself = dict(speculative_algorithm="STANDALONE", speculative_draft_model_path=str(folder))
     passes, forward = Counter(), PlainRunner.forward
     monkeypatch.setattr(
         PlainRunner, "forward", lambda own, plan: (passes.update([own]), forward(own, plan))
     )
     prompts = [[n, 7, 8] for n in range(12)]
-    with open_engine(folder, chunked_prefill_size=64, **itself) as engine:
+    with open_engine(folder, chunked_prefill_size=64, **itself(folder)) as engine:
         answers = generate(engine, [job(prompt, 40, temperature=1.0) for prompt in prompts])
         assert sorted(passes.values()) == [*draft_passes, 40]  # two pages of 12 rows, by 64s
         pairs = [*zip(prompts, answers, strict=True)]
@@ -262,7 +270,6 @@ def test_a_draft_model_rests_on_a_busy_server_or_with_windows_follows_by_pages(
 
 
 def test_a_draft_model_catches_up_once_and_only_for_long_answers(folder, reference, monkeypatch):
-    itself = dict(speculative_algorithm="STANDALONE", speculative_draft_model_path=str(folder))
     tokens, forward = Counter(), PlainRunner.forward
 
     def count(runner, plan):
@@ -276,7 +283,7 @@ def test_a_draft_model_catches_up_once_and_only_for_long_answers(folder, referen
 
     monkeypatch.setattr(PlainRunner, "forward", count)
     crowd = [job([n, 9], 3) for n in range(12)]
-    with open_engine(folder, chunked_prefill_size=64, **itself) as engine:
+    with open_engine(folder, chunked_prefill_size=64, **itself(folder)) as engine:
         assert computed_by_draft([*crowd, job(reference.prompt(300, 0), 12)]) == 0
         assert computed_by_draft([*crowd, job(prompt := reference.prompt(300, 1), 60)]) > 300
         assert computed_by_draft([job(prompt, 10)]) < 40
@@ -287,10 +294,9 @@ def test_a_draft_model_catches_up_once_and_only_for_long_answers(folder, referen
 
 
 def test_a_draft_model_computes_the_pages_that_the_cache_swaps_in_or_reuses(folder, reference):
-    itself = dict(speculative_algorithm="STANDALONE", speculative_draft_model_path=str(folder))
     crowd = [job([n, 9], 50) for n in range(8)]
     asked = [job(reference.prompt(length, 0), 50) for length in (32, 5)]
-    with open_engine(folder, **itself) as engine:
+    with open_engine(folder, **itself(folder)) as engine:
         for _ in range(2):
             generate(engine, [*crowd, *asked])
             assert [acceptance(engine, [each])[1] for each in asked] == [1, 1]
