@@ -35,6 +35,7 @@ from trunkline.workers.kv_cache.kernels import CudaPageOperators
 from trunkline.workers.kv_cache.operators import PageOperators
 from trunkline.workers.parallel.group import Group
 from trunkline.workers.runner.cuda import CudaRunner
+from trunkline.workers.runner.graphs import MOST_TOKENS
 from trunkline.workers.runner.images import ImageFeed
 from trunkline.workers.runner.interface import Network, Runner, Switch
 from trunkline.workers.sampling.kernels import fused_sample
@@ -109,14 +110,13 @@ class CudaBackend:
     ) -> AttentionBackend:
         if layers[0].top:
             return CudaSparseAttention(layers, caches, limits)
-        sole = sole_table(caches)
-        # FlashInfer plans for one page table, and is given only caches of the model's own type.
-        cache = sole if self._flashinfer and sole and sole.pages.dtype == dtype else None
+        cache = sole_table(caches) if self._flashinfer else None  # it plans for one page table
         if layers[0].cache.latent:
-            fastest = cache and self._fastest_latent(layers, caches, limits)
+            alike = cache and cache.pages.dtype == dtype
+            fastest = self._fastest_latent(layers, caches, limits) if alike else None
             self.plans_on_host |= bool(fastest)
             return fastest or PagedLatentAttention(layers, caches, limits, dtype)
-        prefill = cache and self._long_prefill(layers, cache, limits)
+        prefill = cache and self._long_prefill(layers, cache, limits, dtype)
         return PagedAttention(layers, caches, limits, dtype, prefill)
 
     def _fastest_latent(
@@ -132,7 +132,11 @@ class CudaBackend:
         return self._load_flashinfer(build, "MLA", "Attention is slower")
 
     def _long_prefill(
-        self, layers: Sequence[AttentionLayer], cache: LayerCache, limits: Limits
+        self,
+        layers: Sequence[AttentionLayer],
+        cache: LayerCache,
+        limits: Limits,
+        dtype: torch.dtype,
     ) -> FlashInferPrefill | None:
         if self._group.spread:  # it runs outside the graphs, and so would every other group
             return None
@@ -141,7 +145,7 @@ class CudaBackend:
         reachable = limits.step_tokens * limits.context_length > min_pairs  # else, why compile it
         if not self._group.minimum(int(reachable and flashinfer.suits(layers, self._device))):
             return None
-        build = partial(FlashInferPrefill, layers[0], cache, min_pairs)
+        build = partial(FlashInferPrefill, layers[0], cache, dtype, min_pairs, MOST_TOKENS)
         return self._load_flashinfer(build, "prefill", "Long prompts are slower")
 
     def _load_flashinfer(self, build: Callable[[], T], name: str, loss: str) -> T | None:

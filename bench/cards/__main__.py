@@ -23,6 +23,7 @@ from bench.cards.absent import CARDS, Card, Variant, absent, name_of
 from bench.cards.cases import Refused, cases
 
 HOPPER_ONLY = (
+    "attention.kernels.fp8._widen",
     "kernels.skinny.",
     "kernels.packed_attention.",
     "kernels.quantized.block_experts.",

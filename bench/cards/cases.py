@@ -17,10 +17,12 @@ from torch import Tensor
 
 from bench.cards.absent import DEVICE
 from trunkline.shared.launch import WorkerLaunch
+from trunkline.shared.pages import PAGE_SIZE
 from trunkline.shared.settings import Settings
 from trunkline.shared.settings.engine import EngineSettings
 from trunkline.shared.settings.lora import LoraSettings
 from trunkline.shared.settings.model import ModelSettings
+from trunkline.workers.attention.kernels.fp8 import widen_pages
 from trunkline.workers.build import build_rank
 from trunkline.workers.device.traits import traits_of
 from trunkline.workers.kernels.cuda import CudaKernels
@@ -168,6 +170,8 @@ def _other_operators() -> None:
     if traits_of(DEVICE).hopper:
         q, bounds = _empty(64, 16, 72), _empty(2, dtype=torch.int32)
         kernels.attend_packed(q, q, q, Sequences(bounds, 64), 1.0)
+        cache = _empty(2, 2, 8, PAGE_SIZE, 128, dtype=torch.float8_e4m3fn)
+        widen_pages(cache, bounds, _empty(2, 8, dtype=torch.float32), cache.to(DTYPE))
     operators, run = CudaPageOperators(), _empty(4, 64, 65536, dtype=torch.uint8)
     rows, pages = _empty(2, 4 * 65536, dtype=torch.uint8), _empty(2, 2, dtype=torch.int32)
     operators.copy(run, pages)

@@ -111,7 +111,8 @@ def compare(
             shape = len(batch.rows), width
             qkv = torch.randn(shape, generator=rng, device=device).to(dtype)
             expected = wide.attend(in_float32(layer), qkv[:count].float())
-            got = batch.attend(layer, qkv)[:count].float()
+            got, padding = batch.attend(layer, qkv).float().tensor_split([count])
+            assert layer.cache.latent or not padding.any()  # or each would have its own experts
             errors = (got - expected).norm(dim=1) / expected.norm(dim=1)
             assert errors.max() < (0.03 if dtype == torch.bfloat16 else 0.004)
         rows = plan.sample_rows
@@ -285,26 +286,33 @@ def test_an_fp8_cache_without_scales(device, dtype):
     compare(layer, device, dtype, arrivals, 300, cache_dtype=torch.float8_e4m3fn)
 
 
-@pytest.mark.parametrize("shape", ["qwen3", "qwen3.5"])
-def test_long_prompts_through_flashinfer(device, dtype, shape):
+@pytest.mark.parametrize(
+    ("shape", "cached"),
+    [("qwen3", None), ("qwen3.5", None), ("qwen3", torch.float8_e4m3fn)],
+    ids=str,
+)
+def test_long_prompts_through_flashinfer(device, dtype, shape, cached):
     pytest.importorskip("flashinfer")
     from trunkline.workers.attention.flashinfer import FlashInferPrefill, suits
     from trunkline.workers.attention.paged import PagedAttention
 
-    layer = make_layer(device, dtype=dtype, **SHAPES[shape])
+    scales = torch.linspace(0.02, 0.5, 2 * SHAPES[shape]["kv_heads"], device=device).view(2, -1)
+    layer = make_layer(device, dtype=dtype, kv_scales=scales, **SHAPES[shape])
     if not suits([layer], device):
         pytest.skip("FlashInfer's prefill is used on Hopper")
     arrivals = [
         [text(40, 0), text(3, 1)],
         [text(3001, 2), text(9, 3)],
         [text(3001, 2) + text(700, 4)],
+        [text(300, 5), text(20, 6), text(260, 7), text(2000, 2) + text(333, 8), text(9, 9)],
     ]
 
     def build(layers, caches, limits, dtype):
         own = layers[0]
-        prefill = None if own.cache.window else FlashInferPrefill(own, caches[own.index], 0)
+        cache = caches[own.index]
+        prefill = None if own.cache.window else FlashInferPrefill(own, cache, dtype, 0, 0)
         return PagedAttention(layers, caches, limits, dtype, prefill)
 
-    compare(layer, device, dtype, [*arrivals], 1024, build)
+    compare(layer, device, dtype, [*arrivals], 1024, build, cached)
     wider = make_layer(device, 16, 16, 128, dtype, window=128)  # which leaves gaps between pages
-    compare([layer, layer, wider], device, dtype, arrivals, 1024, build)
+    compare([layer, layer, wider], device, dtype, arrivals, 1024, build, cached)

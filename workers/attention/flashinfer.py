@@ -1,4 +1,7 @@
-"""FlashInfer's paged prefill, for long prompts on Hopper, where its kernel is the fastest."""
+"""FlashInfer's paged prefill, for long prompts on Hopper, where its kernel is the fastest.
+
+It reads 16 bits. Of an FP8 cache, each layer first widens the prompts' pages into a buffer.
+"""
 
 from collections.abc import Sequence
 
@@ -7,16 +10,20 @@ import torch
 from torch import Tensor
 
 from trunkline.shared.pages import PAGE_SIZE
+from trunkline.workers.attention.kernels.fp8 import widen_pages
 from trunkline.workers.attention.layer import AttentionLayer
+from trunkline.workers.attention.work import runs
 from trunkline.workers.device.traits import traits_of
+from trunkline.workers.device.transfer import upload
 from trunkline.workers.kv_cache.cache import LayerCache
 from trunkline.workers.scheduler.plan import Ints, Plan
 
-WORKSPACE_BYTES = 128 << 20
-# It is planned on the host and cannot join a graph, so it takes a span only if one layer's
+WORKSPACE_BYTES = 1 << 20  # which this kernel asks for, and does not use
+WIDENED_BYTES = 256 << 20
+# It is planned on the host and cannot join a graph, so it takes a step out of one only if a layer's
 # attention lasts longer than Python needs to launch that layer.
 MIN_FLOPS = 150e9
-MIN_TOKENS = 256
+MIN_TOKENS = 256  # of a span
 
 
 def suits(layers: Sequence[AttentionLayer], device: torch.device) -> bool:
@@ -28,49 +35,92 @@ def suits(layers: Sequence[AttentionLayer], device: torch.device) -> bool:
 
 
 class FlashInferPrefill:
-    def __init__(self, layer: AttentionLayer, cache: LayerCache, min_pairs: float) -> None:
-        """Takes spans of `min_pairs` queries times keys. Compiles its module, if not cached."""
+    def __init__(
+        self,
+        layer: AttentionLayer,
+        cache: LayerCache,
+        dtype: torch.dtype,
+        min_pairs: float,
+        graphed_tokens: int,
+    ) -> None:
+        """Compiles its module, if that is not cached.
+
+        In a step of up to `graphed_tokens`, its spans must have `min_pairs` queries times keys.
+        """
         from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
         self._layer = layer
         self._cache = cache
+        self._dtype = dtype
         self._min_pairs = min_pairs
+        self._graphed_tokens = graphed_tokens
+        self._widened: Tensor | None = None
+        if cache.pages.dtype != dtype:
+            page = cache.pages[0]
+            count = min(WIDENED_BYTES // (page.numel() * dtype.itemsize), len(cache.pages))
+            self._widened = page.new_empty((count, *page.shape), dtype=dtype)
         workspace = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=cache.pages.device)
         self._wrapper = BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend="fa3")
         self._planned = torch.cuda.Event()
         self._tokens = slice(0)
-        self._plan(1, 1, np.zeros(1, np.int32))
+        one = np.ones(1, np.int32)
+        self._plan(one - 1, one, one)
+        self._read(layer, cache.pages)  # compiles
 
     def prepare(self, plan: Plan) -> slice | None:
-        if len(plan.tokens) < MIN_TOKENS:
+        """It takes the longest span, and its neighbours while they are long too."""
+        if (
+            len(plan.tokens) < MIN_TOKENS
+            or plan.counts[longest := plan.counts.argmax()] < MIN_TOKENS
+        ):
             return None
-        span = int(plan.counts.argmax())
-        start, count = int(plan.starts[span]), int(plan.counts[span])
-        if count < MIN_TOKENS or count * (start + count / 2) < self._min_pairs:
+        short = np.concatenate(([-1], np.flatnonzero(plan.counts < MIN_TOKENS), [len(plan.counts)]))
+        after = short.searchsorted(longest)
+        spans = slice(short.item(after - 1) + 1, short.item(after))
+        starts, counts = plan.starts[spans], plan.counts[spans]
+        graphed = len(plan.tokens) <= self._graphed_tokens
+        if graphed and counts @ (starts + counts / 2) < self._min_pairs:
             return None
-        self._plan(count, start + count, self._cache.host_table[plan.rows[span]])
-        first = int(plan.counts[:span].sum())
-        self._tokens = slice(first, first + count)
-        return slice(span, span + 1)
+        if self._widened is not None and _pages(starts + counts).sum() > len(self._widened):
+            return None
+        self._plan(plan.rows[spans], counts, starts + counts)
+        first = int(plan.counts[: spans.start].sum())
+        self._tokens = slice(first, first + int(counts.sum()))
+        return spans
 
-    def __call__(self, q: Tensor, cache: Tensor, out: Tensor) -> None:
-        self._wrapper.run(q[self._tokens], cache, out=out[self._tokens])
+    def __call__(self, layer: AttentionLayer, q: Tensor, cache: Tensor, out: Tensor) -> None:
+        self._wrapper.run(q[self._tokens], self._read(layer, cache), out=out[self._tokens])
 
-    def _plan(self, queries: int, length: int, pages: Ints) -> None:
+    def _read(self, layer: AttentionLayer, cache: Tensor) -> Tensor:
+        if self._widened is None:
+            return cache
+        widen_pages(cache, self._pages, layer.scales_in(cache.dtype), self._widened)
+        return self._widened
+
+    def _plan(self, rows: Ints, counts: Ints, lengths: Ints) -> None:
+        span, place = runs(sizes := _pages(lengths))
+        pages = self._cache.host_table[rows[span], place]
+        if self._widened is not None:
+            self._pages, pages = (
+                upload(pages, self._widened.device),
+                np.arange(len(pages), dtype=np.int32),
+            )
+        lists = np.append(0, counts.cumsum()), np.append(0, sizes.cumsum()), pages
+        lasts = (lengths - 1) % PAGE_SIZE + 1
         # `plan` copies from one pinned buffer, which the step before may not have read yet.
         self._planned.synchronize()
-        whole, last = divmod(length - 1, PAGE_SIZE)
         self._wrapper.plan(
-            torch.tensor([0, queries], dtype=torch.int32),
-            torch.tensor([0, whole + 1], dtype=torch.int32),
-            torch.from_numpy(pages[: whole + 1]).pin_memory(),
-            torch.tensor([last + 1], dtype=torch.int32),
+            *(torch.from_numpy(each.astype(np.int32)).pin_memory() for each in (*lists, lasts)),
             self._layer.heads,
             self._layer.cache.kv_heads,
             self._layer.cache.head_dim,
             PAGE_SIZE,
             causal=True,
             sm_scale=self._layer.scale,
-            q_data_type=self._cache.pages.dtype,
+            q_data_type=self._dtype,
         )
         self._planned.record()
+
+
+def _pages(lengths: Ints) -> Ints:
+    return -(-lengths // PAGE_SIZE)

@@ -63,7 +63,7 @@ class LongPrefill(Protocol):
     def prepare(self, plan: Plan) -> slice | None:
         """Choose the spans of this step to take, if any."""
 
-    def __call__(self, q: Tensor, cache: Tensor, out: Tensor) -> None: ...
+    def __call__(self, layer: AttentionLayer, q: Tensor, cache: Tensor, out: Tensor) -> None: ...
 
 
 class PagedAttention:
@@ -101,6 +101,7 @@ class PagedAttention:
         out = qkv.new_empty((tokens, heads * dim))
         rotate_and_store[(tokens,)](
             qkv,
+            out,
             cache.pages,
             cache.table,
             batch.rows,
@@ -135,7 +136,7 @@ class PagedAttention:
         self._list.merge(out)
         if self._long_prefill and self._long_spans:
             q = qkv.view(tokens, -1, dim)[:, :heads]
-            self._long_prefill(q, cache.pages, out.view(tokens, heads, dim))
+            self._long_prefill(layer, q, cache.pages, out.view(tokens, heads, dim))
         return out
 
     def _attend(

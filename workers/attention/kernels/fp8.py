@@ -1,7 +1,8 @@
-"""How attention on Hopper reads an FP8 cache without widening it in shared memory."""
+"""How attention on Hopper reads an FP8 cache: as it is, or for a library from a 16-bit copy."""
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 PEAK = tl.constexpr(256.0)  # that a query is scaled to
 
@@ -49,3 +50,26 @@ def load_in_pairs(
         is_pure=True,
         pack=2,
     )
+
+
+@triton.jit
+def _widen(
+    cache: tl.tensor,
+    pages: tl.tensor,
+    kv_scales: tl.tensor,  # [2, KV heads] or None
+    out: tl.tensor,
+    PAGE_STRIDE: tl.constexpr,
+    SIZE: tl.constexpr,  # of one head's K or V in a page
+) -> None:
+    place, head, cells = tl.program_id(0), tl.program_id(1), tl.arange(0, SIZE)
+    page = tl.load(pages + place).to(tl.int64)
+    values = tl.load(cache + page * PAGE_STRIDE + head * SIZE + cells).to(tl.float32)
+    if kv_scales is not None:
+        values *= tl.load(kv_scales + head)
+    tl.store(out + (place * tl.num_programs(1) + head) * SIZE + cells, values)
+
+
+def widen_pages(cache: Tensor, pages: Tensor, kv_scales: Tensor | None, out: Tensor) -> None:
+    """Copy these pages of a layer's cache to the first ones of `out`."""
+    _, _, heads, tokens, dim = cache.shape
+    _widen[len(pages), 2 * heads](cache, pages, kv_scales, out, cache.stride(0), tokens * dim)

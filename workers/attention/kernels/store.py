@@ -49,6 +49,7 @@ def _stored(values: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
 @triton.jit(do_not_specialize=["table_width"])
 def rotate_and_store(
     qkv: tl.tensor,  # [tokens, (HEADS + 2 * KV_HEADS) * DIM], rows QKV_STRIDE apart; Q changes
+    out: tl.tensor,  # [tokens, HEADS, DIM] attention's
     cache: tl.tensor,
     page_table: tl.tensor,  # [rows, table_width]
     rows: tl.tensor,  # these three as in `ForwardBatch`
@@ -81,8 +82,10 @@ def rotate_and_store(
     token = tl.program_id(0)
     row, place = tl.load(rows + token), tl.load(cache_positions + token)
     position = tl.load(positions + token)
-    if row < 0:  # it pads a graph
+    if row < 0:  # it pads a graph. Alike, all such tokens go to the same few experts
         wait(PDL)
+        each = tl.arange(0, BLOCK_Q * BLOCK_HALF * 2)
+        tl.store(out + token * (HEADS * DIM) + each, 0.0, mask=each < HEADS * DIM)
         return
     page = tl.load(page_table + row * table_width + place // PAGE).to(tl.int64)
     d = tl.arange(0, BLOCK_HALF)[None, :]
