@@ -85,6 +85,8 @@ class ClosedLoop:
 
     def _job(self) -> Job:
         load, (first, second, third) = self._load, self._rng.random(3).tolist()
+        if load.exact:
+            first = third = 0.5
         question = self._text(round(load.prompt_tokens * (0.5 + first)) + TEMPLATE_AFTER)
         tokens = self._systems[int(second * len(self._systems))] + question
         options: Json = {"temperature": 0.7} | load.sampling

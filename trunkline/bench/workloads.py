@@ -16,6 +16,7 @@ class Workload:
     requests: int  # in a counted run
     prompt_tokens: int  # each prompt draws 0.5x to 1.5x of this
     max_tokens: int  # likewise
+    exact: bool = False  # both lengths are as given
     shared_tokens: int = 0  # in the system prompt
     system_prompts: int = 8
     turns: int = 1  # each turn sends the conversation so far and a new question
@@ -66,9 +67,9 @@ WORKLOADS = STANDARD | {
     "streams": Workload(16, 64, 64, 128),
     "pause": Workload(16, 64, 64, 128, beside=Workload(1, 8, 16000, 2)),
     # The lengths in and out of TensorRT-LLM's published table.
-    "128-128": Workload(2048, 6144, 128, 128),
-    "1000-1000": Workload(448, 448, 1000, 1000),
-    "2048-128": Workload(256, 512, 2048, 128),
+    "128-128": Workload(2048, 6144, 128, 128, exact=True),
+    "1000-1000": Workload(448, 448, 1000, 1000, exact=True),
+    "2048-128": Workload(256, 512, 2048, 128, exact=True),
     **IMAGES,
 }
 
@@ -111,7 +112,7 @@ class Requests:
             question = [{"type": "image_url", "image_url": picture}, _text_part(question)]
         history = history or [{"role": "system", "content": rng.choice(self._systems)}]
         messages = [*history, {"role": "user", "content": question}]
-        max_tokens = round(load.max_tokens * rng.uniform(0.5, 1.5)) or 1
+        max_tokens = self._length(load.max_tokens) or 1
         max_tokens = load.max_tokens if load.picture_side else max_tokens
         own = _list_of(new_record(rng)) if load.new_schemas else {}
         return chat_request(self._model, messages, max_tokens) | self._options | own
@@ -142,7 +143,10 @@ class Requests:
         return body | {"input": texts} | packed
 
     def _question(self) -> str:
-        return prose(self._rng, round(self._load.prompt_tokens * self._rng.uniform(0.5, 1.5)))
+        return prose(self._rng, self._length(self._load.prompt_tokens))
+
+    def _length(self, mean: int) -> int:
+        return mean if self._load.exact else round(mean * self._rng.uniform(0.5, 1.5))
 
 
 def _text_part(text: object) -> Json:
