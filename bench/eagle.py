@@ -10,7 +10,7 @@ import random
 import sysconfig
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -137,41 +137,45 @@ def repeated(answers: Sequence[Sequence[int]]) -> float:
     return round(1 - sum(len({*each}) for each in runs) / sum(map(len, runs)), 2)
 
 
+def seconds(runs: Sequence[Run]) -> float:
+    return sum(each.seconds for each in runs)
+
+
+def same(runs: Sequence[Run], others: Sequence[Run]) -> int:
+    return sum(one.answers == other.answers for one, other in zip(runs, others, strict=True))
+
+
 @torch.inference_mode()
 def measure(args: argparse.Namespace, folder: Path, prompts: list[list[int]]) -> None:
     """One request at a time, on each engine in turn.
 
     A step with drafts rounds otherwise, so answers are compared under deterministic inference too.
     """
-    head = SpeculationSettings("EAGLE3", str(args.folder / "head"))
-    engines, exact = (
-        [Engines(str(folder), each, 1, alike).drafting for each in (SpeculationSettings(), head)]
-        for alike in (False, True)
-    )
+    none, timed = SpeculationSettings(), SpeculationSettings("EAGLE3", str(args.folder / "head"))
+    always = replace(timed, disable_speculative_timing=True)
+    kinds = (none, False), (timed, False), (always, False), (none, True), (always, True)
+    engines = [Engines(str(folder), each, 1, exact).drafting for each, exact in kinds]
     for engine in engines:
         run(engine, prompts[:1], Sampling(8, 0))  # warms up
     for temperature in TEMPERATURES:
-        plain, drafting, same = list[Run](), list[Run](), 0
-        for seed, prompt in enumerate(prompts):
-            sampling = Sampling(len(prompt), seed, temperature)
-            plain.append(run(engines[0], [prompt], sampling))
-            drafting.append(run(engines[1], [prompt], sampling))
-            one, other = (run(engine, [prompt], sampling).answers for engine in exact)
-            same += one == other
+        by_prompt = [
+            [run(engine, [prompt], Sampling(len(prompt), seed, temperature)) for engine in engines]
+            for seed, prompt in enumerate(prompts)
+        ]
+        plain, usual, drafting, *deterministic = zip(*by_prompt, strict=True)
         answers = [each.answers[0] for each in drafting]
         tokens, accepted = sum(map(len, answers)), sum(each.accepted for each in drafting)
-        without, with_head = (sum(each.seconds for each in runs) for runs in (plain, drafting))
         figures = {
             "temperature": temperature,
             "tokens": tokens,
             "repeated": repeated(answers),
             "acceptance": round(accepted / max(sum(each.drafted for each in drafting), 1), 3),
             "tokens_per_step": round(tokens / (tokens - accepted), 2),
-            "speed_up": round(without / with_head, 2),
-            "same_answers": sum(
-                a.answers == b.answers for a, b in zip(plain, drafting, strict=True)
-            ),
-            "same_if_deterministic": same,
+            "plain_tokens_per_s": round(tokens / seconds(plain)),
+            "speed_up": round(seconds(plain) / seconds(usual), 2),
+            "if_always_drafting": round(seconds(plain) / seconds(drafting), 2),
+            "same_answers": same(plain, drafting),
+            "same_if_deterministic": same(*deterministic),
             "answers": len(answers),
         }
         results.append(args.results, figures)

@@ -183,7 +183,9 @@ def main() -> None:
     args = parser.parse_args()
     folder = resolve(args.model, None, weights=True)
     usual: Final = "STANDALONE" if args.draft else "NGRAM"
-    speculation = SpeculationSettings(args.algorithm or usual, args.draft)
+    speculation = SpeculationSettings(
+        args.algorithm or usual, args.draft, disable_speculative_timing=True
+    )
     if args.measure == "cost":
         cost(Engines(folder, speculation, rows=max(BATCHES)))
     else:

@@ -21,6 +21,7 @@ from trunkline.workers.kv_cache.operators import PageOperators, PlainPageOperato
 from trunkline.workers.runner.images import ImageFeed
 from trunkline.workers.runner.interface import Network, Runner, Switch
 from trunkline.workers.runner.plain import PlainRunner
+from trunkline.workers.sampling.guess import EagerGuess, Guess
 from trunkline.workers.sampling.sample import SampleFunction, plain_sample
 from trunkline.workers.scheduler.limits import Limits
 
@@ -46,6 +47,9 @@ class Backend(Protocol):
         feed: ImageFeed,
     ) -> Runner:
         """So warm that no request waits for a compiler."""
+
+    def guess(self, runner: Runner, limits: Limits) -> Guess:
+        """For a draft network's runner."""
 
 
 class PlainBackend:
@@ -79,6 +83,9 @@ class PlainBackend:
         recurrence = self.recurrence(model.recurrent_layers, states) if states else None
         attention = NetworkAttention(model.attention_layers, caches, self._attention, recurrence)
         return PlainRunner(model, attention, limits, last_tokens, feed)
+
+    def guess(self, runner: Runner, limits: Limits) -> Guess:
+        return EagerGuess(runner, self.sample)
 
     def _attention(self, layers: Sequence[AttentionLayer], caches: Caches) -> AttentionBackend:
         return plain_backend(layers, caches)

@@ -156,7 +156,15 @@ def _build_rank(launch: WorkerLaunch, pipeline: Pipeline, backend: Backend) -> R
         rank = replace(rank, pages_at=transfer.address)
     if tower:
         features.append(build_images(rank, model, tower, feed, memory.share, alone=invariant))
-    if speculator := build_speculator(drafter, runners, limits, rpc, waits=backend.plans_on_host):
+    if speculator := build_speculator(
+        settings.speculation,
+        drafter,
+        runners,
+        backend.guess,
+        limits,
+        rpc,
+        waits=backend.plans_on_host,
+    ):
         features.append(speculator)
     return replace(rank, features=tuple(features))
 

@@ -29,6 +29,11 @@ class SpeculationSettings:
         minimum=1,
         maximum=15,
     )
+    disable_speculative_timing: bool = setting(
+        False,
+        "Draft by acceptance alone, even where steps with drafts are measured to take more time "
+        "than they save.",
+    )
 
     def __post_init__(self) -> None:
         needs_path = self.has_head or self.speculative_algorithm == "STANDALONE"

@@ -19,14 +19,16 @@ EDGES = [
 ]
 
 
-def both(logits, params, masks, keys=None):
+def both(logits, params, masks, accepted=()):
     from trunkline.workers.sampling.kernels import fused_sample
 
     results = []
     for sample in (fused_sample, plain_sample):
-        last = torch.full((len(params),), 7, dtype=torch.int32, device=logits.device)
-        results.append(sample(logits, params, masks, last, keys).cpu())
-        assert torch.equal(last.cpu(), results[-1].clamp(min=0))
+        last = torch.tensor(
+            [7] * len(params) + [*accepted], dtype=torch.int32, device=logits.device
+        )
+        results.append(sample(logits, params, masks, last).cpu())
+        assert torch.equal(last[: len(params)].cpu(), results[-1].clamp(min=0))
     return results
 
 
@@ -52,13 +54,14 @@ def test_same_tokens_as_the_plain_sampler(device, dtype, adjusted):
 
 
 @pytest.mark.interpretable
-def test_keys_on_the_device_replace_those_of_the_params(device, dtype):
+def test_a_position_moves_on_by_the_accepted_drafts_within_its_slack(device, dtype):
     logits = torch.zeros((8, 100), dtype=dtype, device=device)
-    params, other = make_params(8), make_params(8, seed=2)
-    keys = torch.from_numpy(other["key"].astype(np.int64)).to(device)
-    own, expected = (both(logits, each, None)[1] for each in (params, other))
-    assert not own.equal(expected)
-    assert all(tokens.equal(expected) for tokens in both(logits, params, None, keys))
+    planned, true = (make_params(8, seed=2**64 - 3, top_k=90) for _ in range(2))
+    planned["slack"], planned["accepted"] = [0, 1, 2, 3] * 2, [8] * 4 + [9] * 4
+    true["position"] += [0, 1, 2, 2, 0, 0, 0, 0]
+    expected = both(logits, true, None)[1]
+    assert not both(logits, make_params(8, seed=2**64 - 3), None)[1].equal(expected)
+    assert all(tokens.equal(expected) for tokens in both(logits, planned, None, accepted=[2, 0]))
 
 
 @pytest.mark.interpretable

@@ -3,13 +3,14 @@
 import json
 import shutil
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.engine import generate, job, open_engine
 from trunkline.workers.features.speculation import lengths
-from trunkline.workers.sampling.sampler import Sampler
+from trunkline.workers.sampling.guess import EagerGuess
 
 
 def blurred_copy(folder, destination, blur=0.1):
@@ -61,23 +62,33 @@ def acceptance(engine, jobs):
     return answers, (after.accepted_drafts - before.accepted_drafts) / drafted
 
 
+def watch_guesses(monkeypatch, watch):
+    """After each guess on the CPU, call `watch(logits, params, cells)`."""
+    guess = EagerGuess.__call__
+
+    def watched(own, tokens, params):
+        guess(own, tokens, params)
+        watch(own._runner.logits(tokens), params, own._runner.last_tokens.numpy())
+
+    monkeypatch.setattr(EagerGuess, "__call__", watched)
+
+
 def assert_guesses(folder, settings, reference, states, predict, monkeypatch):
     """Each draft's logits are `predict`'s, and the answers are those without drafts.
 
     `states(text)` are what the drafter reads of the model. `predict(states, next tokens)` gives
     its last state and logits. Two requests outlive a batch that is too large for drafts.
     """
-    guesses, guess, rows = [], Sampler.guess, 10
+    guesses, rows = [], 10
 
-    def record(sampler, logits, spans, positions, slack, cells):
-        guess(sampler, logits, spans, positions, slack, cells)
-        if slack is not None:
-            positions = positions + sampler._cells.moves(spans, slack).numpy()
+    def record(logits, params, cells):
+        positions = params["position"] + np.minimum(cells[params["accepted"]], params["slack"])
+        depths, spans = np.divmod(params["row"], rows)
         numbers = [engine.scheduler.rows.requests[row].number for row in spans]
-        drafts = sampler._last_tokens[torch.from_numpy(cells)].tolist()
-        guesses.extend(zip(numbers, positions, cells // rows, logits, drafts, strict=True))
+        drafts = cells[params["row"]].tolist()
+        guesses.extend(zip(numbers, positions, depths, logits, drafts, strict=True))
 
-    monkeypatch.setattr(Sampler, "guess", record)
+    watch_guesses(monkeypatch, record)
     keep_hoping(monkeypatch)
     prompts = [reference.prompt(length, n) for n, length in enumerate([7, 29] + [1] * (rows - 2))]
     jobs = [job(each, 14 if len(each) > 1 else 4, temperature=4.0) for each in prompts]

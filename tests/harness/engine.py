@@ -48,6 +48,7 @@ def settings_of(folder, **values):
 
 @contextmanager
 def open_engine(folder, device="cpu", *, overlap=True, **values):
+    values.setdefault("disable_speculative_timing", True)  # which would end a tiny model's drafts
     launch = WorkerLaunch(settings_of(folder, **values), str(folder), 0, "", device=device)
     with torch.inference_mode():
         rank = build_rank(launch, Group.single())

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from trunkline.workers.sampling.sample import NO_MASK, SAMPLE_PARAMS, noise_keys
+from trunkline.workers.sampling.sample import NO_MASK, SAMPLE_PARAMS
 
 FILTERS = [
     dict(temperature=1.0),
@@ -17,9 +17,8 @@ FILTERS = [
 def make_params(count, *, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, mask=NO_MASK, seed=1):
     """One request's parameters at successive positions."""
     params = np.zeros(count, SAMPLE_PARAMS)
-    params[:] = 0, mask, top_k, top_p, min_p, temperature, 0
-    params["row"] = np.arange(count)
-    params["key"] = noise_keys(np.full(count, seed, np.uint64), np.arange(count, dtype=np.int32))
+    params[:] = 0, mask, top_k, top_p, min_p, temperature, seed, 0, 0, 0
+    params["row"] = params["position"] = np.arange(count)
     return params
 
 

@@ -30,6 +30,7 @@ from trunkline.workers.scheduler.plan import Ints, Plan
 DIRECT = -1  # the token's only item writes its output
 OPEN = 2**30  # the end of a span's last piece, which the kernel cuts at its queries' positions
 DRIFT = 32  # tokens that a span may move before its pieces are evened out again
+LAYOUTS = 8  # that are kept. A drafter's passes, or a pipeline's steps, take turns among a few
 HEADER_SIZE, ITEM_SIZE, MERGE_SIZE = 7, 6, 3
 
 
@@ -72,8 +73,8 @@ class _Cuts(NamedTuple):
 
 
 class _LaidOut(NamedTuple):
-    spans: bytes  # their rows and counts
     starts: Ints
+    work: Ints
 
 
 class WorkPlanner:
@@ -81,6 +82,7 @@ class WorkPlanner:
         self.narrow = narrow
         self.wide = wide
         self._window = window
+        self._laid_out: dict[bytes, _LaidOut] = {}  # by the spans' rows and counts
         self._last: _LaidOut | None = None
 
     def most_partials(self, tokens: int) -> int:
@@ -96,12 +98,17 @@ class WorkPlanner:
         self, plan: Plan, page_table: Ints, *, use_wide: bool, skip: slice | None
     ) -> Ints | None:
         """None if the last work still serves. Another kernel attends for the spans in `skip`."""
-        last, spans = self._last, plan.rows.tobytes() + plan.counts.tobytes()
-        same = last and last.spans == spans and not (skip or plan.admits)
-        if last and same and abs(plan.starts - last.starts).max(initial=0) < DRIFT:
-            return None
-        self._last = None if skip else _LaidOut(spans, plan.starts)
-        return self._lay_out(plan, page_table, use_wide, skip)
+        if plan.admits or len(self._laid_out) > LAYOUTS:
+            self._laid_out.clear()
+        if skip:
+            self._last = None
+            return self._lay_out(plan, page_table, use_wide, skip)
+        known = self._laid_out.get(spans := plan.rows.tobytes() + plan.counts.tobytes())
+        if not known or abs(plan.starts - known.starts).max(initial=0) >= DRIFT:
+            work = self._lay_out(plan, page_table, use_wide, None)
+            known = self._laid_out[spans] = _LaidOut(plan.starts, work)
+        last, self._last = self._last, known
+        return None if known is last else known.work
 
     def _lay_out(self, plan: Plan, page_table: Ints, use_wide: bool, skip: slice | None) -> Ints:
         tokens = len(plan.tokens)

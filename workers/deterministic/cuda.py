@@ -102,11 +102,7 @@ class _InvariantQuantKernels(CudaQuantKernels):
 
 
 def _sample(
-    logits: Tensor,
-    params: SampleParams,
-    masks: Tensor | None,
-    last_tokens: Tensor,
-    keys: Tensor | None = None,
+    logits: Tensor, params: SampleParams, masks: Tensor | None, last_tokens: Tensor
 ) -> Tensor:
     """Another request's penalty makes the logits float32, and each type has its own order."""
-    return fused_sample(logits.float(), params, masks, last_tokens, keys)
+    return fused_sample(logits.float(), params, masks, last_tokens)

@@ -10,11 +10,11 @@ from trunkline.workers.runner.cells import Cells
 from trunkline.workers.runner.graphs import Graphs, capture_sizes
 from trunkline.workers.runner.images import ImageFeed
 from trunkline.workers.runner.interface import LOGITS_BLOCK, Network, Switch
-from trunkline.workers.runner.kernels import resolve_tokens
+from trunkline.workers.runner.kernels import resolve
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.plan import Ints, Plan
 
-PADDING = -1  # as a row; as a token it names a cell, which serves as well as any
+PADDING = -1  # as a row or as slack; as a token it names a cell, which serves as well as any
 
 
 def _pitch(tokens: int) -> int:
@@ -32,14 +32,14 @@ class CudaRunner:
         switch: Switch,
         feed: ImageFeed,
     ) -> None:
-        self._model = model
+        self.model = model
         self._attention = attention
         self._switch = switch
         self._feed = feed
-        # Tokens, rows and cache positions, and then RoPE's positions if those can differ.
-        self._arrays = 4 if feed.mrope else 3
+        # Tokens, rows, slack and cache positions, and then RoPE's positions if those can differ.
+        self._arrays = 5 if feed.mrope else 4
         self._step_tokens = limits.step_tokens
-        self._graphs: Graphs | None = None
+        self.graphs: Graphs | None = None
         self.last_tokens = last_tokens
         self._cells = Cells(last_tokens, limits.rows)
         self._inputs = last_tokens.new_full((self._arrays * _pitch(limits.step_tokens),), PADDING)
@@ -52,28 +52,29 @@ class CudaRunner:
             for _ in self._switch.sweep():
                 self._forward(tokens)
             if logits:
-                self._model.logits(self.hidden[: min(tokens, LOGITS_BLOCK)])
+                self.model.logits(self.hidden[: min(tokens, LOGITS_BLOCK)])
         for tokens in self._feed.rehearse(self._step_tokens, self.hidden.device):
             self._forward(tokens)
 
     def capture(self, *, show_progress: bool) -> None:
-        self._graphs = Graphs(
+        self.graphs = Graphs(
             self._forward, self._step_tokens, self._switch, show_progress=show_progress
         )
 
     def forward(self, plan: Plan) -> None:
         feed, count = self._feed, len(plan.tokens)
         self._attention.prepare(feed.for_attention(plan) if feed.images else plan)
-        graphs = self._graphs if self._attention.graphable and not feed.images else None
+        graphs = self.graphs if self._attention.graphable and not feed.images else None
         padded = None if plan.eager else graphs and graphs.size_for(plan.agreed_tokens or count)
         inputs = np.full((self._arrays, _pitch(padded or count or 1)), PADDING, np.int32)
-        inputs[:3, :count] = plan.tokens, plan.rows.repeat(plan.counts), plan.positions
-        if feed.mrope:
-            inputs[3, :count] = feed.positions(plan)
-        upload_into(self._inputs[: inputs.size], inputs.ravel())
+        tokens, rows, slack, *positions = inputs[:, :count]
+        tokens[:], rows[:] = plan.tokens, plan.rows.repeat(plan.counts)
+        positions[0][:] = plan.positions
         if plan.slack is not None:
-            moves = self._cells.moves(inputs[1, :count], plan.slack.repeat(plan.counts))
-            self._inputs[: inputs.size].view(inputs.shape)[2:, :count].add_(moves)
+            slack[:] = plan.slack.repeat(plan.counts)
+        if feed.mrope:
+            positions[1][:] = feed.positions(plan)
+        upload_into(self._inputs[: inputs.size], inputs.ravel())
         if graphs and padded:
             graphs.replay(padded)
         else:
@@ -81,12 +82,12 @@ class CudaRunner:
 
     def logits(self, tokens: Ints) -> Tensor:
         if tokens[-1] - tokens[0] == len(tokens) - 1:
-            return self._model.logits(self.hidden[tokens[0] : tokens[-1] + 1])
-        return self._model.logits(self.hidden.index_select(0, upload(tokens, self.hidden.device)))
+            return self.model.logits(self.hidden[tokens[0] : tokens[-1] + 1])
+        return self.model.logits(self.hidden.index_select(0, upload(tokens, self.hidden.device)))
 
     def _forward(self, count: int) -> None:
         inputs = self._inputs[: self._arrays * _pitch(count)].view(self._arrays, -1)
-        ids, rows, *positions = inputs[:, :count]
-        tokens = resolve_tokens(ids, self.last_tokens)
+        tokens = resolve(inputs, self.last_tokens, self._cells)[:count]
+        _, rows, _, *positions = inputs[:, :count]
         batch = ForwardBatch(tokens, positions[-1], rows, positions[0], self._attention)
-        self.hidden[:count] = self._model.forward(self._feed.add_to(batch))
+        self.hidden[:count] = self.model.forward(self._feed.add_to(batch))

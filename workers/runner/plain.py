@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -60,7 +61,7 @@ class PlainRunner:
             self._model.forward(ForwardBatch(token, token, token - 1, token, _NoAttention()))
             return
         if plan.slack is not None:
-            plan = plan.moved(self._cells.moves(plan.rows, plan.slack).cpu().numpy())
+            plan = plan.moved(np.minimum(self._cells.accepted.cpu().numpy()[plan.rows], plan.slack))
         self._attention.prepare(self._feed.for_attention(plan))
         ids, unread = plan.tokens.copy(), plan.tokens < 0
         ids[unread] = self.last_tokens.cpu().numpy()[~ids[unread]]

@@ -19,11 +19,14 @@ from trunkline.workers.sampling.sample import SampleParams
 
 SCAN_BLOCK, FILTER_BLOCK = 4096, 8192
 
-WORDS = tl.constexpr(definition.SAMPLE_PARAMS.itemsize // 4)
+WORDS = tl.constexpr(definition.WORDS)
 NO_TOKEN = tl.constexpr(definition.NO_TOKEN)
 TOKEN_MIX = tl.constexpr(definition.TOKEN_MIX)
 FIRST_MIX = tl.constexpr(definition.FIRST_MIX)
 SECOND_MIX = tl.constexpr(definition.SECOND_MIX)
+KEY_STEP = tl.constexpr(definition.KEY_STEP)
+FIRST_KEY_MIX = tl.constexpr(definition.FIRST_KEY_MIX)
+SECOND_KEY_MIX = tl.constexpr(definition.SECOND_KEY_MIX)
 NEVER = tl.constexpr(-float("inf"))
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -46,10 +49,21 @@ def _allowed(row: tl.tuple, tokens: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _noise(param: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def _key(param: tl.tensor, last_tokens: tl.tensor) -> tl.tensor:
+    low, high = tl.load(param + 6).to(tl.uint32), tl.load(param + 7).to(tl.uint32)
+    slack = tl.load(param + 9)
+    move = tl.minimum(tl.load(last_tokens + tl.load(param + 10), mask=slack > 0, other=0), slack)
+    key = (high.to(tl.uint64) << 32 | low) + (tl.load(param + 8) + move).to(tl.uint64) * KEY_STEP
+    key = (key ^ (key >> 30)) * FIRST_KEY_MIX
+    key = (key ^ (key >> 27)) * SECOND_KEY_MIX
+    return key ^ (key >> 31)
+
+
+@triton.jit
+def _noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """Gumbel noise in base 2, up to a constant."""
-    bits = (tokens.to(tl.uint32) * TOKEN_MIX) ^ tl.load(param + 6).to(tl.uint32)
-    bits = (bits ^ (bits >> 16)) * FIRST_MIX + tl.load(param + 7).to(tl.uint32)
+    bits = (tokens.to(tl.uint32) * TOKEN_MIX) ^ key.to(tl.uint32)
+    bits = (bits ^ (bits >> 16)) * FIRST_MIX + (key >> 32).to(tl.uint32)
     bits = (bits ^ (bits >> 15)) * SECOND_MIX
     bits ^= bits >> 16
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
@@ -63,6 +77,7 @@ def _scan(
     all_params: tl.tensor,  # [samples, WORDS]
     masks: tl.tensor,
     blocks: tl.tensor,  # [samples, blocks, 4] peak; the winner's score and the mass from it; winner
+    last_tokens: tl.tensor,
     stride: int,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -71,7 +86,7 @@ def _scan(
     param = all_params + sample * WORDS
     tokens = block * BLOCK + tl.arange(0, BLOCK)
     row = logits + sample.to(tl.int64) * stride, masks, tl.load(param + 1)
-    values = _allowed(row, tokens, VOCAB)
+    key, values = _key(param, last_tokens), _allowed(row, tokens, VOCAB)
     peak = tl.max(values)
     scores = values - tl.where(peak > NEVER, peak, 0.0)
     mass = 0.0
@@ -80,7 +95,7 @@ def _scan(
         scores *= LOG2_E / temperature
         if _float(param + 3) < 1:
             mass = tl.sum(tl.exp2(scores))
-        scores += _noise(param, tokens)
+        scores += _noise(key, tokens)
     score = tl.max(scores)
     out = blocks + (sample * tl.num_programs(0) + block) * 4
     tl.store(out, peak)
@@ -139,7 +154,7 @@ def _mass(
 @triton.jit
 def _winner(
     row: tl.tuple,
-    param: tl.tensor,
+    key: tl.tensor,
     floor: tl.tensor,
     rejected: tl.tensor,
     peak: tl.tensor,
@@ -152,7 +167,7 @@ def _winner(
     for first in range(0, VOCAB, BLOCK):
         tokens = first + tl.arange(0, BLOCK)
         values = _allowed(row, tokens, VOCAB)
-        scores = (values - peak) * scale + _noise(param, tokens)
+        scores = (values - peak) * scale + _noise(key, tokens)
         better = (values >= floor) & (values > rejected) & (scores > best)
         best, winners = tl.where(better, scores, best), tl.where(better, tokens, winners)
     return tl.min(tl.where(best == tl.max(best), winners, VOCAB))
@@ -165,7 +180,7 @@ def _choose(
     masks: tl.tensor,
     blocks: tl.tensor,
     sampled: tl.tensor,  # [samples]
-    last_tokens: tl.tensor,  # [rows]
+    last_tokens: tl.tensor,
     stride: int,
     VOCAB: tl.constexpr,
     BLOCKS: tl.constexpr,
@@ -204,7 +219,8 @@ def _choose(
                 if (value >= floor) & (top_p < 1):
                     rejected = _mass(row, value, peak, scale, False, VOCAB, BLOCK) >= top_p * total
                 if rejected:
-                    token = _winner(row, param, floor, value, peak, scale, VOCAB, BLOCK)
+                    key = _key(param, last_tokens)
+                    token = _winner(row, key, floor, value, peak, scale, VOCAB, BLOCK)
                     value = tl.load(logits + token).to(tl.float32)
                 else:
                     value = peak
@@ -213,23 +229,25 @@ def _choose(
 
 
 def fused_sample(
-    logits: Tensor,
-    params: SampleParams,
-    masks: Tensor | None,
-    last_tokens: Tensor,
-    keys: Tensor | None = None,
+    logits: Tensor, params: SampleParams, masks: Tensor | None, last_tokens: Tensor
 ) -> Tensor:
+    return sample_words(logits, upload(params.view(np.int32), logits.device), masks, last_tokens)
+
+
+def sample_words(
+    logits: Tensor, words: Tensor, masks: Tensor | None, last_tokens: Tensor
+) -> Tensor:
+    """With the parameters already on the device."""
     samples, vocab = logits.shape
-    words = upload(params.view(np.int32), logits.device)
-    if keys is not None:
-        words.view(torch.int64).view(samples, -1)[:, -1] = keys
     if masks is None:
         masks = words  # never read, and of the same type, so that one compiled kernel serves
     count = -(-vocab // SCAN_BLOCK)
     blocks = torch.empty((samples, count, 4), dtype=torch.float32, device=logits.device)
     sampled = last_tokens.new_empty(samples)
     stride = logits.stride(0)
-    _scan[(count, samples)](logits, words, masks, blocks, stride, vocab, SCAN_BLOCK, num_warps=8)
+    _scan[(count, samples)](
+        logits, words, masks, blocks, last_tokens, stride, vocab, SCAN_BLOCK, num_warps=8
+    )
     _choose[(samples,)](
         logits, words, masks, blocks, sampled, last_tokens, stride,
         vocab, count, 1 << (count - 1).bit_length(), FILTER_BLOCK, num_warps=16,

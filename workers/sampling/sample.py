@@ -15,7 +15,7 @@ from torch import Tensor
 NO_TOKEN = -1  # sampled when nothing is allowed
 NO_MASK = -1
 
-# One sample's values: eight 32-bit words, which the GPU's kernel reads by position.
+# One sample's values: 32-bit words, which the GPU's kernel reads by position.
 SAMPLE_PARAMS = np.dtype(
     [
         ("row", np.int32),  # the cell of `last_tokens` that takes the token
@@ -24,35 +24,34 @@ SAMPLE_PARAMS = np.dtype(
         ("top_p", np.float32),
         ("min_p", np.float32),
         ("temperature", np.float32),  # 0 takes the likeliest token
-        ("key", np.uint64),
+        ("seed", np.uint64),
+        ("position", np.int32),  # as planned
+        ("slack", np.int32),  # the most that the true one may lie past it
+        ("accepted", np.int32),  # the cell that says how far it does
     ]
 )
+WORDS = SAMPLE_PARAMS.itemsize // 4
 SampleParams: TypeAlias = NDArray[Any]  # [samples] of SAMPLE_PARAMS
 
 TOKEN_MIX, FIRST_MIX, SECOND_MIX = 0x9E3779B1, 0x7FEB352D, 0x846CA68B
+KEY_STEP, FIRST_KEY_MIX, SECOND_KEY_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
 class SampleFunction(Protocol):
     def __call__(
-        self,
-        logits: Tensor,
-        params: SampleParams,
-        masks: Tensor | None,
-        last_tokens: Tensor,
-        keys: Tensor | None = None,
+        self, logits: Tensor, params: SampleParams, masks: Tensor | None, last_tokens: Tensor
     ) -> Tensor:
         """int32 [samples]. Also stores each token, or 0 for NO_TOKEN, in its cell of `last_tokens`.
 
-        `masks` is int32 [masks, ceil(vocab / 32)], where a set bit allows a token. `keys`
-        is int64 [samples], in place of those in `params`.
+        `masks` is int32 [masks, ceil(vocab / 32)], where a set bit allows a token.
         """
 
 
 def noise_keys(seeds: NDArray[np.uint64], positions: NDArray[np.int32]) -> NDArray[np.uint64]:
     """The `position`-th output of SplitMix64 from each seed."""
-    key = seeds + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    key = (key ^ (key >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    key = (key ^ (key >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    key = seeds + positions.astype(np.uint64) * np.uint64(KEY_STEP)
+    key = (key ^ (key >> np.uint64(30))) * np.uint64(FIRST_KEY_MIX)
+    key = (key ^ (key >> np.uint64(27))) * np.uint64(SECOND_KEY_MIX)
     keys: NDArray[np.uint64] = key ^ (key >> np.uint64(31))
     return keys
 
@@ -81,7 +80,7 @@ def _floor(scores: NDArray[np.float32], top_k: int, top_p: float, min_p: float) 
     return floor
 
 
-def _sample_one(logits: NDArray[np.float32], param: Any) -> int:
+def _sample_one(logits: NDArray[np.float32], param: Any, key: int) -> int:
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):
         return NO_TOKEN
@@ -90,27 +89,22 @@ def _sample_one(logits: NDArray[np.float32], param: Any) -> int:
     scores = (logits - logits[best]) / param["temperature"]
     floor = _floor(scores, int(param["top_k"]), float(param["top_p"]), float(param["min_p"]))
     kept = np.flatnonzero((scores >= floor) & (scores > -np.inf))
-    return int(kept[(scores[kept] + gumbel_noise(int(param["key"]), kept)).argmax()])
+    return int(kept[(scores[kept] + gumbel_noise(key, kept)).argmax()])
 
 
 def plain_sample(
-    logits: Tensor,
-    params: SampleParams,
-    masks: Tensor | None,
-    last_tokens: Tensor,
-    keys: Tensor | None = None,
+    logits: Tensor, params: SampleParams, masks: Tensor | None, last_tokens: Tensor
 ) -> Tensor:
     """Row by row: a vocabulary fits the CPU's cache, and a batch of them does not."""
-    if keys is not None:
-        params = params.copy()
-        params["key"] = keys.cpu().numpy().view(np.uint64)
+    moves = np.minimum(last_tokens.cpu().numpy()[params["accepted"]], params["slack"])
+    keys = noise_keys(params["seed"], params["position"] + moves)
     tokens = np.empty(len(params), np.int32)
     for index, (scores, param) in enumerate(zip(logits.float().cpu().numpy(), params, strict=True)):
         if masks is not None and param["mask"] != NO_MASK:
             words = masks[int(param["mask"])].cpu().numpy()
             allowed = np.unpackbits(words.view(np.uint8), count=len(scores), bitorder="little")
             scores = np.where(allowed, scores, np.float32(-np.inf))
-        tokens[index] = _sample_one(scores, param)
+        tokens[index] = _sample_one(scores, param, keys.item(index))
     sampled = torch.from_numpy(tokens).to(last_tokens.device)
     last_tokens[torch.from_numpy(params["row"].copy())] = sampled.clamp(min=0)
     return sampled

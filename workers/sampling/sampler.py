@@ -7,18 +7,11 @@ from torch import Tensor
 
 from trunkline.protocol.sampling import GREEDY_BELOW, Logprob
 from trunkline.workers.device.transfer import Download, upload
-from trunkline.workers.runner.cells import Cells
 from trunkline.workers.sampling.bans import Bans
 from trunkline.workers.sampling.logits_processors import LogitsProcessors
 from trunkline.workers.sampling.logprobs import PendingLogprobs, Scoring, as_sampled
 from trunkline.workers.sampling.masks import Masks
-from trunkline.workers.sampling.sample import (
-    NO_MASK,
-    SAMPLE_PARAMS,
-    SampleFunction,
-    SampleParams,
-    noise_keys,
-)
+from trunkline.workers.sampling.sample import NO_MASK, SAMPLE_PARAMS, SampleFunction, SampleParams
 from trunkline.workers.scheduler.plan import Ints
 from trunkline.workers.scheduler.request import Request
 from trunkline.workers.scheduler.rows import Rows
@@ -51,9 +44,9 @@ class Sampler:
         self._scoring = scoring
         self._vocab_size = vocab_size
         self._last_tokens = last_tokens
-        self._cells = Cells(last_tokens, rows)
+        self._first_accepted = len(last_tokens) - rows  # of the cells that count accepted drafts
         self._processors = LogitsProcessors(rows, vocab_size, last_tokens)
-        self._params = np.zeros(rows, SAMPLE_PARAMS)  # with the seed in place of the key
+        self._params = np.zeros(rows, SAMPLE_PARAMS)
         self._logprobs = np.zeros(rows, np.int32)
         self._processed = np.zeros(rows, np.bool_)
         self._scored_ids = [b""] * rows
@@ -70,6 +63,9 @@ class Sampler:
             sampling.min_p,
             0 if greedy else sampling.temperature,
             sampling.seed,
+            0,
+            0,
+            self._first_accepted + row,
         )
         self._logprobs[row] = NO_LOGPROBS if sampling.logprobs is None else sampling.logprobs
         self._processed[row] = sampling.processed_logprobs
@@ -87,9 +83,7 @@ class Sampler:
         """Sample the step's tokens. `drafts` has the draft of each, if the step has any."""
         plan, bits = step.plan, masks.bits if masks else None
         rows, positions, depths = plan.sample_rows, plan.sample_positions, step.depths
-        params = self._params_at(rows, positions)
-        if depths is not None:
-            params["row"] += depths * len(self._params)
+        params = self._params_at(rows, positions, depths)
         if masks:
             params["mask"][masks.samples] = masks.slots
         adjusted = self._processors.apply(logits, rows, positions, depths)
@@ -116,20 +110,18 @@ class Sampler:
         """Of a step with drafts, these samples stand. `sample` has counted only each first."""
         self._processors.count_read(rows[depths > 0], tokens[depths > 0])
 
-    def guess(
-        self, logits: Tensor, rows: Ints, positions: Ints, slack: Ints | None, cells: Ints
-    ) -> None:
-        """Sample drafts with the real tokens' noise, so that like logits give the same token."""
-        params, keys = self._params_at(rows, positions), None
-        params["row"] = cells
-        if slack is not None and params["temperature"].any():  # only the device knows the position
-            possible = positions[:, None] + np.arange(slack.max() + 1, dtype=np.int32)
-            each = noise_keys(self._params["key"][rows, None], possible).view(np.int64)
-            moves = self._cells.moves(rows, slack).long()
-            keys = upload(each, logits.device).gather(1, moves[:, None])[:, 0]
-        self._sample(logits, params, None, self._last_tokens, keys)
+    def draft_params(
+        self, rows: Ints, positions: Ints, slack: Ints | None, depth: int
+    ) -> SampleParams:
+        """With the real tokens' noise, so that like logits give the same token."""
+        params = self._params_at(rows, positions, depth)
+        if slack is not None:
+            params["slack"] = slack
+        return params
 
-    def _params_at(self, rows: Ints, positions: Ints) -> SampleParams:
+    def _params_at(self, rows: Ints, positions: Ints, depths: Ints | int | None) -> SampleParams:
         params = self._params.take(rows)
-        params["key"] = noise_keys(params["key"], positions)
+        params["position"] = positions
+        if depths is not None:
+            params["row"] += depths * len(self._params)
         return params

@@ -1,6 +1,6 @@
 """From the settings to a drafter: first its weights, and once the cache is sized, the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
@@ -12,10 +12,12 @@ from trunkline.shared.child import StartupError
 from trunkline.shared.draft_folder import draft_folder, of_draft
 from trunkline.shared.launch import WorkerLaunch
 from trunkline.shared.settings.model import ModelSettings
+from trunkline.shared.settings.speculation import SpeculationSettings
 from trunkline.workers.features.speculation.ngram import NgramDrafter
 from trunkline.workers.features.speculation.prediction import PredictionDrafter, PredictionNetwork
 from trunkline.workers.features.speculation.speculator import Drafter, Speculator
 from trunkline.workers.features.speculation.standalone import DraftModel, StandaloneDrafter
+from trunkline.workers.features.speculation.step_times import StepTimes
 from trunkline.workers.kernels.interface import Kernels
 from trunkline.workers.models.heads import load_head
 from trunkline.workers.models.interface import LanguageModel
@@ -24,6 +26,7 @@ from trunkline.workers.models.predictor import Predictor
 from trunkline.workers.parallel.group import Group
 from trunkline.workers.parallel.rpc import RankRPC
 from trunkline.workers.runner.interface import Runner
+from trunkline.workers.sampling.guess import Guess
 from trunkline.workers.scheduler.limits import Limits
 
 DraftNetwork: TypeAlias = DraftModel | PredictionNetwork
@@ -69,8 +72,10 @@ def draft_settings(served: ModelSettings) -> ModelSettings:
 
 
 def build_speculator(
+    settings: SpeculationSettings,
     network: DraftNetwork | None,
     runners: Sequence[Runner],
+    guess_with: Callable[[Runner, Limits], Guess],
     limits: Limits,
     rpc: RankRPC,
     *,
@@ -83,11 +88,13 @@ def build_speculator(
     if network is None:
         drafter = NgramDrafter(limits, runners[0].last_tokens)
     elif isinstance(network, PredictionNetwork):
-        drafter = PredictionDrafter(network, runners[1], limits, rpc)
+        guess = guess_with(runners[1], limits)
+        drafter = PredictionDrafter(network, runners[1], guess, limits, rpc)
     else:
-        drafter = StandaloneDrafter(runners[1], limits)
+        drafter = StandaloneDrafter(runners[1], guess_with(runners[1], limits), limits)
+    times = None if settings.disable_speculative_timing else StepTimes()
     waits |= limits.state_pages > 0
-    return Speculator(drafter, limits, runners[0].last_tokens, waits=waits)
+    return Speculator(drafter, times, limits, runners[0].last_tokens, waits=waits)
 
 
 def check_tokens(draft: str, served: str) -> None:

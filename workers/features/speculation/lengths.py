@@ -10,7 +10,6 @@ from trunkline.workers.scheduler.plan import Flags, Ints
 HOPE = 0.75  # the acceptance assumed without evidence; it counts as one trial
 MEMORY = 0.97  # evidence fades by this each step, so a request that has backed off tries again
 SHARED_MEMORY = 0.99  # likewise for that of all requests, in which each step is one trial
-LEAST_GAIN = 0.1  # tokens for each request; drafts make a step about this much longer
 
 
 class Lengths:
@@ -29,8 +28,9 @@ class Lengths:
     def choose(self, rows: Ints, most: Ints) -> Ints:
         return np.minimum(self._worth[rows], most)
 
-    def worthwhile(self, rows: Ints, counts: Ints) -> bool:
-        return bool(self._gains[rows, counts].sum() >= LEAST_GAIN * len(rows))
+    def gain(self, rows: Ints, counts: Ints) -> float:
+        """The tokens to expect of so many drafts, for each request."""
+        return float(self._gains[rows, counts].sum()) / len(rows)
 
     def reset(self, row: int) -> None:
         self._hits[row] = self._trials[row] = 0

@@ -7,6 +7,7 @@ import numpy as np
 from trunkline.workers.device.transfer import Download
 from trunkline.workers.runner.cells import Cells
 from trunkline.workers.runner.interface import Runner
+from trunkline.workers.sampling.guess import Guess
 from trunkline.workers.sampling.sampler import Sampler
 from trunkline.workers.scheduler.plan import Ints
 from trunkline.workers.scheduler.scheduler import Step
@@ -15,8 +16,9 @@ from trunkline.workers.scheduler.scheduler import Step
 class Passes:
     """Of one step."""
 
-    def __init__(self, runner: Runner, step: Step, rows: int) -> None:
+    def __init__(self, runner: Runner, guess: Guess, step: Step, rows: int) -> None:
         self._runner = runner
+        self._guess = guess
         self._stride = rows
         self._plan = plan = step.plan
         self.drafts = np.zeros_like(plan.rows) if step.drafts is None else step.drafts  # [spans]
@@ -48,9 +50,9 @@ class Passes:
 
     def guess(self, sampler: Sampler, spans: Ints, depth: int, sources: Ints) -> None:
         """Sample the spans' drafts of this depth, from these tokens of the runner's last pass."""
-        plan, logits = self._plan, self._runner.logits(sources)
-        positions, cells = plan.positions[self.newest[spans]] + depth, self.cells(spans, depth)
-        sampler.guess(logits, plan.rows[spans], positions, plan.slack_of(spans), cells)
+        plan = self._plan
+        rows, positions = plan.rows[spans], plan.positions[self.newest[spans]] + depth
+        self._guess(sources, sampler.draft_params(rows, positions, plan.slack_of(spans), depth))
         if depth == self.drafts.max():
             self._download = Download(Cells(self._runner.last_tokens, self._stride).drafts)
 

@@ -9,6 +9,7 @@ a prefix hit may hold the KV of another continuation. That can cost a draft, and
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from trunkline.workers.models.predictor import Predictor
 from trunkline.workers.parallel.rpc import RankRPC
 from trunkline.workers.runner.cells import Cells
 from trunkline.workers.runner.interface import Network, Runner, Switch
+from trunkline.workers.sampling.guess import Guess
 from trunkline.workers.sampling.sampler import Sampler
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.plan import Ints
@@ -45,12 +47,13 @@ class PredictionNetwork:
         return _Watched(model, self)
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        """With the switch off, it only writes its KV."""
+        """With the switch off, it only writes its KV. Else its output is its next states too."""
         states = self.states[: len(batch.tokens)]
-        if self.switch.on:
-            return self.predictor.forward(states, batch)
-        self.predictor.store(states, batch)
-        return states
+        if not self.switch.on:
+            self.predictor.store(states, batch)
+            return states
+        states.copy_(out := self.predictor.forward(states, batch))
+        return out
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.predictor.logits(hidden)
@@ -83,7 +86,7 @@ class PredictionDrafter:
     consistent = True
 
     def __init__(
-        self, network: PredictionNetwork, own: Runner, limits: Limits, rpc: RankRPC
+        self, network: PredictionNetwork, own: Runner, guess: Guess, limits: Limits, rpc: RankRPC
     ) -> None:
         accepted = Cells(own.last_tokens, limits.rows).accepted
 
@@ -104,6 +107,7 @@ class PredictionDrafter:
         self._turn = rpc.on_every_rank(bool, turn)
         self._switch = network.switch
         self._runner = own
+        self._passes_of = partial(Passes, own, guess, rows=limits.rows)
         self._rows = limits.rows
         self._passes: Passes | None = None
         # By row, of the last pass: where the output for its newest token is; if it can draft.
@@ -120,12 +124,13 @@ class PredictionDrafter:
     def draft(self, step: Step, state: Rows, sampler: Sampler) -> None:
         if step.depths is None:
             return
-        self._passes = passes = Passes(self._runner, step, self._rows)
+        self._passes = passes = self._passes_of(step)
         spans = passes.deeper_than(0)
         sources = self._sources[step.plan.rows[spans]]
         passes.guess(sampler, spans, 1, sources)
         for depth in range(1, passes.drafts.max()):
-            self._read_own(sources[passes.drafts[spans] > depth])
+            if not (going_on := passes.drafts[spans] > depth).all() or depth == 1:
+                self._read_own(sources[going_on])
             spans = passes.deeper_than(depth)
             passes.run_singly(spans, depth - 1, ~passes.cells(spans, depth))
             sources = np.arange(len(spans), dtype=np.int32)
@@ -143,7 +148,7 @@ class PredictionDrafter:
         if len(self._switch.positions) > 1 and (on := wanted()) != self._switch.on:
             self._turn(on)
         self._runner.forward(replace(plan, tokens=following))
-        passes = Passes(self._runner, step, self._rows)
+        passes = self._passes_of(step)
         self._sources[plan.rows] = passes.newest
         if step.depths is not None:
             self._keep_accepted(np.array((passes.newest, plan.rows))[:, passes.deeper_than(0)])

@@ -18,12 +18,15 @@ from torch import Tensor
 from trunkline.protocol.wire import Load
 from trunkline.workers.features.interface import Feature
 from trunkline.workers.features.speculation.lengths import Lengths
+from trunkline.workers.features.speculation.step_times import StepTimes
 from trunkline.workers.features.speculation.verification import NO_DRAFT, Verifier
 from trunkline.workers.sampling.sampler import Sampler
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.plan import Flags, Ints, Plan
 from trunkline.workers.scheduler.rows import Rows
 from trunkline.workers.scheduler.scheduler import Scheduler, Step
+
+LEAST_GAIN = 0.1  # tokens for each request; to verify drafts makes a step about this much longer
 
 
 class Drafter(Protocol):
@@ -48,9 +51,17 @@ class Drafter(Protocol):
 
 class Speculator(Feature):
     def __init__(
-        self, drafter: Drafter, limits: Limits, last_tokens: Tensor, *, waits: bool
+        self,
+        drafter: Drafter,
+        times: StepTimes | None,
+        limits: Limits,
+        last_tokens: Tensor,
+        *,
+        waits: bool,
     ) -> None:
+        """`waits`: the runners need exact positions."""
         self._drafter = drafter
+        self._times = times
         self._limits = limits
         self._lengths = Lengths(limits, drafter.least_chance, shared=drafter.consistent)
         self._verifier = Verifier(last_tokens, limits.rows)
@@ -69,7 +80,7 @@ class Speculator(Feature):
         counts = self._lengths.choose(rows, most)
         if counts.any():
             counts = self._drafter.offer(state, rows, counts)
-        return counts if self._lengths.worthwhile(rows, counts) else np.zeros_like(counts)
+        return counts if self._worthwhile(rows, counts) else np.zeros_like(counts)
 
     def draft(self, step: Step, state: Rows, sampler: Sampler) -> None:
         self._drafter.draft(step, state, sampler)
@@ -85,6 +96,8 @@ class Speculator(Feature):
         for request in step.admitted:
             self._lengths.reset(request.row)
         self._lengths.update(step.plan.rows)
+        if self._times:
+            self._times.record(step)
         if drafts is None:
             self._drafter.observe(step, state, lambda: self._would_draft(step.plan))
         else:
@@ -129,4 +142,8 @@ class Speculator(Feature):
         if not len(rows) or (depth := limits.cheap_tokens // len(rows) - 1) <= 0:
             return False
         most = np.full_like(rows, min(depth, limits.draft_depth))
-        return self._lengths.worthwhile(rows, self._lengths.choose(rows, most))
+        return self._worthwhile(rows, self._lengths.choose(rows, most))
+
+    def _worthwhile(self, rows: Ints, counts: Ints) -> bool:
+        gain = self._lengths.gain(rows, counts)
+        return gain >= LEAST_GAIN and not (self._times and gain < self._times.cost(len(rows)))

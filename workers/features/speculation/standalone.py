@@ -7,6 +7,7 @@ KV once for all those tokens.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from trunkline.workers.features.speculation.backlog import Backlog
 from trunkline.workers.features.speculation.passes import Passes
 from trunkline.workers.models.interface import LanguageModel
 from trunkline.workers.runner.interface import Network, Runner, Switch
+from trunkline.workers.sampling.guess import Guess
 from trunkline.workers.sampling.sampler import Sampler
 from trunkline.workers.scheduler.limits import Limits
 from trunkline.workers.scheduler.plan import Ints, Plan
@@ -57,9 +59,9 @@ class StandaloneDrafter:
     least_chance = 0.3
     consistent = True
 
-    def __init__(self, runner: Runner, limits: Limits) -> None:
+    def __init__(self, runner: Runner, guess: Guess, limits: Limits) -> None:
         self._runner = runner
-        self._rows = limits.rows
+        self._passes_of = partial(Passes, runner, guess, rows=limits.rows)
         self._step_tokens = limits.step_tokens
         self._passes: Passes | None = None
         # A snapshot of recurrent state may be taken within a page.
@@ -98,7 +100,7 @@ class StandaloneDrafter:
         if step.drafts is None:
             return
 
-        self._passes = passes = Passes(self._runner, step, self._rows)
+        self._passes = passes = self._passes_of(step)
         for depth in range(passes.drafts.max()):
             spans = passes.deeper_than(depth)
             passes.run_singly(spans, depth, plan.tokens[passes.newest[spans] + depth])
@@ -111,7 +113,7 @@ class StandaloneDrafter:
     def observe(self, step: Step, state: Rows, wanted: Callable[[], bool]) -> None:
         """Each last draft's KV, in case it holds."""
         if step.depths is not None:
-            passes = Passes(self._runner, step, self._rows)  # anew: its positions are now exact
+            passes = self._passes_of(step)  # anew: its positions are now exact
             spans = passes.deeper_than(0)
             depths = passes.drafts[spans]
             passes.run_singly(spans, depths, ~passes.cells(spans, depths - 1))

@@ -26,7 +26,10 @@ def main(group, folder):
     seen = {}
     for name, (model, drafting) in json.loads((folder / "cases.json").read_text()).items():
         ranks = ModelSettings(model, tp_size=group.size)
-        settings = Settings(model=ranks, speculation=SpeculationSettings(**drafting))
+        settings = Settings(
+            model=ranks,
+            speculation=SpeculationSettings(**drafting, disable_speculative_timing=True),
+        )
         launch = WorkerLaunch(settings, model, 0, "", group.rank)
         rank = build_rank(launch, group)
         if group.rank:

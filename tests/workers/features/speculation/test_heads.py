@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.harness.adapters import Merged, assert_mixed_batch
 from tests.harness.checkpoints import tiny_checkpoint
-from tests.harness.drafting import acceptance, assert_guesses
+from tests.harness.drafting import acceptance, assert_guesses, watch_guesses
 from tests.harness.engine import generate, job, open_engine
 from tests.harness.engine_cases import Reference
 from tests.harness.flags import read
@@ -30,7 +30,6 @@ from trunkline.doctor.model import ListedModel
 from trunkline.shared.child import StartupError
 from trunkline.supervision.drafts import with_verifier
 from trunkline.workers.models.predictor import Predictor
-from trunkline.workers.sampling.sampler import Sampler
 
 EAGLE3 = LAYOUTS["EAGLE-3"]
 
@@ -123,13 +122,8 @@ def test_a_head_that_gives_nans_costs_only_its_drafts(model, reference, tmp_path
 def test_no_draft_reads_what_a_pages_last_owner_left(tmp_path, monkeypatch):
     """In FP8, among recurrent states, and after steps that only wrote the layer's K and V."""
     model = with_prediction_layer(tmp_path, "qwen3_5", tokenizer=None)[0]
-    finite, guess = [], Sampler.guess
-
-    def watched(sampler, logits, *places):
-        finite.append(bool(logits.isfinite().all()))
-        guess(sampler, logits, *places)
-
-    monkeypatch.setattr(Sampler, "guess", watched)
+    finite = []
+    watch_guesses(monkeypatch, lambda logits, *_: finite.append(bool(logits.isfinite().all())))
     jobs = [job([n, *range(12)], 4 if n else 24, temperature=2.0) for n in range(10)]
     answers = []
     for drafting in ({}, dict(speculative_algorithm="NEXTN")):
