@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from bench import results
 from bench.eagle_training import Head, mixed_precision, train
 from bench.speculation import Engines, Run, run
-from trunkline.bench.numbers import positive
+from trunkline.bench.numbers import count, positive
 from trunkline.protocol.sampling import Sampling
 from trunkline.shared.checkpoint import resolve
 from trunkline.shared.settings.speculation import SpeculationSettings
@@ -46,8 +46,8 @@ class Size:
     seconds: float  # for the model, and again for the head
 
 
-SIZES = {
-    "cuda": Size(12_000_000, 8192, 16, 768, 128, 512, 16, 1e-3, 30),
+SIZES = {  # on a GPU, the depth and width of Qwen3-0.6B
+    "cuda": Size(12_000_000, 8192, 28, 1024, 128, 512, 16, 1e-3, 30),
     "cpu": Size(2_000_000, 1024, 8, 96, 32, 128, 8, 3e-3, 60),
 }
 
@@ -72,11 +72,11 @@ def encode(folder: Path, texts: list[str]) -> Tensor:
     return torch.tensor([token for each in encoded for token in each.ids])
 
 
-def passages(tokens: Tensor, count: int, length: int, device: str) -> Iterator[Tensor]:
+def passages(tokens: Tensor, texts: int, length: int, device: str) -> Iterator[Tensor]:
     """Endless batches of them, from seeded places."""
     windows, rng = tokens.to(device).unfold(0, length, 1), torch.Generator().manual_seed(0)
     while True:
-        yield windows[torch.randint(len(windows), (count,), generator=rng)]
+        yield windows[torch.randint(len(windows), (texts,), generator=rng)]
 
 
 def new_model(folder: Path, texts: list[str], size: Size) -> Any:
@@ -89,7 +89,7 @@ def new_model(folder: Path, texts: list[str], size: Size) -> Any:
     config = LlamaConfig(
         vocab_size=size.vocab_size,
         hidden_size=size.hidden_size,
-        intermediate_size=8 * size.hidden_size // 3,
+        intermediate_size=3 * size.hidden_size,
         num_hidden_layers=size.layers,
         num_attention_heads=heads,
         num_key_value_heads=heads // 3,
@@ -188,14 +188,15 @@ def main() -> None:
     add = parser.add_argument
     add("--model", help="a Hub name or a folder, with Llama's layers; default: train one")
     add("--seconds", type=positive, default=size.seconds, help="of training, for each of the two")
-    add("--prompts", type=int, default=8)
+    add("--layers", type=count, default=size.layers, help="of the model that is trained")
+    add("--prompts", type=count, default=8)
     add("--folder", type=Path, help="where to keep `model` and `head`")
     add("--results", type=Path, help="a file to append to")
     args = parser.parse_args()
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as scratch:
         args.folder = args.folder or Path(scratch)
-        folder, unseen = prepare(args, size, device)
+        folder, unseen = prepare(args, replace(size, layers=args.layers), device)
         measure(
             args, folder, next(passages(unseen, args.prompts, size.length // 2, "cpu")).tolist()
         )

@@ -10,7 +10,7 @@ import resource
 import signal
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 
 import msgspec
@@ -25,6 +25,7 @@ NOT_YET = Window(math.inf, math.inf)
 ALWAYS = Window(0.0, math.inf)
 LEAST_RAMP_SECONDS = 1.0
 OPEN_RAMP_SECONDS = 3.0
+WARM_UP_TOKENS = 32  # of each answer before a counted run
 MOST_IN_FLIGHT = 2048  # of an open loop, per process
 MOST_ERRORS = 1000  # per process; then it gives up
 
@@ -239,7 +240,8 @@ def closed_loop(target: Target, load: Workload, seed: str, seconds: float, scale
         return list(map(share, _divide(load.clients, processes), requests))
 
     if not seconds:
-        warm_up = shares(load, f"warm-up {seed}", 0)
+        brief = replace(load, max_tokens=min(load.max_tokens, WARM_UP_TOKENS))
+        warm_up = shares(brief, f"warm-up {seed}", 0)
         _harvest(target, warm_up, Clock(len(warm_up), 0, target.patience))
     main = shares(load, seed, scale)
     beside = shares(load.beside, f"beside {seed}", scale) if load.beside else []
