@@ -77,6 +77,23 @@ SHAPES: dict[str, Json] = {
         "head_dim": 256,
         "num_key_value_heads": 4,
     },
+    # 12 of Gemma-4-31B's 60 layers.
+    "gemma": {
+        **COMMON,
+        "model_type": "gemma4_text",
+        "hidden_size": 5376,
+        "intermediate_size": 21504,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 16,
+        "num_global_key_value_heads": 4,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+    },
     # For the chaos run on a CPU, where sampling from the whole vocabulary would take all the time.
     "tiny": {
         **COMMON,
@@ -222,7 +239,12 @@ def write_checkpoint(
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     rng = torch.Generator(device).manual_seed(0)
-    weights: dict[str, Tensor] = {}
+    stored = skeleton.state_dict()
+    weights = {  # such as Gemma's scale for each layer
+        name: torch.ones(each.shape, dtype=torch.bfloat16)
+        for name, each in skeleton.named_buffers()
+        if name in stored
+    }
     for stacked, parameter in skeleton.named_parameters():
         for name, size in as_published(stacked, parameter.shape):
             noise = torch.randn(size, generator=rng, device=device) * 0.02
