@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trunkline.shared.launch import WorkerLaunch
 from trunkline.workers.attention import flashinfer, flashinfer_latent
-from trunkline.workers.attention.flashinfer import FlashInferPrefill
+from trunkline.workers.attention.flashinfer import Bounds, FlashInferPrefill
 from trunkline.workers.attention.flashinfer_latent import FlashInferLatent
 from trunkline.workers.attention.interface import (
     AttentionBackend,
@@ -148,12 +148,12 @@ class CudaBackend:
     ) -> FlashInferPrefill | None:
         if self._group.spread:  # it runs outside the graphs, and so would every other group
             return None
-        heads, head_dim = self._group.minimum(layers[0].heads), layers[0].cache.head_dim
-        min_pairs = flashinfer.MIN_FLOPS / (4 * heads * head_dim)
-        reachable = limits.step_tokens * limits.context_length > min_pairs  # else, why compile it
+        bounds = Bounds(*map(self._group.minimum, Bounds.of(layers[0], cache, MOST_TOKENS)))
+        reachable = limits.step_tokens * limits.context_length > bounds.min_pairs
+        reachable |= limits.step_tokens > bounds.graphed_tokens  # or else, why compile it
         if not self._group.minimum(int(reachable and flashinfer.suits(layers, self._device))):
             return None
-        build = partial(FlashInferPrefill, layers[0], cache, dtype, min_pairs, MOST_TOKENS)
+        build = partial(FlashInferPrefill, layers[0], cache, dtype, bounds)
         return self._load_flashinfer(build, "prefill", "Long prompts are slower")
 
     def _load_flashinfer(self, build: Callable[[], T], name: str, loss: str) -> T | None:

@@ -156,14 +156,10 @@ def _build_rank(launch: WorkerLaunch, pipeline: Pipeline, backend: Backend) -> R
         rank = replace(rank, pages_at=transfer.address)
     if tower:
         features.append(build_images(rank, model, tower, feed, memory.share, alone=invariant))
+    # An attention group's step lasts as long as the slowest's, whatever it drafts itself.
+    timed = not (settings.speculation.disable_speculative_timing or group.spread)
     if speculator := build_speculator(
-        settings.speculation,
-        drafter,
-        runners,
-        backend.guess,
-        limits,
-        rpc,
-        waits=backend.plans_on_host,
+        drafter, runners, backend.guess, limits, rpc, timed=timed, waits=backend.plans_on_host
     ):
         features.append(speculator)
     return replace(rank, features=tuple(features))

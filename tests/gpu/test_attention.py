@@ -293,7 +293,7 @@ def test_an_fp8_cache_without_scales(device, dtype):
 )
 def test_long_prompts_through_flashinfer(device, dtype, shape, cached):
     pytest.importorskip("flashinfer")
-    from trunkline.workers.attention.flashinfer import FlashInferPrefill, suits
+    from trunkline.workers.attention.flashinfer import Bounds, FlashInferPrefill, suits
     from trunkline.workers.attention.paged import PagedAttention
 
     scales = torch.linspace(0.02, 0.5, 2 * SHAPES[shape]["kv_heads"], device=device).view(2, -1)
@@ -309,8 +309,8 @@ def test_long_prompts_through_flashinfer(device, dtype, shape, cached):
 
     def build(layers, caches, limits, dtype):
         own = layers[0]
-        cache = caches[own.index]
-        prefill = None if own.cache.window else FlashInferPrefill(own, cache, dtype, 0, 0)
+        cache, bounds = caches[own.index], Bounds(0, 0, 512)
+        prefill = None if own.cache.window else FlashInferPrefill(own, cache, dtype, bounds)
         return PagedAttention(layers, caches, limits, dtype, prefill)
 
     compare(layer, device, dtype, [*arrivals], 1024, build, cached)

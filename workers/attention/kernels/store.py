@@ -82,7 +82,7 @@ def rotate_and_store(
     token = tl.program_id(0)
     row, place = tl.load(rows + token), tl.load(cache_positions + token)
     position = tl.load(positions + token)
-    if row < 0:  # it pads a graph. Alike, all such tokens go to the same few experts
+    if row < 0:  # it pads a graph. Zeroed, so that all such tokens go to the same few experts
         wait(PDL)
         each = tl.arange(0, BLOCK_Q * BLOCK_HALF * 2)
         tl.store(out + token * (HEADS * DIM) + each, 0.0, mask=each < HEADS * DIM)

@@ -12,7 +12,6 @@ from trunkline.shared.child import StartupError
 from trunkline.shared.draft_folder import draft_folder, of_draft
 from trunkline.shared.launch import WorkerLaunch
 from trunkline.shared.settings.model import ModelSettings
-from trunkline.shared.settings.speculation import SpeculationSettings
 from trunkline.workers.features.speculation.ngram import NgramDrafter
 from trunkline.workers.features.speculation.prediction import PredictionDrafter, PredictionNetwork
 from trunkline.workers.features.speculation.speculator import Drafter, Speculator
@@ -72,13 +71,13 @@ def draft_settings(served: ModelSettings) -> ModelSettings:
 
 
 def build_speculator(
-    settings: SpeculationSettings,
     network: DraftNetwork | None,
     runners: Sequence[Runner],
     guess_with: Callable[[Runner, Limits], Guess],
     limits: Limits,
     rpc: RankRPC,
     *,
+    timed: bool,
     waits: bool,
 ) -> Speculator | None:
     """`runners` are the served model's, and then the network's. `waits`: they need positions."""
@@ -92,7 +91,7 @@ def build_speculator(
         drafter = PredictionDrafter(network, runners[1], guess, limits, rpc)
     else:
         drafter = StandaloneDrafter(runners[1], guess_with(runners[1], limits), limits)
-    times = None if settings.disable_speculative_timing else StepTimes()
+    times = StepTimes() if timed else None
     waits |= limits.state_pages > 0
     return Speculator(drafter, times, limits, runners[0].last_tokens, waits=waits)
 

@@ -48,8 +48,8 @@ class Lengths:
         self._trials *= MEMORY
         self._shared_hits *= SHARED_MEMORY
         self._shared_trials *= SHARED_MEMORY
-        # Or each new request would find out for itself that a drafter is of no use.
-        hope = min((self._shared_hits + HOPE) / (self._shared_trials + 1), HOPE)
+        # Or each new request would have to find out for itself what a drafter is worth.
+        hope = (self._shared_hits + HOPE) / (self._shared_trials + 1)
         rate = (self._hits[rows] + hope) / (self._trials[rows] + 1)
         self._worth[rows] = self._log_least / np.log(rate)
         self._gains[rows] = (rate[:, None] ** self._depths).cumsum(axis=1) - 1

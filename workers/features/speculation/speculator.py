@@ -78,9 +78,11 @@ class Speculator(Feature):
 
     def offer(self, state: Rows, rows: Ints, most: Ints) -> Ints:
         counts = self._lengths.choose(rows, most)
-        if counts.any():
+        if self._worthwhile(rows, counts):
             counts = self._drafter.offer(state, rows, counts)
-        return counts if self._worthwhile(rows, counts) else np.zeros_like(counts)
+            if self._worthwhile(rows, counts):
+                return counts
+        return np.zeros_like(counts)
 
     def draft(self, step: Step, state: Rows, sampler: Sampler) -> None:
         self._drafter.draft(step, state, sampler)

@@ -1,55 +1,61 @@
 """What drafts cost, by the time that steps take with them and without.
 
 A drafter's passes may be free beside a large model and outlast a small one's whole step. That also
-depends on the host and the load, so it is measured, for each power of two of requests. Now and then
-a few steps go each way whatever it costs, so that neither time grows stale.
+depends on the host and the load, so it is measured, for each power of two of requests. A trial
+times a few steps with drafts and the next few without, and its result stands for a period.
 """
 
 import math
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from statistics import median
 
 from trunkline.workers.scheduler.scheduler import Step
 
 PERIOD = 1024  # steps
-TRIAL = 6  # steps with drafts, and then as many without, that begin each period
+SAMPLES = 5  # of each kind
 SETTLING = 2  # steps of a kind that are not timed, since they overlap with the last of another
-SAMPLES = 2 * (TRIAL - SETTLING) - 1  # so that those of a trial are the majority
 
 
-class _Times:
+class _Trial:
     def __init__(self) -> None:
-        self.steps = 0
-        self.plain: deque[float] = deque(maxlen=SAMPLES)
-        self.drafting: deque[float] = deque(maxlen=SAMPLES)
+        self.cost = 0.0  # nothing, while it wants steps with drafts, and then endless
+        self.age = 0
+        self._drafting: list[float] = []
+        self._plain: list[float] = []
+
+    def add(self, seconds: float, *, drafted: bool) -> None:
+        if len(self._drafting) < SAMPLES:
+            self._drafting += [seconds] * drafted
+            self.cost = 0 if len(self._drafting) < SAMPLES else math.inf
+        elif len(self._plain) < SAMPLES:
+            self._plain += [seconds] * (not drafted)
+            if len(self._plain) == SAMPLES:
+                self.cost = median(self._drafting) / median(self._plain) - 1
+        else:
+            self.age += 1
 
 
 class StepTimes:
     def __init__(self) -> None:
-        self._by_size: defaultdict[int, _Times] = defaultdict(_Times)
-        self._samples: deque[float] | None = None  # that the last step would add to
+        self._trials: defaultdict[int, _Trial] = defaultdict(_Trial)  # by size
+        self._kind: tuple[int, bool] | None = None  # of the last step: its size, and if it drafted
         self._streak = 0
         self._last = 0.0
 
     def record(self, step: Step) -> None:
-        """Call at the same point of every step."""
+        """Call at the same point of every step. Those with a prompt are not timed."""
         plan, now = step.plan, time.perf_counter()
-        times, samples = self._by_size[len(plan.rows).bit_length()], None
-        if len(plan.tokens) == len(plan.sample_rows) and not step.admitted:  # it has no prompt
-            samples = times.plain if step.drafts is None else times.drafting
-            times.steps += 1
-        self._streak = self._streak + 1 if samples is self._samples else 0
-        if samples is not None and self._streak >= SETTLING:
-            samples.append(now - self._last)
-        self._samples, self._last = samples, now
+        size, drafted = len(plan.rows).bit_length(), step.drafts is not None
+        decoding = len(plan.tokens) == len(plan.sample_rows) and not step.admitted
+        kind = (size, drafted) if decoding else None
+        self._streak = self._streak + 1 if kind and kind == self._kind else 0
+        if self._streak >= SETTLING:
+            self._trials[size].add(now - self._last, drafted=drafted)
+            if self._trials[size].age == PERIOD:
+                del self._trials[size]
+        self._kind, self._last = kind, now
 
     def cost(self, requests: int) -> float:
         """The tokens that drafts must gain for each request, to repay their time."""
-        times = self._by_size[requests.bit_length()]
-        trial = times.steps % PERIOD // TRIAL
-        if trial == 1:
-            return math.inf
-        if trial == 0 or not (times.plain and times.drafting):
-            return 0
-        return median(times.drafting) / median(times.plain) - 1
+        return self._trials[requests.bit_length()].cost

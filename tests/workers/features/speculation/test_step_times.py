@@ -12,7 +12,7 @@ from tests.harness.tokenizer import write_byte_tokenizer
 from trunkline.workers.features.speculation import step_times
 from trunkline.workers.runner.plain import PlainRunner
 
-PERIOD, TOKENS = 150, 150
+PERIOD, TOKENS = 100, 150
 
 
 class Clock:
@@ -34,11 +34,11 @@ class Clock:
         monkeypatch.setattr(step_times, "time", SimpleNamespace(perf_counter=lambda: self.now))
         monkeypatch.setattr(step_times, "PERIOD", PERIOD)
 
-    def drafted(self):
+    def drafted(self, tokens=TOKENS):
         """The share of tokens that were drafts."""
         before = self._engine.load().accepted_drafts
-        generate(self._engine, [job([0, 1, 2], TOKENS, temperature=1.0)])
-        return (self._engine.load().accepted_drafts - before) / TOKENS
+        generate(self._engine, [job([0, 1, 2], tokens, temperature=1.0)])
+        return (self._engine.load().accepted_drafts - before) / tokens
 
 
 @pytest.fixture(params=["STANDALONE", "EAGLE3"])
@@ -54,10 +54,24 @@ def clock(request, tmp_path, monkeypatch):
 
 
 def test_drafts_stop_when_they_cost_more_than_they_gain_and_come_back(clock):
-    clock.drafting = 0.1
-    assert clock.drafted() > 0.7
     clock.drafting = 30
+    clock.drafted()
     assert clock.drafted() < 0.25
     clock.drafting = 0.1
     clock.drafted()
-    assert clock.drafted() > 0.7
+    assert clock.drafted() > 0.6
+
+
+def test_new_requests_get_dear_drafts_that_have_repaid_others(clock):
+    """Four cost 2.2 tokens, which is more than is expected of drafts without evidence."""
+    clock.drafting = 0.55
+    clock.drafted()
+    assert min(clock.drafted(30) for _ in range(3)) > 0.7
+
+
+def test_a_brief_slowdown_does_not_end_drafts(clock):
+    clock.drafted(60)
+    clock.drafting = 30
+    clock.drafted(40)
+    clock.drafting = 0
+    assert clock.drafted(40) > 0.7
