@@ -167,7 +167,8 @@ def main() -> int:
     args = parse_arguments()
     exit_on_sigterm()
     try:
-        folder = Path(resolve(args.model, None, weights=True))
+        dummy = any(word.endswith("dummy") for word in args.ours)  # as `--load-format`
+        folder = Path(resolve(args.model, None, weights=not dummy))
     except StartupError as error:
         raise SystemExit(str(error)) from None
     card = graphics_card()

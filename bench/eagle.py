@@ -38,7 +38,7 @@ class Size:
     characters: int  # of text
     vocab_size: int
     layers: int
-    hidden_size: int
+    heads: int
     head_dim: int
     length: int  # of a training text; half is a prompt, and half its answer
     texts: int  # in a training step
@@ -47,8 +47,8 @@ class Size:
 
 
 SIZES = {  # on a GPU, the depth and width of Qwen3-0.6B
-    "cuda": Size(12_000_000, 8192, 28, 1024, 128, 512, 16, 1e-3, 30),
-    "cpu": Size(2_000_000, 1024, 8, 96, 32, 128, 8, 3e-3, 60),
+    "cuda": Size(12_000_000, 8192, 28, 8, 128, 512, 16, 1e-3, 30),
+    "cpu": Size(2_000_000, 1024, 8, 3, 32, 128, 8, 3e-3, 60),
 }
 
 
@@ -85,14 +85,14 @@ def new_model(folder: Path, texts: list[str], size: Size) -> Any:
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(texts, size.vocab_size, show_progress=False)
     tokenizer.save(str(folder / "tokenizer.json"))
-    heads = size.hidden_size // size.head_dim
+    width = size.heads * size.head_dim
     config = LlamaConfig(
         vocab_size=size.vocab_size,
-        hidden_size=size.hidden_size,
-        intermediate_size=3 * size.hidden_size,
+        hidden_size=width,
+        intermediate_size=3 * width,
         num_hidden_layers=size.layers,
-        num_attention_heads=heads,
-        num_key_value_heads=heads // 3,
+        num_attention_heads=size.heads,
+        num_key_value_heads=size.heads // 4 if size.heads % 4 == 0 else 1,
         max_position_embeddings=size.length,
     )
     return AutoModelForCausalLM.from_config(config)
@@ -188,7 +188,7 @@ def main() -> None:
     add = parser.add_argument
     add("--model", help="a Hub name or a folder, with Llama's layers; default: train one")
     add("--seconds", type=positive, default=size.seconds, help="of training, for each of the two")
-    add("--layers", type=count, default=size.layers, help="of the model that is trained")
+    add("--heads", type=count, default=size.heads, help="of the trained model; sets its width")
     add("--prompts", type=count, default=8)
     add("--folder", type=Path, help="where to keep `model` and `head`")
     add("--results", type=Path, help="a file to append to")
@@ -196,7 +196,7 @@ def main() -> None:
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as scratch:
         args.folder = args.folder or Path(scratch)
-        folder, unseen = prepare(args, replace(size, layers=args.layers), device)
+        folder, unseen = prepare(args, replace(size, heads=args.heads), device)
         measure(
             args, folder, next(passages(unseen, args.prompts, size.length // 2, "cpu")).tolist()
         )

@@ -9,7 +9,8 @@ from trunkline.workers.scheduler.plan import Flags, Ints
 
 HOPE = 0.75  # the acceptance assumed without evidence; it counts as one trial
 MEMORY = 0.97  # evidence fades by this each step, so a request that has backed off tries again
-SHARED_MEMORY = 0.99  # likewise for that of all requests, in which each step is one trial
+SHARED_MEMORY = 0.99  # likewise for that of all requests, in which a step counts as one of them
+SHARED_WEIGHT = 32  # the most of a request's own trials that this is worth
 
 
 class Lengths:
@@ -39,8 +40,9 @@ class Lengths:
         np.add.at(self._trials, rows, 1)
         np.add.at(self._hits, rows[held], 1)
         if self._shared and len(held):
-            self._shared_hits += np.count_nonzero(held) / len(held)
-            self._shared_trials += 1
+            requests = np.count_nonzero(np.diff(rows)) + 1
+            self._shared_hits += np.count_nonzero(held) / requests
+            self._shared_trials += len(held) / requests
 
     def update(self, rows: Ints) -> None:
         """Each draft holds only if all before it do, so its chance is a power of the acceptance."""
@@ -50,6 +52,7 @@ class Lengths:
         self._shared_trials *= SHARED_MEMORY
         # Or each new request would have to find out for itself what a drafter is worth.
         hope = (self._shared_hits + HOPE) / (self._shared_trials + 1)
-        rate = (self._hits[rows] + hope) / (self._trials[rows] + 1)
+        weight = min(self._shared_trials + 1, SHARED_WEIGHT)
+        rate = (self._hits[rows] + weight * hope) / (self._trials[rows] + weight)
         self._worth[rows] = self._log_least / np.log(rate)
         self._gains[rows] = (rate[:, None] ** self._depths).cumsum(axis=1) - 1

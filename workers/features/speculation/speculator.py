@@ -147,5 +147,6 @@ class Speculator(Feature):
         return self._worthwhile(rows, self._lengths.choose(rows, most))
 
     def _worthwhile(self, rows: Ints, counts: Ints) -> bool:
-        gain = self._lengths.gain(rows, counts)
-        return gain >= LEAST_GAIN and not (self._times and gain < self._times.cost(len(rows)))
+        if (gain := self._lengths.gain(rows, counts)) < LEAST_GAIN:
+            return False
+        return not self._times or gain / counts.max() >= self._times.cost(len(rows))

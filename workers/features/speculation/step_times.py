@@ -21,19 +21,20 @@ class _Trial:
     def __init__(self) -> None:
         self.cost = 0.0  # nothing, while it wants steps with drafts, and then endless
         self.age = 0
-        self._drafting: list[float] = []
+        self._drafting: list[tuple[float, int]] = []
         self._plain: list[float] = []
 
-    def add(self, seconds: float, *, drafted: bool) -> None:
-        if len(self._drafting) < SAMPLES:
-            self._drafting += [seconds] * drafted
-            self.cost = 0 if len(self._drafting) < SAMPLES else math.inf
-        elif len(self._plain) < SAMPLES:
-            self._plain += [seconds] * (not drafted)
-            if len(self._plain) == SAMPLES:
-                self.cost = median(self._drafting) / median(self._plain) - 1
-        else:
+    def add(self, seconds: float, depth: int) -> None:
+        drafting, plain = self._drafting, self._plain
+        if len(plain) == SAMPLES:
             self.age += 1
+        elif depth and len(drafting) < SAMPLES:
+            drafting.append((seconds, depth))
+            self.cost = 0 if len(drafting) < SAMPLES else math.inf
+        elif not depth and len(drafting) == SAMPLES:
+            plain.append(seconds)
+            if len(plain) == SAMPLES:
+                self.cost = median((each / median(plain) - 1) / depth for each, depth in drafting)
 
 
 class StepTimes:
@@ -46,16 +47,16 @@ class StepTimes:
     def record(self, step: Step) -> None:
         """Call at the same point of every step. Those with a prompt are not timed."""
         plan, now = step.plan, time.perf_counter()
-        size, drafted = len(plan.rows).bit_length(), step.drafts is not None
+        size, depth = len(plan.rows).bit_length(), 0 if step.drafts is None else step.drafts.max()
         decoding = len(plan.tokens) == len(plan.sample_rows) and not step.admitted
-        kind = (size, drafted) if decoding else None
+        kind = (size, depth > 0) if decoding else None
         self._streak = self._streak + 1 if kind and kind == self._kind else 0
         if self._streak >= SETTLING:
-            self._trials[size].add(now - self._last, drafted=drafted)
+            self._trials[size].add(now - self._last, depth)
             if self._trials[size].age == PERIOD:
                 del self._trials[size]
         self._kind, self._last = kind, now
 
     def cost(self, requests: int) -> float:
-        """The tokens that drafts must gain for each request, to repay their time."""
+        """The tokens that each depth of drafts must gain for each request, to repay its time."""
         return self._trials[requests.bit_length()].cost

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.harness.adapters import Merged, assert_mixed_batch
 from tests.harness.checkpoints import tiny_checkpoint
-from tests.harness.drafting import acceptance, assert_guesses, watch_guesses
+from tests.harness.drafting import acceptance, assert_guesses, keep_hoping, watch_guesses
 from tests.harness.engine import generate, job, open_engine
 from tests.harness.engine_cases import Reference
 from tests.harness.flags import read
@@ -108,7 +108,8 @@ def test_a_head_works_beside_adapters_and_in_eight_bits(model, reference, tmp_pa
         assert acceptance(engine, jobs)[0][0].tokens == generate(plain, jobs)[0].tokens
 
 
-def test_a_head_that_gives_nans_costs_only_its_drafts(model, reference, tmp_path):
+def test_a_head_that_gives_nans_costs_only_its_drafts(model, reference, tmp_path, monkeypatch):
+    keep_hoping(monkeypatch)
     settings = EAGLE3.write(tmp_path, model)
     weights = load_file(tmp_path / "model.safetensors")
     weights["fc.weight"][0] = torch.nan
