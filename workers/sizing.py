@@ -234,9 +234,13 @@ def _step_bytes(
     results = sum(2 * layer.heads * layer.cache.latent for layer in firsts)
     activations += step_tokens * (MAX_LEVELS + 1) * results
     activations += sum(SCORE_BYTES + 4 * step_tokens * layer.top for layer in firsts if layer.top)
-    # Penalties and logprobs make several float32 copies of the logits.
-    logits = (40 * samples + 12 * LOGITS_BLOCK) * vocab_size
-    return graphs_and_libraries + activations + logits
+    return graphs_and_libraries + activations + sampling_bytes(samples, vocab_size)
+
+
+def sampling_bytes(samples: int, vocab_size: int) -> int:
+    """The logits and their copies, if every sample has penalties, bans and logprobs."""
+    in_blocks = 20 * min(samples, LOGITS_BLOCK) + 12 * LOGITS_BLOCK  # the latter a prompt's
+    return (20 * samples + in_blocks) * vocab_size
 
 
 def _gpu_room(memory: Memory, engine: EngineSettings, step_bytes: int) -> int:

@@ -12,7 +12,7 @@ from trunkline.workers.attention.layer import AttentionLayer
 from trunkline.workers.attention.recurrent.layer import RecurrentLayer
 from trunkline.workers.scheduler.plan import Ints, Plan
 
-LOGITS_BLOCK = 256  # positions of a prompt whose logits exist at once
+LOGITS_BLOCK = 256  # positions that are scored or penalized at once, which bounds their memory
 
 
 class Network(Protocol):

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from trunkline.workers.device.transfer import upload
+from trunkline.workers.runner.interface import LOGITS_BLOCK
 from trunkline.workers.scheduler.plan import Ints
 from trunkline.workers.scheduler.request import Request
 
@@ -60,11 +61,13 @@ class LogitsProcessors:
             cells.append(ids + np.int64(index * self._vocab_size))
             amounts.append(biases)
         self._add(logits, cells, amounts)
-        if penalized.any():
-            seen = self._seen[upload(rows[penalized], self._device)]  # [penalized, vocab]
+        samples = np.flatnonzero(penalized)
+        for first in range(0, len(samples), LOGITS_BLOCK):
+            block = samples[first : first + LOGITS_BLOCK]
+            seen = self._seen[upload(rows[block], self._device)]  # [block, vocab]
             if depths is not None:
-                self._see_drafts(seen, rows[penalized], depths[penalized])
-            self._penalize(logits, np.flatnonzero(penalized), rows[penalized], seen)
+                self._see_drafts(seen, rows[block], depths[block])
+            self._penalize(logits, block, rows[block], seen)
         cells = [
             self._stops[rows[index]] + np.int64(index * self._vocab_size)
             for index in np.flatnonzero(early).tolist()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from trunkline.protocol.sampling import GREEDY_BELOW, Logprob
 from trunkline.workers.device.transfer import Download, upload
+from trunkline.workers.runner.interface import LOGITS_BLOCK
 from trunkline.workers.sampling.bans import Bans
 from trunkline.workers.sampling.logits_processors import LogitsProcessors
 from trunkline.workers.sampling.logprobs import PendingLogprobs, Scoring, as_sampled
@@ -24,10 +25,10 @@ NO_LOGPROBS = -1
 class PendingTokens:
     tokens: Download
     scored: list[int]  # the samples that report logprobs
-    logprobs: PendingLogprobs | None
+    logprobs: list[PendingLogprobs]  # theirs, a block at a time
 
     def wait(self) -> tuple[Ints, dict[int, Logprob]]:
-        logprobs = self.logprobs.wait() if self.logprobs else []
+        logprobs = [logprob for block in self.logprobs for logprob in block.wait()]
         return self.tokens.wait()[0], dict(zip(self.scored, logprobs, strict=True))
 
 
@@ -75,7 +76,7 @@ class Sampler:
 
     def skip(self) -> PendingTokens:
         """For a step with no sample. Waiting for it keeps the host from running far ahead."""
-        return PendingTokens(Download(self._last_tokens[:0]), [], None)
+        return PendingTokens(Download(self._last_tokens[:0]), [], [])
 
     def sample(
         self, logits: Tensor, step: Step, state: Rows, drafts: Ints | None, masks: Masks | None
@@ -93,16 +94,16 @@ class Sampler:
 
         widths = self._logprobs[rows]
         scored = np.flatnonzero(widths != NO_LOGPROBS)
-        logprobs = None
-        if len(scored):
-            index = upload(scored, logits.device)
+        logprobs = []
+        for first in range(0, len(scored), LOGITS_BLOCK):
+            index = upload(block := scored[first : first + LOGITS_BLOCK], logits.device)
             scores, chosen = logits[index], tokens[index].clamp(min=0)
-            if (processed := self._processed[rows[scored]]).any():
-                sampled = as_sampled(self._scoring, adjusted[index], chosen, params[scored], bits)
+            if (processed := self._processed[rows[block]]).any():
+                sampled = as_sampled(self._scoring, adjusted[index], chosen, params[block], bits)
                 scores = sampled.where(upload(processed, logits.device)[:, None], scores)
-            others = [np.frombuffer(self._scored_ids[row], np.int32) for row in rows[scored]]
-            logprobs = PendingLogprobs(
-                self._scoring, scores, chosen, widths[scored].tolist(), others
+            others = [np.frombuffer(self._scored_ids[row], np.int32) for row in rows[block]]
+            logprobs.append(
+                PendingLogprobs(self._scoring, scores, chosen, widths[block].tolist(), others)
             )
         return PendingTokens(Download(tokens), scored.tolist(), logprobs)
 
