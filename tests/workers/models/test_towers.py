@@ -13,6 +13,7 @@ from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from tests.harness.cache import Attention, cache_for
 from tests.harness.engine import job
+from tests.harness.memory import peak_bytes
 from tests.harness.vision_checkpoints import (
     IMAGE_TOKEN,
     VISION_FAMILIES,
@@ -55,22 +56,14 @@ def encode(tower, family):
     return tower.encode([torch.from_numpy(image) for image in random_images(family)])
 
 
-def peak_bytes(tower, shape):
-    image = torch.zeros(*shape, 3, dtype=torch.uint8)
-    with torch.autograd.profiler.profile(profile_memory=True) as recorded:
-        tower.encode([image])
-    events = recorded.kineto_results.events()
-    changes = sorted((each.start_ns(), each.nbytes()) for each in events)
-    return np.cumsum([nbytes for _, nbytes in changes]).max()
-
-
 def test_a_wide_text_model_does_not_inflate_the_memory_that_is_set_aside(copied):
     """Its merger has a row for every four patches, and the rest is the KV cache's."""
     folder, shape = copied("qwen2_5_vl"), (1, 128, 256)
     text = json.loads((folder / "config.json").read_text())["text_config"]
     edit_config(folder, text_config=text | {"hidden_size": 1024, "head_dim": 16})
     tower = load(folder, load_format="dummy").tower
-    peak = peak_bytes(tower, shape)
+    image = torch.zeros(*shape, 3, dtype=torch.uint8)
+    peak = peak_bytes(lambda: tower.encode([image]))
     assert peak < tower.patches(shape) * tower.patch_bytes < 3 * peak
 
 

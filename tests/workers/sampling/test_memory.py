@@ -1,12 +1,10 @@
 """A step of more samples than a block, each with every option that copies its logits."""
 
-from itertools import accumulate
-
 import pytest
-from torch.profiler import ProfilerActivity, profile
 
 from tests.harness.checkpoints import tiny_checkpoint
 from tests.harness.engine import generate, job, open_engine
+from tests.harness.memory import peak_bytes
 from trunkline.workers.runner.interface import LOGITS_BLOCK
 from trunkline.workers.sizing import sampling_bytes
 
@@ -28,19 +26,13 @@ def costly_job(number):
     return job([number], 2, logprobs=1 + number % 3, processed_logprobs=number % 9 > 0, **options)
 
 
-def peak_bytes(profiler):
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
-
-
 @pytest.mark.parametrize("rows", [LOGITS_BLOCK, 8 * LOGITS_BLOCK])
 def test_it_fits_the_memory_that_is_kept_for_it(folder, rows):
-    with (
-        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler,
-        engine_for(folder, rows, dtype="bfloat16") as engine,
-    ):
-        generate(engine, [*map(costly_job, range(rows))])
-    assert 0.5 < peak_bytes(profiler) / sampling_bytes(rows, VOCAB_SIZE) <= 1
+    def serve():
+        with engine_for(folder, rows, dtype="bfloat16") as engine:
+            generate(engine, [*map(costly_job, range(rows))])
+
+    assert 0.5 < peak_bytes(serve) / sampling_bytes(rows, VOCAB_SIZE) <= 1
 
 
 def test_each_block_gets_its_own_answers(folder):
