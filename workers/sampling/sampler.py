@@ -96,7 +96,8 @@ class Sampler:
         scored = np.flatnonzero(widths != NO_LOGPROBS)
         logprobs = []
         for first in range(0, len(scored), LOGITS_BLOCK):
-            index = upload(block := scored[first : first + LOGITS_BLOCK], logits.device)
+            block = scored[first : first + LOGITS_BLOCK]
+            index = upload(block, logits.device)
             scores, chosen = logits[index], tokens[index].clamp(min=0)
             if (processed := self._processed[rows[block]]).any():
                 sampled = as_sampled(self._scoring, adjusted[index], chosen, params[block], bits)
